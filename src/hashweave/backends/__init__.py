@@ -1,0 +1,64 @@
+"""Chooses among the three backends. Each offers the same functions, in files of the same names."""
+
+import contextlib
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+from typing import NamedTuple
+
+from hashweave.backends import reference
+
+_KERNELS = {"cpu": "Numba", "cuda": "Triton"}
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+    module: ModuleType
+
+
+class _Override(threading.local):
+    def __init__(self) -> None:
+        self.reference = False
+
+
+override = _Override()
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Sets this thread's backend: "reference" for plain PyTorch, or "auto" for each device's kernels."""
+    if name not in ("reference", "auto"):
+        raise ValueError(f"the backend must be 'reference' or 'auto', not {name!r}")
+    previous, override.reference = override.reference, name == "reference"
+    try:
+        yield
+    finally:
+        override.reference = previous
+
+
+def choose(device_type: str) -> Choice:
+    """The backend that serves a kind of device, and why. Imports its compiler."""
+    if device_type not in _KERNELS:
+        return Choice("reference", f"hashweave has no kernels for {device_type} devices", reference)
+    compiler = _KERNELS[device_type]
+    try:
+        module = importlib.import_module(f"{__name__}.{device_type}")
+        return Choice(compiler.lower(), module.describe(), module)
+    except (ImportError, OSError) as error:
+        return Choice("reference", f"{compiler} cannot be used: {error}", reference)
+
+
+@functools.cache
+def kernels_for(device_type: str) -> ModuleType:
+    choice = choose(device_type)
+    if choice.module is reference and device_type in _KERNELS:
+        warnings.warn(
+            f"hashweave runs its slow reference backend on {device_type}. {choice.reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return choice.module

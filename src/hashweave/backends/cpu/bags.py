@@ -1,0 +1,96 @@
+"""Hands tensors to kernels as flat NumPy views, and finds each bag's ids in them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import int64, uint64
+from torch import Tensor
+
+from hashweave.backends.cpu.jit import helper
+from hashweave.backends.lookup import Bags, Lookup, batch_size, chunk_count, readable_gradient
+from hashweave.backends.offsets import check_offsets
+
+_STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_NO_INTEGERS = np.empty(0, np.int64)
+
+
+def flat(tensor: Tensor) -> np.ndarray:
+    """A view, if the tensor is contiguous."""
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype in _STAND_INS:
+        tensor = tensor.view(_STAND_INS[tensor.dtype])
+    return tensor.numpy().reshape(-1)
+
+
+def flat_gradient(grad: Tensor, lookup: Lookup) -> tuple[np.ndarray, int, int]:
+    """The memory that a gradient spans, and its strides between samples and between features."""
+    grad, strides = readable_gradient(grad, lookup)
+    batch, features, dim = grad.shape
+    span = (batch - 1) * strides[0] + (features - 1) * strides[1] + dim if batch else 0
+    return flat(grad.as_strided((span,), (1,))), *strides
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for. Scale, padding id and feature count are arguments instead."""
+
+    scheme: str
+    dim: int
+    chunk: int
+    chunks: int
+    align: int
+    sign_bit: int
+    mode: str
+    ragged: bool
+    weighted: bool
+    padded: bool
+
+
+def shape_of(bags: Bags, lookup: Lookup) -> Shape:
+    return Shape(
+        lookup.scheme, lookup.dim, lookup.chunk, chunk_count(lookup), lookup.align, int(lookup.signed), lookup.mode,
+        bags.offsets is not None, bags.weights is not None, lookup.padding_idx is not None,
+    )  # fmt: skip
+
+
+def bag_arguments(
+    bags: Bags, lookup: Lookup, dtype: torch.dtype
+) -> tuple[np.ndarray | np.floating | int, ...]:
+    """ids, offsets, weights, field_features, constants, batch, length, padding and scale.
+
+    Raises on malformed offsets, so that no kernel need check an index.
+    """
+    offsets = _NO_INTEGERS
+    if bags.offsets is not None:
+        offsets = flat(bags.offsets)
+        if len(offsets) and (offsets[0] or offsets[-1] > len(bags.ids) or (offsets[1:] < offsets[:-1]).any()):
+            check_offsets(bags.offsets, len(bags.ids))
+    scale = np.float64(lookup.scale) if dtype == torch.float64 else np.float32(lookup.scale)
+    return (
+        flat(bags.ids),
+        offsets,
+        np.empty(0, scale.dtype) if bags.weights is None else flat(bags.weights.to(dtype)),
+        np.arange(lookup.features) if bags.field_features is None else flat(bags.field_features),
+        flat(bags.constants),
+        batch_size(bags, lookup),
+        bags.ids.shape[-1],
+        lookup.padding_idx or 0,
+        scale,
+    )
+
+
+@helper
+def share(part: int, parts: int, count: int) -> tuple[int, int]:
+    return count * part // parts, count * (part + 1) // parts
+
+
+@helper
+def bag_bounds(
+    ragged: bool, offsets: np.ndarray, length: int, batch: int, fields: int, sample: int, field: int
+) -> tuple[int, int]:
+    """`length` is that of every bag, or with offsets that of all the ids."""
+    if not ragged:
+        start = (sample * fields + field) * length
+        return start, start + length
+    bag = field * batch + sample
+    return int64(offsets[uint64(bag)]), int64(offsets[uint64(bag + 1)]) if bag + 1 < len(offsets) else length

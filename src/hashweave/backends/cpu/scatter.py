@@ -1,0 +1,125 @@
+"""The memory's gradient.
+
+Each thread owns a range of the memory, and adds the chunks that fall in it in the order of the ids. So there
+are no atomics and no private copies, and the result has the same bits on any number of threads.
+"""
+
+import numpy as np
+import torch
+from numba import int64, uint64
+from torch import Tensor
+
+from hashweave.backends.cpu.bags import flat, share
+from hashweave.backends.cpu.entries import Entries, list_entries
+from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.threads import run
+from hashweave.backends.cpu.vectors import add_scaled, prefetch, read_scaled
+from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count
+from hashweave.schemes.hashing import GOLDEN
+
+_BLOCK = 1024
+_PREFETCH_AHEAD = 16
+_CACHE_LINE = 16  # elements
+
+
+def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int, is_max: bool) -> Kernel:
+    last_chunk = dim - (chunks - 1) * chunk
+
+    def scatter_kernel(
+        part: int, parts: int, target: np.ndarray, winners: np.ndarray, grad: np.ndarray, codes: np.ndarray,
+        sources: np.ndarray, factors: np.ndarray,
+    ) -> None:  # fmt: skip
+        low, high = share(part, parts, (len(target) + align - 1) // align)
+        low, high = low * align, min(high * align, len(target))
+        for at in range(low, high):
+            target[uint64(at)] = 0
+        # With align < chunk, chunks from just below the range reach into it.
+        first_code = 2 * (max(low - chunk + align, 0) // align)
+        code_span = uint64(2 * ((high + align - 1) // align) - first_code)
+        owned, signs = np.empty(_BLOCK + _PREFETCH_AHEAD, np.uint64), np.empty(2, target.dtype)
+        signs[0], signs[1] = 1, -1
+        for block in range(0, len(codes), _BLOCK):
+            count = uint64(0)
+            for origin in range(uint64(block), uint64(min(block + _BLOCK, len(codes)))):
+                owned[count] = origin  # kept only if it counts: a branch here would be mispredicted
+                count += uint64(uint64(codes[origin] - first_code) < code_span)
+            for turn in range(int64(count)):
+                if turn + _PREFETCH_AHEAD < int64(count):
+                    origin = owned[uint64(turn + _PREFETCH_AHEAD)]
+                    source = sources[origin // uint64(chunks)] + int64(origin % uint64(chunks)) * chunk
+                    for line in range(0, min(chunk, 4 * _CACHE_LINE), _CACHE_LINE):
+                        prefetch(target, (codes[origin] >> 1) * align + line)
+                        prefetch(grad, source + line)
+                origin = owned[uint64(turn)]
+                entry, index, code = origin // uint64(chunks), int64(origin % uint64(chunks)), codes[origin]
+                address, source = (code >> 1) * align, sources[entry] + index * chunk
+                factor = factors[entry] * signs[code & sign_bit]
+                if is_max or (align < chunk and (address < low or address + chunk > high)):
+                    width = chunk if index < chunks - 1 else last_chunk
+                    for within in range(max(low - address, 0), min(high - address, width)):
+                        if not is_max or winners[uint64(source + within)] == int64(entry):
+                            target[uint64(address + within)] += read_scaled(grad, source + within, factor)
+                elif last_chunk == chunk or index < chunks - 1:
+                    add_scaled(target, address, grad, source, factor, chunk)
+                else:
+                    add_scaled(target, address, grad, source, factor, last_chunk)
+
+    return scatter_kernel
+
+
+def _renumber_kernel() -> Kernel:
+    def renumber_kernel(
+        part: int, parts: int, codes: np.ndarray, slots: np.ndarray, count: np.ndarray
+    ) -> None:
+        """Numbers the distinct slots in order of appearance, and points the codes at those numbers."""
+        bits = 1
+        while 1 << bits < 2 * len(slots):
+            bits += 1
+        ranks = np.full(1 << bits, -1, codes.dtype)  # open addressing
+        found = 0
+        for origin in range(len(codes)):
+            slot = codes[origin] >> 1
+            if slot >= 0:
+                probe = int64((uint64(slot) * uint64(GOLDEN)) >> uint64(64 - bits))
+                while ranks[probe] >= 0 and slots[ranks[probe]] != slot:
+                    probe = (probe + 1) & (len(ranks) - 1)
+                if ranks[probe] < 0:
+                    ranks[probe], slots[found] = found, slot
+                    found += 1
+                codes[origin] = 2 * ranks[probe] + (codes[origin] & 1)
+        count[0] = found
+
+    return renumber_kernel
+
+
+def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup) -> Tensor:
+    settings = (
+        lookup.dim,
+        lookup.chunk,
+        chunk_count(lookup),
+        lookup.align,
+        int(lookup.signed),
+        lookup.mode == "max",
+    )
+    elements = target.numel() + len(entries.sources) * lookup.dim
+    run(_scatter_kernel, settings, elements, flat(target), flat(winners), *entries)
+    return target
+
+
+def scatter(
+    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
+) -> Tensor:
+    entries = list_entries(grad, numel, dtype, bags, lookup)
+    return _fill(grad.new_empty(numel, dtype=dtype), winners, entries, lookup)
+
+
+def scatter_sparse(
+    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
+) -> tuple[Tensor, Tensor]:
+    """The slots that were read, each once, and their summed gradients."""
+    entries = list_entries(grad, numel, dtype, bags, lookup)
+    slots = grad.new_empty(min(len(entries.codes), slot_count(lookup, numel)), dtype=torch.int64)
+    count = np.zeros(1, np.int64)
+    run(_renumber_kernel, (), 0, entries.codes, flat(slots), count)
+    rows = grad.new_empty((int(count[0]), lookup.chunk), dtype=dtype)
+    return slots[: len(rows)].clone(), _fill(rows, winners, entries, lookup)

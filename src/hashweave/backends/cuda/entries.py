@@ -1,0 +1,209 @@
+"""Restates bags as one entry for each id, which is how the backward kernels read them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hashweave.backends.cuda.addresses import SCHEMES
+from hashweave.backends.cuda.launch import ceil_div, contiguous, launch
+from hashweave.backends.lookup import Bags, Lookup, field_count, readable_gradient
+
+GROUP = 1024
+WARPS = 8
+_FINGERPRINT = tl.constexpr(0x9E3779B1)
+
+
+class Entries(NamedTuple):
+    """In the order in which the backward kernels take them."""
+
+    grad: Tensor
+    winners: Tensor | None  # laid out as grad is
+    keys: Tensor
+    sources: Tensor  # where the id's row of grad starts, in units; -1 for an id that counts in no row
+    factors: Tensor | None  # the id's weight, or its share of a mean
+    positions: Tensor | None  # in max mode: the id's place in the input, as `winners` names it
+    unit: int  # elements; a constexpr, so that the compiler can prove wide loads aligned
+
+
+@triton.jit
+def _find_bags(
+    offsets: tl.tensor, position: tl.tensor, offset_count: tl.tensor, step: tl.tensor
+) -> tl.tensor:
+    """The last bag that starts at or before each position. It stays in bounds on any offsets."""
+    bag = tl.zeros_like(position)
+    while step > 0:
+        probe = tl.minimum(bag + step, offset_count - 1)
+        bag = tl.where(tl.load(offsets + probe) <= position, probe, bag)
+        step //= 2
+    return bag
+
+
+@triton.jit
+def _order_by_key(keys: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """An order that puts equal keys side by side. Equal fingerprints of other keys only cost a merge."""
+    fingerprint = (keys ^ (keys >> 32)).to(tl.uint32) * _FINGERPRINT
+    return (tl.sort(fingerprint // GROUP * GROUP + tl.arange(0, GROUP).to(tl.uint32)) % GROUP).to(tl.int32)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "batch", "length", "id_count", "offset_count", "first_step", "padding", "sample_stride", "feature_stride"
+    ]
+)  # fmt: skip
+def entries_kernel(
+    keys: tl.tensor,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    positions: tl.tensor,
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    field_features: tl.tensor,
+    constants: tl.tensor,
+    counted_before: tl.tensor,
+    batch: tl.int32,
+    length: tl.int32,
+    id_count: tl.int32,
+    offset_count: tl.int32,
+    first_step: tl.int32,
+    padding: tl.tensor,
+    sample_stride: tl.tensor,
+    feature_stride: tl.tensor,
+    KEY_OF: tl.constexpr,
+    FIELDS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPED: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
+    position = tl.minimum(entry, id_count - 1)
+    counts = entry < id_count
+    if offsets is None:
+        if GROUPED:
+            # Feature-major, so that a group holds the ids of one table.
+            field, rest = position // (batch * length), position % (batch * length)
+            position = (rest // length * FIELDS + field) * length + rest % length
+        bag = position // length
+        sample, feature, start, end = bag // FIELDS, bag % FIELDS, bag * length, (bag + 1) * length
+    else:
+        bag = _find_bags(offsets, position, offset_count, first_step)
+        counts &= bag < batch * FIELDS
+        sample, feature = bag % batch, tl.minimum(bag // batch, FIELDS - 1)
+        if field_features is not None:
+            feature = tl.load(field_features + feature).to(tl.int32)
+            counts &= feature >= 0
+        start = tl.load(offsets + bag)
+        end = tl.where(bag + 1 < offset_count, tl.load(offsets + bag + 1, bag + 1 < offset_count), id_count)
+    group_ids = tl.load(ids + position).to(tl.int64)
+    if padding is not None:
+        counts &= group_ids != padding
+    key = KEY_OF(group_ids, tl.maximum(feature, 0), constants)
+    source = sample.to(tl.int64) * sample_stride + feature.to(tl.int64) * feature_stride
+    source = tl.where(counts, source.to(sources.dtype.element_ty), -1)
+
+    if weights is not None:
+        factor = tl.load(weights + position).to(factors.dtype.element_ty)
+    elif factors is not None:
+        if counted_before is not None:
+            start = tl.load(counted_before + tl.minimum(tl.maximum(start, 0), id_count))
+            end = tl.load(counted_before + tl.minimum(tl.maximum(end, 0), id_count))
+        factor = 1 / tl.maximum(end - start, 1).to(factors.dtype.element_ty)
+
+    if GROUPED:
+        order = _order_by_key(key, GROUP)
+        key, source = tl.gather(key, order, 0), tl.gather(source, order, 0)
+        if factors is not None:
+            factor = tl.gather(factor, order, 0)
+        if positions is not None:
+            position = tl.gather(position, order, 0)
+    tl.store(keys + entry, key)
+    tl.store(sources + entry, source)
+    if factors is not None:
+        tl.store(factors + entry, factor)
+    if positions is not None:
+        tl.store(positions + entry, position)
+
+
+def _counted_before(ids: Tensor, lookup: Lookup) -> Tensor | None:
+    """For a mean with padding: how many real ids precede each position."""
+    if lookup.mode != "mean" or lookup.padding_idx is None:
+        return None
+    counted = ids.reshape(-1).long() != lookup.padding_idx
+    return torch.nn.functional.pad(counted.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def list_entries(
+    grad: Tensor, winners: Tensor | None, dtype: torch.dtype, bags: Bags, lookup: Lookup, *, grouped: bool
+) -> Entries:
+    """Entries in the order of the ids, or `grouped` so that nearby repeats are neighbours.
+
+    They are padded to whole groups with entries that count in no row.
+    """
+    grad, strides = readable_gradient(grad, lookup)
+    ids, batch = bags.ids, grad.shape[0]
+    groups = ceil_div(ids.numel(), GROUP) if batch else 0
+    size, unit = groups * GROUP, math.gcd(*strides, lookup.dim, 8)
+    span = batch * strides[0] + lookup.features * strides[1] + lookup.dim
+    entries = Entries(
+        grad,
+        contiguous(winners) if lookup.mode == "max" else None,
+        ids.new_empty(size, dtype=torch.int64),
+        ids.new_empty(size, dtype=torch.int32 if span < 2**31 else torch.int64),
+        ids.new_empty(size, dtype=dtype) if bags.weights is not None or lookup.mode == "mean" else None,
+        ids.new_empty(size, dtype=torch.int32) if lookup.mode == "max" else None,
+        unit,
+    )
+    offset_count = 0 if bags.offsets is None else len(bags.offsets)
+    launch(
+        entries_kernel,
+        groups,
+        entries.keys,
+        entries.sources,
+        entries.factors,
+        entries.positions,
+        *map(contiguous, bags),
+        _counted_before(ids, lookup),
+        batch,
+        ids.shape[-1],
+        ids.numel(),
+        offset_count,
+        (1 << offset_count.bit_length()) // 2,
+        lookup.padding_idx,
+        strides[0] // unit,
+        strides[1] // unit,
+        KEY_OF=SCHEMES[lookup.scheme].key_of,
+        FIELDS=field_count(bags, lookup),
+        GROUP=GROUP,
+        GROUPED=grouped,
+        num_warps=WARPS,
+    )
+    return entries
+
+
+@triton.jit
+def load_shares(
+    grad: tl.tensor,
+    winners: tl.tensor,
+    factors: tl.tensor,
+    positions: tl.tensor,
+    UNIT: tl.constexpr,
+    entry: tl.tensor,
+    source: tl.tensor,
+    columns: tl.tensor,
+    exists: tl.tensor,
+    SUM: tl.constexpr,
+    EVICT: tl.constexpr = "",
+) -> tl.tensor:
+    """[entries, columns]: the part of its row's gradient that falls to each entry."""
+    readable = (source >= 0)[:, None] & exists
+    at = (source * UNIT)[:, None] + columns
+    values = tl.load(grad + at, readable, other=0, eviction_policy=EVICT).to(SUM)
+    if factors is not None:
+        values *= tl.load(factors + entry, source >= 0, other=0)[:, None]
+    if winners is not None:
+        position = tl.load(positions + entry, source >= 0, other=0)
+        values = tl.where(tl.load(winners + at, readable, other=-1) == position[:, None], values, 0)
+    return values

@@ -1,0 +1,61 @@
+"""Launches kernels, and cuts vectors into the pieces that their tiles hold."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from hashweave.backends.lookup import Lookup, chunk_count
+
+TRITON_DTYPES = {
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+}
+WARP = 32
+_WIDEST_PIECE = 128
+_WIDEST_ACCESS_BYTES = 16
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class Pieces(NamedTuple):
+    """A tile's row is a *piece*: a power of two of neighbouring elements, all of one chunk."""
+
+    width: int
+    per_chunk: int
+    per_vector: int
+
+    def per_warp(self, itemsize: int) -> int:
+        """How many pieces one access of a warp covers."""
+        return max(1, WARP // ceil_div(self.width * itemsize, _WIDEST_ACCESS_BYTES))
+
+    def constexprs(self) -> dict[str, int]:
+        return {"WIDTH": self.width, "CHUNK_PIECES": self.per_chunk, "PIECES": self.per_vector}
+
+
+def cut_into_pieces(lookup: Lookup) -> Pieces:
+    run = min(lookup.chunk, lookup.dim)
+    width = min(next_power_of_2(run), _WIDEST_PIECE)
+    per_chunk = ceil_div(run, width)
+    return Pieces(width, per_chunk, per_chunk * chunk_count(lookup))
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constexprs: Any) -> None:
+    """Runs on the device of `first`, which need not be the current one."""
+    if programs:
+        with torch.cuda.device(first.get_device()):
+            # In a kernel with asserts, Triton would otherwise trap the hash's wrapping products.
+            kernel[(programs,)](first, *arguments, sanitize_overflow=False, **constexprs)

@@ -1,0 +1,174 @@
+"""The scatter without a race, for deterministic and sparse gradients: sort chunks by slot, then sum runs.
+
+Each thread sums a stretch of the sorted chunks. A slot's run that starts inside the stretch is added to
+the target, and no other thread adds to that slot in this launch. The stretch's first run may have begun
+earlier, so it is carried to a next, shorter round. One hot slot thus costs no more than many cold ones.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hashweave.backends.cuda.addresses import SCHEMES, number_pieces, with_sign
+from hashweave.backends.cuda.entries import Entries, load_shares
+from hashweave.backends.cuda.launch import ceil_div, cut_into_pieces, launch
+from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
+
+STRETCH = 16
+WARPS = 4
+DEPTH = 4
+_CODES_PER_PROGRAM = 512
+
+
+@triton.jit(do_not_specialize=["entry_count", "slots"])
+def codes_kernel(
+    codes: tl.tensor,
+    keys: tl.tensor,
+    sources: tl.tensor,
+    constants: tl.tensor,
+    entry_count: tl.int32,
+    slots: tl.tensor,
+    CODE_OF: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PER_PROGRAM: tl.constexpr,
+) -> None:
+    entry, chunk_index = number_pieces(PER_PROGRAM, CHUNKS)
+    live = entry < entry_count
+    code = CODE_OF(tl.load(keys + entry, live, other=0), chunk_index, constants, slots)
+    code = tl.where(tl.load(sources + entry, live, other=-1) >= 0, code.to(codes.dtype.element_ty), -1)
+    tl.store(codes + tl.program_id(0).to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM), code, live)
+
+
+@triton.jit(do_not_specialize=["count", "code_stride", "window"])
+def sum_runs_kernel(
+    target: tl.tensor,
+    carried_out: tl.tensor,
+    carried_in: tl.tensor,
+    codes: tl.tensor,
+    origins: tl.tensor,
+    grad: tl.tensor,
+    winners: tl.tensor,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    positions: tl.tensor,
+    count: tl.int64,
+    code_stride: tl.int64,
+    window: tl.int32,
+    scale: tl.float64,
+    UNIT: tl.constexpr,
+    DIM: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SIGNED: tl.constexpr,
+    WINDOW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
+    STRETCH: tl.constexpr,
+    TILE_PIECES: tl.constexpr,
+) -> None:
+    """The first round reads the gradient through `origins`; later ones read `carried_in`."""
+    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
+    stretch, piece = number_pieces(TILE_PIECES, PIECES)
+    first = stretch.to(tl.int64) * STRETCH
+    in_window = (piece * WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
+    within = window * WINDOW + in_window
+    exists = (in_window < WINDOW) & (within < CHUNK)
+    total = tl.zeros([TILE_PIECES, WIDTH], target.dtype.element_ty)
+    scale = tl.full([], scale, total.dtype)
+    code = tl.load(codes + first * code_stride, first < count, other=-1)
+    first_slot = code >> 1
+    for step in range(STRETCH):
+        at = first + step
+        next_code = tl.load(codes + (at + 1) * code_stride, (at + 1 < count) & (step + 1 < STRETCH), other=-1)
+        if carried_in is None:
+            origin = tl.load(origins + at, at < count, other=0)
+            entry = origin // CHUNKS
+            source = tl.load(sources + entry, code >= 0, other=-1)
+            columns = ((origin - entry * CHUNKS).to(tl.int32) * CHUNK)[:, None] + within
+            in_vector = exists & (columns < DIM)
+            values = load_shares(
+                grad, winners, factors, positions, UNIT, entry, source, columns, in_vector, total.dtype
+            )
+            total += with_sign(tl.where(in_vector, values, 0) * scale, code[:, None], SIGNED)
+        else:
+            total += tl.load(
+                carried_in + (at * WINDOW)[:, None] + in_window, (code >= 0)[:, None] & exists, other=0
+            )
+
+        ends = (code >= 0) & (code >> 1 != next_code >> 1)
+        carries = (code >> 1 == first_slot) & (count > STRETCH)
+        carried_rows = carried_out + (stretch.to(tl.int64) * WINDOW)[:, None] + in_window
+        tl.store(carried_rows, total, (ends & carries)[:, None] & exists)
+        # Atomic only so that the thread need not wait for a read.
+        addresses = target + (((code >> 1) * ALIGN)[:, None] + within)
+        tl.atomic_add(addresses, total, (ends & ~carries)[:, None] & exists, sem="relaxed")
+        total = tl.where(ends[:, None], 0, total)
+        code = next_code
+
+
+def sort_chunks(entries: Entries, numel: int, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
+    """Every chunk's code, ascending and -1 if it counts in no row, and its `entry * chunks + chunk index`."""
+    entry_count, chunks = min(len(entries.keys), bags.ids.numel()), chunk_count(lookup)
+    codes = entries.keys.new_empty(entry_count * chunks, dtype=code_dtype(numel))
+    launch(
+        codes_kernel,
+        ceil_div(len(codes), _CODES_PER_PROGRAM),
+        codes,
+        entries.keys,
+        entries.sources,
+        bags.constants,
+        entry_count,
+        slot_count(lookup, numel),
+        CODE_OF=SCHEMES[lookup.scheme].code_of,
+        CHUNKS=chunks,
+        PER_PROGRAM=_CODES_PER_PROGRAM,
+    )
+    return torch.sort(codes, stable=True)
+
+
+def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tensor, lookup: Lookup) -> None:
+    # Chunks of neighbouring slots overlap if align < chunk. Windows of `align` columns never do.
+    run = min(lookup.chunk, lookup.dim)
+    window = min(run, lookup.align)
+    pieces = cut_into_pieces(lookup._replace(dim=window))
+    tile_pieces = pieces.per_warp(target.element_size()) * WARPS * DEPTH
+    for window_index in range(ceil_div(run, window)):
+        carried_in, count, code_stride = None, len(codes), 1
+        while count:
+            stretches = ceil_div(count, STRETCH)
+            carried_out = target.new_empty((stretches, window))
+            launch(
+                sum_runs_kernel,
+                ceil_div(stretches * pieces.per_vector, tile_pieces),
+                target,
+                carried_out,
+                carried_in,
+                codes,
+                origins,
+                entries.grad,
+                entries.winners,
+                entries.sources,
+                entries.factors,
+                entries.positions,
+                count,
+                code_stride,
+                window_index,
+                lookup.scale,
+                UNIT=entries.unit,
+                DIM=lookup.dim,
+                CHUNK=lookup.chunk,
+                ALIGN=lookup.align,
+                SIGNED=lookup.signed,
+                WINDOW=window,
+                WIDTH=pieces.width,
+                PIECES=pieces.per_vector,
+                STRETCH=STRETCH,
+                TILE_PIECES=tile_pieces,
+                num_warps=WARPS,
+            )
+            carried_in, count, code_stride = (
+                carried_out,
+                stretches if stretches > 1 else 0,
+                code_stride * STRETCH,
+            )

@@ -1,0 +1,83 @@
+"""What every backend's gather and scatter are given.
+
+A scheme is two functions in each backend's addresses.py. Its *key* function turns an id and its feature
+into a 64-bit key; equal keys have equal vectors. Its *code* function turns a key and a chunk's index into
+`2 * slot + negative`: that chunk is the memory's run from `slot * align`, negated if `negative` is 1.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Lookup(NamedTuple):
+    """The settings of a lookup. Kernels are specialised on them, so none varies with the batch."""
+
+    scheme: str  # a name in each backend's SCHEMES
+    dim: int
+    chunk: int
+    align: int
+    signed: bool
+    scale: float
+    features: int
+    mode: str
+    padding_idx: int | None
+    include_last_offset: bool
+    sparse: bool
+
+
+class Bags(NamedTuple):
+    """The tensors of a lookup, but for the memory. Its result is [batch, features, dim]."""
+
+    ids: Tensor  # [batch, features, length] without offsets; with them flat, and feature-major
+    offsets: Tensor | None  # where bag `field * batch + sample` starts
+    weights: Tensor | None  # shaped as ids
+    field_features: Tensor | None  # each input field's feature, or -1 to skip it; None if they are the same
+    constants: Tensor  # int64 words for the scheme's functions; for Robe, a salt for each feature
+
+
+def chunk_count(lookup: Lookup) -> int:
+    return -(-lookup.dim // lookup.chunk)
+
+
+def slot_count(lookup: Lookup, numel: int) -> int:
+    """The starts at which a whole chunk fits."""
+    return (numel - lookup.chunk) // lookup.align + 1
+
+
+def field_count(bags: Bags, lookup: Lookup) -> int:
+    return lookup.features if bags.field_features is None else bags.field_features.shape[0]
+
+
+def batch_size(bags: Bags, lookup: Lookup) -> int:
+    if bags.offsets is None:
+        return bags.ids.shape[0]
+    return (bags.offsets.shape[0] - int(lookup.include_last_offset)) // field_count(bags, lookup)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def code_dtype(numel: int) -> torch.dtype:
+    """The narrowest type that holds every code and address of a memory."""
+    return torch.int32 if numel < 2**30 else torch.int64
+
+
+def empty_results(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Room for the pooled vectors, and in max mode for the position of the id that won each element."""
+    shape = (batch_size(bags, lookup), lookup.features, lookup.dim)
+    winners = bags.ids.new_empty(shape if lookup.mode == "max" else (0,), dtype=torch.int32)
+    return bags.ids.new_empty(shape, dtype=dtype), winners
+
+
+def readable_gradient(grad: Tensor, lookup: Lookup) -> tuple[Tensor, tuple[int, int]]:
+    """The gradient with dense rows, and its strides between samples and between features.
+
+    A slice of a concatenation costs no copy, except in max mode, where it shares an index with `winners`.
+    """
+    if lookup.mode == "max" or (grad.stride(2) != 1 and lookup.dim > 1):
+        grad = grad.contiguous()
+    batch, features, _ = grad.shape
+    return grad, (grad.stride(0) if batch > 1 else 0, grad.stride(1) if features > 1 else 0)

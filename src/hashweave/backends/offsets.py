@@ -1,0 +1,25 @@
+"""The rules for offsets, and the errors that name a broken one."""
+
+import torch
+from torch import Tensor
+
+MUST_START_AT_ZERO = "offsets must start at 0"
+MUST_NOT_FALL = "offsets must not decrease"
+MUST_STAY_INSIDE = "offsets must not pass the end of the ids"
+
+
+def check_offsets(offsets: Tensor, id_count: int) -> None:
+    """Raises ValueError where the values can be read for free, and asserts on the device elsewhere."""
+    falls = offsets[1:] < offsets[:-1]
+    if offsets.device.type != "cpu" or torch.compiler.is_compiling():
+        torch._assert_async((offsets[:1] == 0).all(), MUST_START_AT_ZERO)
+        torch._assert_async(~falls.any(), MUST_NOT_FALL)
+        torch._assert_async((offsets[-1:] <= id_count).all(), MUST_STAY_INSIDE)
+    elif len(offsets) and offsets[0] != 0:
+        raise ValueError(f"{MUST_START_AT_ZERO}, but the first is {int(offsets[0])}")
+    elif falls.any():
+        at = int(falls.nonzero()[0])
+        before, after = offsets[at : at + 2].tolist()
+        raise ValueError(f"{MUST_NOT_FALL}, but offsets[{at}] is {before} and the next is {after}")
+    elif len(offsets) and offsets[-1] > id_count:
+        raise ValueError(f"{MUST_STAY_INSIDE}, but the last is {int(offsets[-1])}, with {id_count} ids")

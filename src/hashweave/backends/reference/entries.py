@@ -1,0 +1,49 @@
+"""Bags, restated as one entry for each id."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hashweave.backends.lookup import Bags, Lookup, batch_size, field_count
+from hashweave.backends.offsets import check_offsets
+from hashweave.backends.reference.addresses import locate
+
+
+class Entries(NamedTuple):
+    rows: Tensor  # [ids]: the output row, or one past the last for an id that counts in none
+    counts: Tensor  # [rows + 1]: the ids that count in each
+    addresses: Tensor  # [ids, dim]
+    signs: Tensor  # [ids, dim]
+
+
+def _output_rows(bags: Bags, lookup: Lookup, spare_row: int) -> Tensor:
+    id_count, device = bags.ids.numel(), bags.ids.device
+    if bags.offsets is None:
+        rows = torch.arange(spare_row, device=device)
+        return rows[:, None].expand(-1, bags.ids.shape[2]).reshape(-1)
+    check_offsets(bags.offsets, id_count)
+    starts = bags.offsets.long().clamp(0, id_count)
+    bag = starts.new_zeros(id_count + 1).index_add(0, starts, torch.ones_like(starts)).cumsum(0)[:-1] - 1
+    batch, fields = batch_size(bags, lookup), field_count(bags, lookup)
+    field_features = (
+        torch.arange(fields, device=device) if bags.field_features is None else bags.field_features
+    )
+    bag_rows = torch.arange(batch, device=device) * lookup.features + field_features[:, None]
+    bag_rows = torch.where(field_features[:, None] < 0, spare_row, bag_rows).reshape(-1)
+    return torch.cat([bag_rows, bag_rows.new_full((1,), spare_row)])[bag]
+
+
+def list_entries(bags: Bags, lookup: Lookup, numel: int) -> Entries:
+    ids = bags.ids.reshape(-1).long()
+    spare_row = batch_size(bags, lookup) * lookup.features
+    rows = _output_rows(bags, lookup, spare_row)
+    if lookup.padding_idx is not None:
+        rows = torch.where(ids == lookup.padding_idx, spare_row, rows)
+    counts = rows.new_zeros(spare_row + 1).index_add(0, rows, torch.ones_like(rows))
+    return Entries(rows, counts, *locate(ids, rows % lookup.features, bags.constants, lookup, numel))
+
+
+def entry_gradients(grad: Tensor, entries: Entries, dtype: torch.dtype) -> Tensor:
+    """[ids, dim]: the row of `grad` that each id went into, or zeros."""
+    return torch.nn.functional.pad(grad.flatten(0, 1).to(dtype), (0, 0, 0, 1))[entries.rows]

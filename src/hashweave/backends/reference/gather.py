@@ -1,0 +1,45 @@
+"""The forward. Autograd can differentiate it, and tracers see only PyTorch's own operators."""
+
+import torch
+from torch import Tensor
+
+from hashweave.backends.lookup import Bags, Lookup, batch_size, sum_dtype
+from hashweave.backends.reference.entries import Entries, list_entries
+
+
+def read_vectors(memory: Tensor, entries: Entries, scale: float) -> Tensor:
+    # Widened before it is indexed, so that autograd too adds repeats in full precision.
+    flat = memory.reshape(-1).to(sum_dtype(memory.dtype))
+    return flat.index_select(0, entries.addresses.reshape(-1)).view_as(entries.signs) * entries.signs * scale
+
+
+def _first_maxima(vectors: Tensor, entries: Entries) -> Tensor:
+    """[rows + 1, dim]: the position of the first NaN, or else of the first maximum; -1 for no ids."""
+    shape = (entries.counts.shape[0], vectors.shape[1])
+    rows = entries.rows[:, None].expand_as(vectors)
+    is_nan = vectors.isnan()
+    has_nan = rows.new_zeros(shape).scatter_add(0, rows, is_nan.long()) > 0
+    numbers = vectors.masked_fill(is_nan, -torch.inf)
+    largest = vectors.new_full(shape, -torch.inf).scatter_reduce(0, rows, numbers, "amax")
+    wins = torch.where(has_nan[entries.rows], is_nan, vectors == largest[entries.rows])
+    none = vectors.shape[0]
+    positions = torch.where(wins, torch.arange(none, device=vectors.device)[:, None], none)
+    first = rows.new_full(shape, none).scatter_reduce(0, rows, positions, "amin")
+    return torch.where(first == none, -1, first)
+
+
+def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
+    entries = list_entries(bags, lookup, memory.numel())
+    vectors = read_vectors(memory, entries, lookup.scale)
+    shape = (batch_size(bags, lookup), lookup.features, lookup.dim)
+    if lookup.mode == "max":
+        winners = _first_maxima(vectors.detach(), entries)[:-1]
+        pooled = torch.nn.functional.pad(vectors, (0, 0, 1, 0)).gather(0, winners + 1)
+        return pooled.view(shape).to(dtype), winners.view(shape).int()
+    if bags.weights is not None:
+        counted = entries.rows < shape[0] * shape[1]
+        vectors = vectors * torch.where(counted, bags.weights.reshape(-1), 0).to(vectors.dtype)[:, None]
+    pooled = vectors.new_zeros(entries.counts.shape[0], lookup.dim).index_add(0, entries.rows, vectors)
+    if lookup.mode == "mean":
+        pooled = pooled / entries.counts.clamp(min=1)[:, None]
+    return pooled[:-1].view(shape).to(dtype), bags.ids.new_empty(0, dtype=torch.int32)

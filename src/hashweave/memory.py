@@ -1,0 +1,65 @@
+"""The flat array of weights that hashed layers share."""
+
+import torch
+
+from hashweave.arguments import check_float_dtype, positive
+from hashweave.sizes import format_size, parse_size
+
+INITIAL_SPREAD = 0.02
+# Far from the small seeds that people choose, so that a default never repeats a later explicit one.
+_FIRST_DEFAULT_SEED = 2**32
+
+
+class Memory(torch.nn.Module):
+    """The one parameter from which any number of hashed layers read their weights.
+
+    Args:
+        size: bytes, as a count or as text such as "16MB". It is rounded down to whole elements or rows.
+        numel: the number of elements, in place of `size`.
+        width: shapes `weight` as [slots, width], which `sparse=True` needs. Addresses do not change.
+    """
+
+    def __init__(
+        self,
+        size: int | str | None = None,
+        *,
+        numel: int | None = None,
+        width: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        check_float_dtype("a memory's dtype", dtype)
+        row = 1 if width is None else positive("width", width)
+        if size is not None and numel is None:
+            rows = parse_size(size) // (row * dtype.itemsize)
+            if rows == 0:
+                raise ValueError(f"a memory of size {size!r} cannot hold {row} x {dtype}")
+        elif numel is not None and size is None:
+            rows, rest = divmod(positive("numel", numel), row)
+            if rest:
+                raise ValueError(f"numel={numel} is not a multiple of width={width}")
+        else:
+            raise TypeError("give a memory either a size in bytes or numel=, and not both")
+        shape = (rows,) if width is None else (rows, row)
+        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        self._seeds_in_use: set[int] = set()
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.normal_(self.weight, std=INITIAL_SPREAD)
+
+    def _claim_seed(self, seed: int | None) -> int:
+        """Records a layer's seed. For None, picks the first default that no layer here has."""
+        if seed is None:
+            seed = _FIRST_DEFAULT_SEED
+            while seed in self._seeds_in_use:
+                seed += 1
+        self._seeds_in_use.add(seed)
+        return seed
+
+    def extra_repr(self) -> str:
+        return (
+            f"{format_size(self.weight.nbytes)}, shape={list(self.weight.shape)}, dtype={self.weight.dtype}"
+        )

@@ -1,0 +1,153 @@
+"""Many features in one launch."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from typing import Protocol
+
+from torch import Tensor
+
+from hashweave.backends.lookup import Bags
+from hashweave.memory import Memory
+from hashweave.nn.base import HashedTables
+from hashweave.ops.lookup import look_up
+from hashweave.ops.prepare import check_bag_tensors, shared_constants
+from hashweave.schemes.robe import Robe
+
+
+class KeyedJagged(Protocol):
+    """The part of TorchRec's KeyedJaggedTensor that a collection reads."""
+
+    def keys(self) -> list[str]: ...
+    def values(self) -> Tensor: ...
+    def offsets(self) -> Tensor: ...
+    def weights_or_none(self) -> Tensor | None: ...
+
+
+def _tables_by_feature(features: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
+    # A set's order differs between processes, and the order is the output's.
+    if isinstance(features, str | Set) and not isinstance(features, type({}.keys())):
+        raise TypeError(f"features must be a list of names or a dict of feature to table, not {features!r}")
+    pairs = list(features.items()) if isinstance(features, Mapping) else [(name, name) for name in features]
+    if not pairs:
+        raise ValueError("a collection needs at least one feature")
+    for name in (name for pair in pairs for name in pair):
+        if not isinstance(name, str):
+            raise TypeError(f"features and tables are named by strings, not by {name!r}")
+    repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
+    if repeated:
+        raise ValueError(
+            f"features {repeated} stand twice: to share a table, pass a dict of feature to table"
+        )
+    return dict(pairs)
+
+
+class HashedEmbeddingCollection(HashedTables):
+    """Pools a bag of ids for each feature into [batch, features, embedding_dim].
+
+    It is called in one of three ways:
+
+    - `(ids)`, with ids [batch, features], or [batch, features, length] for bags of one length.
+    - `(values, offsets)`, with features * batch + 1 offsets: bag `f * batch + b` is feature f of sample b.
+    - `(keyed_jagged_tensor)`, from TorchRec. Keys are matched by name, and other keys are skipped.
+
+    Args:
+        features: names, or a dict of feature to table. Features of one table give an id the same vector.
+            A table's name is hashed, never its position, so features can be added and reordered.
+
+    The other arguments are those of `HashedEmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        features: Iterable[str] | Mapping[str, str],
+        embedding_dim: int,
+        *,
+        scheme: Robe | None = None,
+        mode: str = "sum",
+        padding_idx: int | None = None,
+        scale: float = 1.0,
+        sparse: bool = False,
+    ) -> None:
+        tables = _tables_by_feature(features)
+        super().__init__(
+            memory,
+            tuple(tables.values()),
+            embedding_dim,
+            scheme,
+            mode=mode,
+            padding_idx=padding_idx,
+            include_last_offset=True,
+            scale=scale,
+            sparse=sparse,
+        )
+        self._features = tuple(tables)
+        self._feature_index = {name: index for index, name in enumerate(tables)}
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The features' names, in the output's order."""
+        return self._features
+
+    def forward(
+        self,
+        input: Tensor | KeyedJagged,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        weight = self.memory.weight
+        salts = self._salts_beside(weight)
+        if isinstance(input, Tensor):
+            bags = self._tensor_bags(input, offsets, per_sample_weights, salts)
+        elif not hasattr(input, "weights_or_none"):
+            raise TypeError(f"the ids must be a tensor or a KeyedJaggedTensor, not {type(input).__name__}")
+        elif offsets is not None or per_sample_weights is not None:
+            raise ValueError("a KeyedJaggedTensor brings its own offsets and weights: pass it alone")
+        else:
+            bags = self._keyed_bags(input, salts)
+        return look_up(weight, bags, self._lookup)
+
+    def _tensor_bags(
+        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, salts: Tensor
+    ) -> Bags:
+        check_bag_tensors(ids, offsets, weights)
+        if offsets is None:
+            count = len(self._features)
+            if ids.dim() not in (2, 3) or ids.shape[1] != count:
+                raise ValueError(
+                    f"without offsets the ids must be [batch, {count}] or [batch, {count}, length], "
+                    f"not {list(ids.shape)}"
+                )
+            if ids.dim() == 2:
+                ids, weights = ids[..., None], None if weights is None else weights[..., None]
+        return Bags(ids, offsets, weights, None, salts)
+
+    def _keyed_bags(self, jagged: KeyedJagged, salts: Tensor) -> Bags:
+        if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
+            raise ValueError("a KeyedJaggedTensor with a different batch size for each key is not supported")
+        keys, field_features = tuple(jagged.keys()), None
+        if keys != self._features:
+            indices = tuple(self._feature_index.get(key, -1) for key in keys)
+            if sorted(index for index in indices if index >= 0) != list(range(len(self._features))):
+                wrong = [name for name in self._features if keys.count(name) != 1]
+                raise ValueError(f"features {wrong} must each stand once among the keys, {list(keys)}")
+            field_features = shared_constants(indices, self.memory.weight)
+        ids, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
+        check_bag_tensors(ids, offsets, weights)
+        return Bags(ids, offsets, weights, field_features, salts)
+
+    def _index_of(self, feature: str) -> int:
+        if feature not in self._feature_index:
+            raise ValueError(f"{feature!r} is not among this collection's features, {list(self._features)}")
+        return self._feature_index[feature]
+
+    def addresses(self, ids: Tensor, feature: str) -> Tensor:
+        """[..., dim]: the index in the flat memory of each element of one feature's vectors."""
+        return self._addresses(ids, self._index_of(feature))
+
+    def materialize(self, num_embeddings: int, feature: str) -> Tensor:
+        """[num_embeddings, dim]: one feature's vectors of ids 0, 1, ..., as a differentiable table."""
+        return self._materialize(num_embeddings, self._index_of(feature))
+
+    def extra_repr(self) -> str:
+        return f"{len(self._features)} features, {super().extra_repr()}"

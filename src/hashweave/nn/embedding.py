@@ -1,0 +1,97 @@
+"""Hashed forms of torch's Embedding and EmbeddingBag."""
+
+from torch import Tensor
+
+from hashweave.memory import Memory
+from hashweave.nn.base import HashedTables
+from hashweave.ops.lookup import look_up
+from hashweave.ops.prepare import single_ids, table_bags
+from hashweave.schemes.robe import Robe
+
+_UNNAMED_TABLE = ("",)
+
+
+class _HashedTable(HashedTables):
+    def addresses(self, ids: Tensor) -> Tensor:
+        """[..., dim]: the index in the flat memory of each element of the ids' vectors."""
+        return self._addresses(ids, 0)
+
+    def materialize(self, num_embeddings: int) -> Tensor:
+        """[num_embeddings, dim]: the vectors of ids 0, 1, ..., as a differentiable table."""
+        return self._materialize(num_embeddings, 0)
+
+
+class HashedEmbedding(_HashedTable):
+    """Maps ids of any shape to [..., embedding_dim]. Every int64 is a valid id.
+
+    Args:
+        padding_idx: this id gives zeros and gets no gradient.
+        scale: multiplies every vector.
+        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        embedding_dim: int,
+        *,
+        scheme: Robe | None = None,
+        padding_idx: int | None = None,
+        scale: float = 1.0,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__(
+            memory, _UNNAMED_TABLE, embedding_dim, scheme, padding_idx=padding_idx, scale=scale, sparse=sparse
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.memory.weight
+        vectors = look_up(weight, single_ids(input, self._salts_beside(weight)), self._lookup)
+        return vectors.view(*input.shape, self._lookup.dim)
+
+
+class HashedEmbeddingBag(_HashedTable):
+    """Pools bags of ids into [bags, embedding_dim]. It is called as `torch.nn.EmbeddingBag` is.
+
+    Args:
+        mode: "sum", "mean" or "max". An empty bag gives zeros.
+        padding_idx: this id is left out of its bag, and out of a mean's count.
+        include_last_offset: `offsets` ends with the end of the last bag. Ids past that are left out.
+        scale: multiplies every vector.
+        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        embedding_dim: int,
+        *,
+        scheme: Robe | None = None,
+        mode: str = "sum",
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+        scale: float = 1.0,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__(
+            memory,
+            _UNNAMED_TABLE,
+            embedding_dim,
+            scheme,
+            mode=mode,
+            padding_idx=padding_idx,
+            include_last_offset=include_last_offset,
+            scale=scale,
+            sparse=sparse,
+        )
+
+    @property
+    def include_last_offset(self) -> bool:
+        return self._lookup.include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        weight = self.memory.weight
+        bags = table_bags(input, offsets, per_sample_weights, self._salts_beside(weight))
+        return look_up(weight, bags, self._lookup).squeeze(1)

@@ -1,0 +1,65 @@
+"""What the host can know of a lookup's arguments without reading a value."""
+
+from torch import Tensor, int32, int64
+
+from hashweave.arguments import check_float_dtype
+from hashweave.backends.lookup import Bags, Lookup, field_count
+
+# Kernels number the ids and the bags of one call in 32 bits, with room for a tile to overhang.
+MAX_COUNT = 2**31 - 2**16
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.is_nested or value.is_sparse:
+        raise TypeError(f"{name} must be a dense tensor: give ragged bags as flat ids and offsets")
+
+
+def check_memory(memory: Tensor, lookup: Lookup) -> None:
+    check_float_dtype("the memory", memory.dtype)
+    if memory.numel() < lookup.chunk:
+        raise ValueError(f"a memory of {memory.numel()} elements is smaller than one chunk of {lookup.chunk}")
+    if lookup.sparse and not (memory.dim() == 2 and memory.shape[1] == lookup.chunk == lookup.align):
+        raise ValueError(
+            f"sparse=True needs width = chunk = align, as in Memory(..., width={lookup.chunk}), but the "
+            f"memory's shape is {list(memory.shape)}, chunk is {lookup.chunk} and align is {lookup.align}"
+        )
+
+
+def _check_offsets(offsets: Tensor, bags: Bags, lookup: Lookup) -> None:
+    if offsets.dtype not in (int32, int64):
+        raise TypeError(f"offsets must be int32 or int64, not {offsets.dtype}")
+    if offsets.dim() != 1:
+        raise ValueError(f"offsets must have one dimension, not shape {list(offsets.shape)}")
+    if bags.ids.dim() != 1:
+        raise ValueError(f"with offsets the ids must have one dimension, not shape {list(bags.ids.shape)}")
+    count, fields = offsets.shape[0], field_count(bags, lookup)
+    if lookup.include_last_offset and (count == 0 or (count - 1) % fields):
+        raise ValueError(f"{fields} feature(s) need {fields} * batch + 1 offsets, but there are {count}")
+    if count == 0 and bags.ids.numel():
+        raise ValueError(f"there are {bags.ids.numel()} ids but no offsets, so no bag holds them")
+
+
+def check_lookup(memory: Tensor, bags: Bags, lookup: Lookup) -> None:
+    check_memory(memory, lookup)
+    ids, offsets, weights = bags.ids, bags.offsets, bags.weights
+    if ids.dtype not in (int32, int64):
+        raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
+    for name, tensor in (("ids", ids), ("offsets", offsets), ("per_sample_weights", weights)):
+        if tensor is not None and tensor.device != memory.device:
+            raise ValueError(f"the memory is on {memory.device}, but the {name} are on {tensor.device}")
+    if offsets is not None:
+        _check_offsets(offsets, bags, lookup)
+    if weights is not None:
+        check_float_dtype("per_sample_weights", weights.dtype)
+        if lookup.mode != "sum":
+            raise ValueError(f"per_sample_weights need mode='sum', not mode={lookup.mode!r}")
+
+
+def check_counts(bags: Bags) -> None:
+    """For real tensors alone: on traced sizes, the comparison would add a guard that torch.export refuses."""
+    bag_count = bags.ids.shape[0] * bags.ids.shape[1] if bags.offsets is None else bags.offsets.shape[0]
+    count = max(bags.ids.numel(), bag_count)
+    if count > MAX_COUNT:
+        raise ValueError(f"one call takes at most {MAX_COUNT} ids or bags, not {count}: split the batch")

@@ -1,0 +1,35 @@
+"""The constants of the default hash, and the part of it that runs on the host.
+
+Saved models depend on every number here. docs/formats.md states the whole function.
+"""
+
+HASH_VERSION = 1
+
+# SplitMix64's increment and finalizer (Steele, Lea and Flood, 2014).
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_FIRST = 0xBF58476D1CE4E5B9
+MIX_SECOND = 0x94D049BB133111EB
+# Carries a chunk's word into the high bits, from which its place is drawn.
+SPREAD = 0xD1342543DE82EF95
+
+_WORD = 2**64
+
+
+def mix(word: int) -> int:
+    word %= _WORD
+    word = (word ^ (word >> 30)) * MIX_FIRST % _WORD
+    word = (word ^ (word >> 27)) * MIX_SECOND % _WORD
+    return word ^ (word >> 31)
+
+
+def as_int64(word: int) -> int:
+    """The signed number with the same 64 bits."""
+    return (word + 2**63) % _WORD - 2**63
+
+
+def table_salt(seed: int, table: str) -> int:
+    """One word that stands for a layer's seed and a table's name."""
+    salt = mix(seed + GOLDEN)
+    for byte in list(table.encode()):
+        salt = mix((salt ^ byte) + GOLDEN)
+    return as_int64(salt)

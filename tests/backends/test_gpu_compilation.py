@@ -1,0 +1,24 @@
+import json
+import re
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_triton_kernel_compiles(capability):
+    pytest.importorskip("triton")
+    code = f"from tests.backends.compile_for_gpu import print_ptx; print_ptx({capability})"
+    result = run_python(code, TRITON_INTERPRET=None)
+    assert result.returncode == 0, result.stderr
+    ptx = json.loads(result.stdout)
+
+    source = "".join(path.read_text() for path in (ROOT / "src/hashweave/backends/cuda").glob("*.py"))
+    assert set(ptx) == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    assert all(f".target sm_{capability}" in variant for variants in ptx.values() for variant in variants)
+    # Speed rests on these, and a small edit can lose them.
+    assert re.search(r"ld\.global\S*\.v4\.b32", ptx["gather_kernel"][0])
+    assert "__assertfail" in ptx["gather_kernel"][0]
+    if capability == 90:
+        assert re.search(r"(atom|red)\.global\.gpu\.relaxed\.add\.v4\.f32", ptx["scatter_kernel"][0])

@@ -1,0 +1,61 @@
+"""Tensors of more than 2^31 elements, where 32-bit indices would wrap."""
+
+import os
+
+import pytest
+import torch
+
+import hashweave as hw
+
+HUGE = 2**31 + 2**27
+
+
+@pytest.fixture
+def roomy_device(real_device):
+    on_gpu = real_device == "cuda"
+    room = (
+        torch.cuda.mem_get_info()[0] if on_gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    )
+    if room < 20e9:
+        pytest.skip("needs 20 GB")
+    yield real_device
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_huge_memory(roomy_device, sparse):
+    memory = hw.Memory(numel=HUGE, width=4, device="meta").to_empty(device=roomy_device)
+    layer = hw.nn.HashedEmbedding(memory, 16, scheme=hw.schemes.Robe(signed=False), sparse=sparse)
+    ids = torch.arange(300, device=roomy_device)
+    addresses = layer.addresses(ids)
+    assert addresses.max() > 2**31
+    assert len(addresses.unique()) == addresses.numel()
+    values, grad = torch.randn(2, 300, 16, device=roomy_device)
+    memory.weight.data.view(-1)[addresses] = values
+
+    output = layer(ids)
+    output.backward(grad)
+    assert torch.equal(output, values)
+    if sparse:
+        summed = memory.weight.grad.coalesce()
+        ranks = torch.searchsorted(summed.indices()[0], addresses // 4)
+        assert torch.equal(summed.values()[ranks, addresses % 4], grad)
+    else:
+        assert torch.equal(memory.weight.grad.view(-1)[addresses], grad)
+        assert memory.weight.grad.count_nonzero() == grad.numel()
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_huge_output(request, roomy_device, in_order):
+    if in_order:
+        request.getfixturevalue("deterministic")
+    layer = hw.nn.HashedEmbedding(hw.Memory(numel=2**16, dtype=torch.bfloat16, device=roomy_device), 1024)
+    ids = torch.arange(HUGE // 1024, device=roomy_device)
+    output, tail = layer(ids), layer(ids[-3:])
+    assert torch.equal(output[-3:], tail)
+
+    grad = output.detach().zero_()
+    grad[-3:] = torch.randint(-4, 5, tail.shape, device=roomy_device)
+    (actual,) = torch.autograd.grad(output, layer.memory.weight, grad)
+    assert actual.any()
+    assert torch.equal(actual, torch.autograd.grad(tail, layer.memory.weight, grad[-3:].clone())[0])

@@ -1,0 +1,87 @@
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import hashweave as hw
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# Relative to the largest expected value. A 16-bit result is rounded once, and the interpreter truncates.
+TOLERANCES = {torch.float64: 1e-13, torch.float32: 3e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+
+def assert_matches(actual, expected):
+    largest = float(expected.detach().abs().max()) if expected.numel() else 0.0
+    actual = actual.to_dense() if actual.is_sparse else actual
+    tolerance = TOLERANCES[actual.dtype] * largest
+    torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), rtol=0, atol=tolerance)
+
+
+def moved(tensor, device):
+    return None if tensor is None else tensor.to(device)
+
+
+def assert_matches_oracle(layer, ids, offsets=None, weights=None):
+    """The output and both gradients equal those that autograd finds for the reference, in float64."""
+    device = layer.memory.weight.device
+    oracle = copy.deepcopy(layer).to("cpu", torch.float64)
+    oracle._lookup = oracle._lookup._replace(sparse=False)
+    own_weights = oracle_weights = None
+    if weights is not None:
+        own_weights = weights.detach().to(device).requires_grad_()
+        oracle_weights = weights.detach().double().requires_grad_()
+    output = layer(ids.to(device), moved(offsets, device), own_weights)
+    with hw.backend("reference"):
+        expected = oracle(ids, offsets, oracle_weights)
+    assert output.dtype == layer.memory.weight.dtype
+    assert_matches(output, expected)
+
+    grad = torch.randn(output.shape).to(output.dtype)
+    layer.zero_grad()
+    oracle.zero_grad()
+    output.backward(grad.to(device))
+    expected.backward(grad.double())
+    assert layer.memory.weight.grad.is_sparse == layer.sparse
+    assert_matches(layer.memory.weight.grad, oracle.memory.weight.grad)
+    if weights is not None:
+        assert_matches(own_weights.grad, oracle_weights.grad)
+
+
+def run_python(code, *arguments, **environment):
+    """Runs code in a new process. A variable set to None is removed."""
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")])
+    variables = os.environ | {"PYTHONPATH": path} | environment
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={name: value for name, value in variables.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+class Jagged:
+    """Stands in for TorchRec's KeyedJaggedTensor. `bags` maps each key to a list of bags."""
+
+    def __init__(self, bags, device="cpu", weights=None):
+        self._keys, self._weights = list(bags), weights
+        flat = [bag for key in bags for bag in bags[key]]
+        self._values = torch.tensor([id_ for bag in flat for id_ in bag], dtype=torch.int64, device=device)
+        self._offsets = torch.tensor([0, *map(len, flat)], device=device).cumsum(0)
+
+    def keys(self):
+        return self._keys
+
+    def values(self):
+        return self._values
+
+    def offsets(self):
+        return self._offsets
+
+    def weights_or_none(self):
+        return self._weights
