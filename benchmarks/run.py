@@ -14,7 +14,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measu
 import contenders
 import report
 import torch
-from timing import device_time, wall_time
+from contenders import Contender
+from timing import device_time, wall_times
 from workloads import BATCHES, WORKLOADS, Workload
 
 import hashweave as hw
@@ -33,7 +34,7 @@ def describe_machine(device: str) -> dict[str, str]:
     return {"hardware": hardware, "versions": ", ".join(versions)}
 
 
-def list_contenders(device: str) -> list[type[contenders.Contender]]:
+def list_contenders(device: str) -> list[type[Contender]]:
     kinds = [contenders.Hashweave, contenders.HashweaveOnHashedIds, contenders.Torch]
     if device == "cuda":
         kinds.insert(2, contenders.HashweaveDeterministic)
@@ -44,36 +45,45 @@ def list_contenders(device: str) -> list[type[contenders.Contender]]:
     return kinds
 
 
-def measure(kind: type[contenders.Contender], workload: Workload, rows: list[torch.Tensor]) -> dict[str, str]:
+def prepare(kind: type[Contender], workload: Workload, rows: list[torch.Tensor]) -> Contender:
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(kind.deterministic)
     contender = kind(workload, rows)
-    contender.check()
-    timer = device_time if contender.device == "cuda" else wall_time
+    try:
+        contender.check()
+    except contenders.WrongResultError as error:
+        sys.exit(f"{kind.name} is wrong on {workload.name}, so no time is recorded: {error}")
+    return contender
+
+
+def time_all(entrants: list[Contender], method: str) -> list[float]:
+    if entrants[0].device == "cpu":
+        return wall_times([getattr(contender, method) for contender in entrants])
+    times = []
+    for contender in entrants:
+        torch.use_deterministic_algorithms(contender.deterministic)
+        times.append(device_time(getattr(contender, method)))
+    return times
+
+
+def measure(workload: Workload, device: str, kinds: list[type[Contender]]) -> list[report.Row]:
+    rows = [workload.draw_rows(seed, device) for seed in range(BATCHES)]
+    entrants = [prepare(kind, workload, rows) for kind in kinds]
     with torch.no_grad():
-        forward = timer(contender.forward)
-    step = timer(contender.step)
-    torch.use_deterministic_algorithms(False)
-    return {"forward_ms": f"{forward:.4g}", "step_ms": f"{step:.4g}"}
+        forwards = time_all(entrants, "forward")
+    results = []
+    for kind, forward, step in zip(kinds, forwards, time_all(entrants, "step"), strict=True):
+        print(f"{workload.name:10} {kind.name:25} {forward:8.4g} / {step:.4g} ms", flush=True)
+        names = {"device": device, "workload": workload.name, "contender": kind.name}
+        results.append(names | {"forward_ms": f"{forward:.4g}", "step_ms": f"{step:.4g}"} | describe_machine(device))
+    return results
 
 
-def run(device: str) -> list[dict[str, str]]:
-    kinds, machine, results = list_contenders(device), describe_machine(device), []
+def run(device: str) -> list[report.Row]:
+    kinds, results = list_contenders(device), []
     for workload in WORKLOADS[device]:
-        rows = [workload.draw_rows(seed, device) for seed in range(BATCHES)]
-        for kind in kinds:
-            try:
-                times = measure(kind, workload, rows)
-            except contenders.WrongResultError as error:
-                sys.exit(f"{kind.name} is wrong on {workload.name}, so no time is recorded: {error}")
-            print(
-                f"{workload.name:10} {kind.name:25} {times['forward_ms']:>8} / {times['step_ms']} ms",
-                flush=True,
-            )
-            results.append(
-                {"device": device, "workload": workload.name, "contender": kind.name} | times | machine
-            )
-            gc.collect()  # the next contender's tables may not fit beside these
+        results += measure(workload, device, kinds)
+        gc.collect()  # the next workload's tables may not fit beside these
     return results
 
 

@@ -30,10 +30,13 @@ def device_time(work: Work) -> float:
     return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(_ROUNDS)) / BATCHES
 
 
-def wall_time(work: Work) -> float:
-    times = []
-    for call in range((1 + _ROUNDS) * BATCHES):
-        start = time.perf_counter()
-        work(call % BATCHES)
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[BATCHES:])
+def wall_times(works: list[Work]) -> list[float]:
+    """The works take turns, a round of batches each, so that a busy spell on the host slows them alike."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(1 + 2 * _ROUNDS):
+        for work, record in zip(works, times, strict=True):
+            for batch in range(BATCHES):
+                start = time.perf_counter()
+                work(batch)
+                record.append(time.perf_counter() - start)
+    return [1000 * statistics.median(record[BATCHES:]) for record in times]

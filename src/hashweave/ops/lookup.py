@@ -1,5 +1,6 @@
 """The gather operator and its gradients: schemas, dispatch, fakes and autograd."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -88,7 +89,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _call(name: str, on_reference: bool, *arguments: Any) -> Any:
     if on_reference:
         return getattr(reference, name)(*_regroup(arguments))
-    return getattr(torch.ops.hashweave, name).default(*arguments)
+    operator = getattr(torch.ops.hashweave, name).default
+    if torch.is_grad_enabled():
+        return operator(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():  # skips a Python wrapper that would have nothing to do
+        return operator(*arguments)
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -129,8 +134,7 @@ class _EagerGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         ctx.on_reference = backends.override.reference
-        with torch._C._AutoDispatchBelowAutograd():
-            output = _call("gather", ctx.on_reference, *inputs)
+        output = _call("gather", ctx.on_reference, *inputs)
         _save(ctx, inputs, output)
         return output
 
@@ -158,4 +162,6 @@ def look_up(memory: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
         apply = torch.compiler.disable(apply)  # compiled graphs cannot return a sparse gradient
     elif torch.compiler.is_compiling():
         apply = gather
+    elif not torch.is_grad_enabled():
+        apply = functools.partial(_call, "gather", backends.override.reference)
     return apply(memory, dtype, *bags, *lookup)[0]

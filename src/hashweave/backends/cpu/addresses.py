@@ -12,13 +12,21 @@ from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SPREAD
 
 
 @intrinsic
-def _multiply_high(_: Any, left: Any, right: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        wide = ir.IntType(128)
-        product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
-        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+def _draw_below_twice(_: Any, word: Any, slots: Any) -> Any:
+    """The upper half of `word * 2 * slots`. For 32-bit `slots`, in a form that vectorises."""
 
-    return types.uint64(types.uint64, types.uint64), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        i64, i128 = ir.IntType(64), ir.IntType(128)
+        bits, factor = arguments[0], builder.add(arguments[1], arguments[1])
+        if slots.bitwidth == 64:
+            product = builder.mul(builder.zext(bits, i128), builder.zext(factor, i128))
+            return builder.trunc(builder.lshr(product, i128(64)), i64)
+        factor = builder.zext(factor, i64)
+        high = builder.mul(builder.lshr(bits, i64(32)), factor)
+        low = builder.mul(builder.and_(bits, i64(2**32 - 1)), factor)
+        return builder.lshr(builder.add(high, builder.lshr(low, i64(32))), i64(32))
+
+    return types.int64(types.uint64, slots), generate
 
 
 @helper
@@ -26,13 +34,13 @@ def robe_key(id_: int, feature: int, constants: np.ndarray) -> int:
     word = uint64(id_ ^ constants[uint64(feature)])
     word = (word ^ (word >> uint64(30))) * uint64(MIX_FIRST)
     word = (word ^ (word >> uint64(27))) * uint64(MIX_SECOND)
-    return word ^ (word >> uint64(31))
+    return int64(word ^ (word >> uint64(31)))
 
 
 @helper
 def robe_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
-    word = (key ^ (uint64(chunk_index) * uint64(GOLDEN))) * uint64(SPREAD)
-    return int64(_multiply_high(word, uint64(2 * slots)))
+    word = (uint64(key) ^ (uint64(chunk_index) * uint64(GOLDEN))) * uint64(SPREAD)
+    return _draw_below_twice(word, slots)
 
 
 SCHEMES = {"robe": (robe_key, robe_code)}

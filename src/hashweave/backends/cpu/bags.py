@@ -1,6 +1,6 @@
 """Hands tensors to kernels as flat NumPy views, and finds each bag's ids in them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,9 @@ _NO_INTEGERS = np.empty(0, np.int64)
 
 def flat(tensor: Tensor) -> np.ndarray:
     """A view, if the tensor is contiguous."""
-    tensor = tensor.detach().contiguous()
     if tensor.dtype in _STAND_INS:
         tensor = tensor.view(_STAND_INS[tensor.dtype])
-    return tensor.numpy().reshape(-1)
+    return tensor.numpy(force=True).ravel()
 
 
 def flat_gradient(grad: Tensor, lookup: Lookup) -> tuple[np.ndarray, int, int]:
@@ -94,3 +93,16 @@ def bag_bounds(
         return start, start + length
     bag = field * batch + sample
     return int64(offsets[uint64(bag)]), int64(offsets[uint64(bag + 1)]) if bag + 1 < len(offsets) else length
+
+
+@helper
+def bag_factor(
+    is_mean: bool, padded: bool, ids: np.ndarray, padding: int, start: int, end: int, scale: Any
+) -> Any:
+    """What each id of a bag takes of the bag's gradient."""
+    if not is_mean:
+        return scale
+    counted = end - start
+    for position in range(start, end if padded else start):
+        counted -= ids[uint64(position)] == padding
+    return scale / type(scale)(counted)

@@ -8,7 +8,16 @@ from numba import uint64
 from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
-from hashweave.backends.cpu.bags import Shape, bag_arguments, bag_bounds, flat, flat_gradient, shape_of, share
+from hashweave.backends.cpu.bags import (
+    Shape,
+    bag_arguments,
+    bag_bounds,
+    bag_factor,
+    flat,
+    flat_gradient,
+    shape_of,
+    share,
+)
 from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
@@ -38,12 +47,7 @@ def _entries_kernel(shape: Shape) -> Kernel:
                 field, sample = (outer, first + inner) if ragged else (inner, first + outer)
                 feature = field_features[uint64(field)]
                 start, end = bag_bounds(ragged, offsets, length, batch, fields, sample, field)
-                factor = scale
-                if is_mean:
-                    counted = end - start
-                    for position in range(start, end if padded else start):
-                        counted -= ids[uint64(position)] == padding
-                    factor = scale / weights.dtype.type(counted)
+                factor = bag_factor(is_mean, padded, ids, padding, start, end, scale)
                 for position in range(start, end):
                     at = uint64(position)
                     counts = feature >= 0 and not (padded and ids[at] == padding)

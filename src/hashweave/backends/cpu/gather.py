@@ -9,13 +9,24 @@ from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
 from hashweave.backends.cpu.bags import Shape, bag_arguments, bag_bounds, flat, shape_of, share
-from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.jit import Kernel, helper
+from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import run
-from hashweave.backends.cpu.vectors import add_scaled, copy_scaled, read_scaled
+from hashweave.backends.cpu.vectors import add_scaled, copy_scaled, prefetch_row, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, empty_results, slot_count, sum_dtype
 
-# Samples taken at a time for each field: neighbours in `offsets`, and close in the output.
-_RUN = 16
+
+@helper
+def _keep_maxima(
+    pooled: np.ndarray, winners: np.ndarray, row: int, first_column: int, memory: np.ndarray, address: int,
+    factor: Any, width: int, position: int,
+) -> None:  # fmt: skip
+    for within in range(width):
+        column, winner = uint64(first_column + within), uint64(row + first_column + within)
+        value, best = read_scaled(memory, address + within, factor), pooled[column]
+        beats = (winners[winner] < 0) | (value > best) | ((value != value) & (best == best))
+        pooled[column] = value if beats else best
+        winners[winner] = np.int32(position) if beats else winners[winner]
 
 
 def _gather_kernel(shape: Shape) -> Kernel:
@@ -28,56 +39,58 @@ def _gather_kernel(shape: Shape) -> Kernel:
         constants: np.ndarray, batch: int, length: int, padding: int, scale: Any,
     ) -> None:  # fmt: skip
         fields = len(field_features)
-        pooled, factors = np.empty(dim, weights.dtype), np.empty(2, weights.dtype)
-        factors[0], factors[1] = scale, -scale  # by a code's sign bit
-        one = weights.dtype.type(1)
-        first, last = share(part, parts, (batch + _RUN - 1) // _RUN * fields)
-        for item in range(first, last):
-            field, first_sample = item % fields, item // fields * _RUN
-            feature = field_features[field]
-            for sample in range(first_sample, min(first_sample + _RUN, batch) if feature >= 0 else 0):
-                start, end = bag_bounds(ragged, offsets, length, batch, fields, sample, field)
-                row = (sample * features + feature) * dim
-                if end - start == 1 and not (is_max or weighted or (padded and ids[start] == padding)):
-                    key = key_of(scheme, ids[uint64(start)], feature, constants)
+        keys, codes = run_scratch(chunks)
+        pooled, factors = np.empty(dim, weights.dtype), np.array([scale, -scale])  # by a code's sign bit
+        first, last = share(part, parts, batch)
+        for item in range((last - first + RUN - 1) // RUN * fields):
+            field, first_sample = item % fields, first + item // fields * RUN
+            feature, count = field_features[field], min(RUN, last - first_sample)
+            if feature < 0:
+                continue
+            if not (is_max or weighted) and locate_singles(
+                scheme, chunks, ragged, padded, keys, codes, slots, ids, offsets, constants, batch, length,
+                padding, fields, field, feature, first_sample, count,
+            ):  # fmt: skip
+                for bag in range(count):
+                    row = ((first_sample + bag) * features + feature) * dim
+                    prefetch_row(output, row + dim, dim)
                     for index in range(chunks):
-                        code = code_of(scheme, key, index, constants, slots)
-                        factor, address = factors[code & sign_bit], (code >> 1) * align
-                        if index < chunks - 1:
-                            copy_scaled(output, row + index * chunk, memory, address, factor, chunk)
-                        else:
-                            copy_scaled(output, row + index * chunk, memory, address, factor, last_chunk)
-                    continue
+                        prefetch_chunk(memory, codes, index * RUN + bag, align, chunk)
+                        code, is_last = codes[index * RUN + bag], index == chunks - 1
+                        address, factor = (code >> 1) * align, factors[code & sign_bit]
+                        copy_scaled(
+                            output, row + index * chunk, memory, address, factor, chunk, last_chunk, is_last
+                        )
+                continue
 
+            for sample in range(first_sample, first_sample + count):
+                start, end = bag_bounds(ragged, offsets, length, batch, fields, sample, field)
+                row, counted = (sample * features + feature) * dim, 0
+                prefetch_row(output, row + dim, dim)
                 for column in range(dim):
                     pooled[column] = 0
                     if is_max:
-                        winners[row + column] = -1
-                counted = 0
-                for position in range(start, end):
-                    if padded and ids[uint64(position)] == padding:
+                        winners[uint64(row + column)] = -1
+                for position in range(uint64(start), uint64(end)):
+                    if padded and ids[position] == padding:
                         continue
-                    key = key_of(scheme, ids[uint64(position)], feature, constants)
+                    key = key_of(scheme, ids[position], feature, constants)
                     for index in range(chunks):
-                        code = code_of(scheme, key, index, constants, slots)
-                        factor, address = factors[code & sign_bit], (code >> 1) * align
-                        if weighted:
-                            factor *= weights[uint64(position)]
+                        code, is_last = code_of(scheme, key, index, constants, slots), index == chunks - 1
+                        address, factor = (code >> 1) * align, factors[code & sign_bit]
                         if is_max:
-                            for within in range(chunk if index < chunks - 1 else last_chunk):
-                                column = uint64(index * chunk + within)
-                                value, best = read_scaled(memory, address + within, factor), pooled[column]
-                                beats = (counted == 0) | (value > best) | ((value != value) & (best == best))
-                                pooled[column] = value if beats else best
-                                winner = uint64(row) + column
-                                winners[winner] = position if beats else winners[winner]
-                        elif index < chunks - 1:
-                            add_scaled(pooled, index * chunk, memory, address, factor, chunk)
+                            width = last_chunk if is_last else chunk
+                            _keep_maxima(
+                                pooled, winners, row, index * chunk, memory, address, factor, width, position
+                            )
                         else:
-                            add_scaled(pooled, index * chunk, memory, address, factor, last_chunk)
+                            factor = factor * weights[position] if weighted else factor
+                            add_scaled(
+                                pooled, index * chunk, memory, address, factor, chunk, last_chunk, is_last
+                            )
                     counted += 1
-                divisor = weights.dtype.type(max(counted, 1)) if is_mean else one
-                copy_scaled(output, row, pooled, 0, one / divisor, dim)
+                factor = type(scale)(1 / max(counted, 1) if is_mean else 1)
+                copy_scaled(output, row, pooled, 0, factor, dim, dim, False)
 
     return gather_kernel
 

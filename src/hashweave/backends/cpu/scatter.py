@@ -1,7 +1,7 @@
 """The memory's gradient.
 
 Each thread owns a range of the memory, and adds the chunks that fall in it in the order of the ids. So there
-are no atomics and no private copies, and the result has the same bits on any number of threads.
+are no atomics, and every run gives the same bits.
 """
 
 import numpy as np
@@ -12,14 +12,14 @@ from torch import Tensor
 from hashweave.backends.cpu.bags import flat, share
 from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.scatter_copies import scatter_in_copies
 from hashweave.backends.cpu.threads import run
-from hashweave.backends.cpu.vectors import add_scaled, prefetch, read_scaled
+from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count
 from hashweave.schemes.hashing import GOLDEN
 
 _BLOCK = 1024
 _PREFETCH_AHEAD = 16
-_CACHE_LINE = 16  # elements
 
 
 def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int, is_max: bool) -> Kernel:
@@ -47,9 +47,9 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
                 if turn + _PREFETCH_AHEAD < int64(count):
                     origin = owned[uint64(turn + _PREFETCH_AHEAD)]
                     source = sources[origin // uint64(chunks)] + int64(origin % uint64(chunks)) * chunk
-                    for line in range(0, min(chunk, 4 * _CACHE_LINE), _CACHE_LINE):
-                        prefetch(target, (codes[origin] >> 1) * align + line)
-                        prefetch(grad, source + line)
+                    for line in range(0, min(chunk, 4 * CACHE_LINE), CACHE_LINE):
+                        prefetch_near(target, (codes[origin] >> 1) * align + line)
+                        prefetch_near(grad, source + line)
                 origin = owned[uint64(turn)]
                 entry, index, code = origin // uint64(chunks), int64(origin % uint64(chunks)), codes[origin]
                 address, source = (code >> 1) * align, sources[entry] + index * chunk
@@ -59,10 +59,8 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
                     for within in range(max(low - address, 0), min(high - address, width)):
                         if not is_max or winners[uint64(source + within)] == int64(entry):
                             target[uint64(address + within)] += read_scaled(grad, source + within, factor)
-                elif last_chunk == chunk or index < chunks - 1:
-                    add_scaled(target, address, grad, source, factor, chunk)
                 else:
-                    add_scaled(target, address, grad, source, factor, last_chunk)
+                    add_scaled(target, address, grad, source, factor, chunk, last_chunk, index == chunks - 1)
 
     return scatter_kernel
 
@@ -109,8 +107,11 @@ def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup) -> 
 def scatter(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> Tensor:
-    entries = list_entries(grad, numel, dtype, bags, lookup)
-    return _fill(grad.new_empty(numel, dtype=dtype), winners, entries, lookup)
+    target, threads = grad.new_empty(numel, dtype=dtype), torch.get_num_threads()
+    # Copies take half the time of ranges where clearing and adding them is the smaller part of the work.
+    if lookup.mode != "max" and 2 * (threads - 1) * numel <= bags.ids.numel() * lookup.dim:
+        return scatter_in_copies(target, threads, grad, bags, lookup)
+    return _fill(target, winners, list_entries(grad, numel, dtype, bags, lookup), lookup)
 
 
 def scatter_sparse(

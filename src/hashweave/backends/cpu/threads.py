@@ -60,10 +60,12 @@ def run(
         # The team keeps torch's size, since OpenMP would otherwise retire threads and start them again.
         threads = min(_pool_size(), torch.get_num_threads())
         previous = numba.get_num_threads()
-        numba.set_num_threads(threads)
+        if previous != threads:
+            numba.set_num_threads(threads)
         try:
             parallel(min(parts, threads), *arguments)
         finally:
-            numba.set_num_threads(previous)
+            if previous != threads:
+                numba.set_num_threads(previous)
     finally:
         _pool.release()

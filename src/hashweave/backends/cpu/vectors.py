@@ -7,13 +7,16 @@ must be known at compile time. The arithmetic has the type of `factor`.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hashweave.backends.cpu.floats import Lanes, stored_type
+from hashweave.backends.cpu.jit import helper
 
+CACHE_LINE = 16  # float32 elements
 _MOST_LANES = 32
 
 
@@ -40,40 +43,63 @@ def _for_each_vector(builder: Any, count: int, emit: Callable[[Lanes, Any], None
         emit(Lanes(builder, rest), cgutils.intp_t(count - rest))
 
 
-def _scaled_move(target: Any, source: Any, factor: Any, count: Any, *, add: bool) -> Any:
-    if not isinstance(count, types.IntegerLiteral):
+def _scaled_move(target: Any, source: Any, factor: Any, lengths: tuple[Any, Any], *, add: bool) -> Any:
+    if not all(isinstance(length, types.IntegerLiteral) for length in lengths):
         return None
+    usual, short = (length.literal_value for length in lengths)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         to = _pointer(context, builder, target, *arguments[0:2])
         start = _pointer(context, builder, source, *arguments[2:4])
-        scalar = arguments[4]
+        scalar, is_last = arguments[4], arguments[7]
 
         def emit(lanes: Lanes, offset: Any) -> None:
             destination = builder.gep(to, [offset])
             values = _load(lanes, builder.gep(start, [offset]), source.dtype, scalar.type)
             values = builder.fmul(values, lanes.splat(scalar), flags=["contract"])
             if add:
-                values = builder.fadd(
-                    _load(lanes, destination, target.dtype, scalar.type), values, flags=["contract"]
-                )
+                present = _load(lanes, destination, target.dtype, scalar.type)
+                values = builder.fadd(present, values, flags=["contract"])
             _store(lanes, values, destination, target.dtype)
 
-        _for_each_vector(builder, count.literal_value, emit)
+        with builder.if_else(is_last if short != usual else cgutils.false_bit) as branches:
+            for branch, length in zip(branches, (short, usual), strict=True):
+                with branch:
+                    _for_each_vector(builder, length, emit)
 
-    return types.void(target, types.intp, source, types.intp, factor, count), generate
-
-
-@intrinsic(prefer_literal=True)
-def copy_scaled(_: Any, target: Any, to: Any, source: Any, start: Any, factor: Any, count: Any) -> Any:
-    """target[to : to + count] = factor * source[start : start + count]"""
-    return _scaled_move(target, source, factor, count, add=False)
+    return types.void(target, types.intp, source, types.intp, factor, *lengths, types.boolean), generate
 
 
 @intrinsic(prefer_literal=True)
-def add_scaled(_: Any, target: Any, to: Any, source: Any, start: Any, factor: Any, count: Any) -> Any:
-    """target[to : to + count] += factor * source[start : start + count]"""
-    return _scaled_move(target, source, factor, count, add=True)
+def copy_scaled(
+    _: Any,
+    target: Any,
+    to: Any,
+    source: Any,
+    start: Any,
+    factor: Any,
+    length: Any,
+    last_length: Any,
+    is_last: Any,
+) -> Any:
+    """target[to : to + n] = factor * source[start : start + n], with n = last_length if is_last else length."""
+    return _scaled_move(target, source, factor, (length, last_length), add=False)
+
+
+@intrinsic(prefer_literal=True)
+def add_scaled(
+    _: Any,
+    target: Any,
+    to: Any,
+    source: Any,
+    start: Any,
+    factor: Any,
+    length: Any,
+    last_length: Any,
+    is_last: Any,
+) -> Any:
+    """As `copy_scaled`, with += for =."""
+    return _scaled_move(target, source, factor, (length, last_length), add=True)
 
 
 @intrinsic
@@ -88,13 +114,28 @@ def read_scaled(_: Any, source: Any, index: Any, factor: Any) -> Any:
     return factor(source, types.intp, factor), generate
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = builder.bitcast(_pointer(context, builder, array, *arguments), cgutils.voidptr_t)
-        word = cgutils.int32_t
-        prototype = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        builder.call(function, [pointer, word(0), word(3), word(1)])  # to read, into the nearest cache, data
+def _prefetch_into(locality: int) -> Any:
+    """Builds `prefetch(array, index)`. An index out of bounds is harmless."""
 
-    return types.void(array, types.intp), generate
+    @intrinsic
+    def prefetch(_: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            pointer = builder.bitcast(_pointer(context, builder, array, *arguments), cgutils.voidptr_t)
+            word = cgutils.int32_t
+            prototype = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+            function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+            builder.call(function, [pointer, word(0), word(locality), word(1)])  # to read; data
+
+        return types.void(array, types.intp), generate
+
+    return prefetch
+
+
+prefetch_near, _prefetch_far = _prefetch_into(3), _prefetch_into(2)  # the first cache level, and the second
+
+
+@helper
+def prefetch_row(array: np.ndarray, start: int, length: int) -> None:
+    """Rows of one field lie too far apart for the hardware to foresee. It does follow a long row."""
+    for line in range(0, min(length, 8 * CACHE_LINE), CACHE_LINE):
+        _prefetch_far(array, start + line)

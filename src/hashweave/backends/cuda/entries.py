@@ -12,8 +12,8 @@ from hashweave.backends.cuda.addresses import SCHEMES
 from hashweave.backends.cuda.launch import ceil_div, contiguous, launch
 from hashweave.backends.lookup import Bags, Lookup, field_count, readable_gradient
 
-GROUP = 1024
-WARPS = 8
+# Ids sorted together. On an H100, 256 merges too few repeats, and sorting 2,048 costs more than it saves.
+GROUP = 512
 _FINGERPRINT = tl.constexpr(0x9E3779B1)
 
 
@@ -178,7 +178,6 @@ def list_entries(
         FIELDS=field_count(bags, lookup),
         GROUP=GROUP,
         GROUPED=grouped,
-        num_warps=WARPS,
     )
     return entries
 
@@ -195,12 +194,11 @@ def load_shares(
     columns: tl.tensor,
     exists: tl.tensor,
     SUM: tl.constexpr,
-    EVICT: tl.constexpr = "",
 ) -> tl.tensor:
     """[entries, columns]: the part of its row's gradient that falls to each entry."""
     readable = (source >= 0)[:, None] & exists
     at = (source * UNIT)[:, None] + columns
-    values = tl.load(grad + at, readable, other=0, eviction_policy=EVICT).to(SUM)
+    values = tl.load(grad + at, readable, other=0, eviction_policy="evict_first").to(SUM)
     if factors is not None:
         values *= tl.load(factors + entry, source >= 0, other=0)[:, None]
     if winners is not None:

@@ -15,6 +15,7 @@ TRITON_DTYPES = {
     torch.int64: tl.int64,
 }
 WARP = 32
+WARPS = 4  # in every program
 _WIDEST_PIECE = 128
 _WIDEST_ACCESS_BYTES = 16
 
@@ -58,4 +59,4 @@ def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constex
     if programs:
         with torch.cuda.device(first.get_device()):
             # In a kernel with asserts, Triton would otherwise trap the hash's wrapping products.
-            kernel[(programs,)](first, *arguments, sanitize_overflow=False, **constexprs)
+            kernel[(programs,)](first, *arguments, num_warps=WARPS, sanitize_overflow=False, **constexprs)

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from hashweave.backends.cuda.addresses import SCHEMES, number_pieces, with_sign
 from hashweave.backends.cuda.entries import Entries, load_shares
-from hashweave.backends.cuda.launch import ceil_div, cut_into_pieces, launch
+from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
 
 STRETCH = 16
-WARPS = 4
-DEPTH = 4
+DEPTH = 1
 _CODES_PER_PROGRAM = 512
 
 
@@ -165,7 +164,6 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
                 PIECES=pieces.per_vector,
                 STRETCH=STRETCH,
                 TILE_PIECES=tile_pieces,
-                num_warps=WARPS,
             )
             carried_in, count, code_stride = (
                 carried_out,

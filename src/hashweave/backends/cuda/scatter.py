@@ -11,9 +11,11 @@ from torch import Tensor
 
 from hashweave.backends.cuda.addresses import addressing, number_pieces, piece_columns, with_sign
 from hashweave.backends.cuda.entries import list_entries, load_shares
-from hashweave.backends.cuda.launch import Pieces, ceil_div, cut_into_pieces, launch
+from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch
 from hashweave.backends.cuda.ordered import add_in_order, sort_chunks
 from hashweave.backends.lookup import Bags, Lookup, slot_count
+
+STRETCH = 16  # divides a group. On an H100, 4 takes 20% longer on large batches, and 32 on small ones
 
 
 @triton.jit(do_not_specialize=["stretches", "slots"])
@@ -41,7 +43,6 @@ def scatter_kernel(
     PIECES: tl.constexpr,
     STRETCH: tl.constexpr,
     TILE_PIECES: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> None:
     stretch, piece = number_pieces(TILE_PIECES, PIECES)
     live = stretch < stretches
@@ -56,7 +57,7 @@ def scatter_kernel(
         next_source = tl.load(sources + entry + 1, has_next, other=-1)
         next_key = tl.load(keys + entry + 1, has_next, other=0)
         total += load_shares(
-            grad, winners, factors, positions, UNIT, entry, source, columns, exists, total.dtype, EVICT
+            grad, winners, factors, positions, UNIT, entry, source, columns, exists, total.dtype
         )
 
         ends = (source >= 0) & ((next_source < 0) | (next_key != key))
@@ -65,16 +66,6 @@ def scatter_kernel(
         tl.atomic_add(addresses, with_sign(total * scale, code, SIGNED), (code >= 0) & exists, sem="relaxed")
         total = tl.where(code >= 0, 0, total)
         source, key = next_source, next_key
-
-
-def _tile(pieces: Pieces, itemsize: int) -> dict[str, int]:
-    warps = 4
-    return {
-        "STRETCH": 16,
-        "TILE_PIECES": pieces.per_warp(itemsize) * warps * 4,
-        "num_warps": warps,
-        "EVICT": "evict_first",
-    }
 
 
 def scatter(
@@ -87,18 +78,19 @@ def scatter(
         add_in_order(target, entries, *sort_chunks(entries, numel, bags, lookup), lookup)
         return target
     pieces = cut_into_pieces(lookup)
-    tile = _tile(pieces, target.element_size())
-    stretches = len(entries.keys) // tile["STRETCH"]
+    tile_pieces = pieces.per_warp(target.element_size()) * WARPS
+    stretches = len(entries.keys) // STRETCH
     launch(
         scatter_kernel,
-        ceil_div(stretches * pieces.per_vector, tile["TILE_PIECES"]),
+        ceil_div(stretches * pieces.per_vector, tile_pieces),
         target,
         *entries,
         bags.constants,
         stretches,
         **addressing(lookup, numel),
         **pieces.constexprs(),
-        **tile,
+        STRETCH=STRETCH,
+        TILE_PIECES=tile_pieces,
     )
     return target
 

@@ -6,10 +6,9 @@ from torch import Tensor
 
 from hashweave.backends.cuda.addresses import addressing, piece_columns, with_sign
 from hashweave.backends.cuda.entries import list_entries, load_shares
-from hashweave.backends.cuda.launch import ceil_div, cut_into_pieces, launch
+from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 
-_WARPS = 4
 _LOADS_PER_THREAD = 4
 
 
@@ -56,7 +55,7 @@ def weights_gradient(grad: Tensor, memory: Tensor, bags: Bags, lookup: Lookup) -
     dots = grad.new_zeros(bags.ids.shape, dtype=dtype)
     entry_count = min(len(entries.keys), dots.numel())
     pieces = cut_into_pieces(lookup)
-    tile_ids = pieces.per_warp(memory.element_size()) * _WARPS * _LOADS_PER_THREAD
+    tile_ids = pieces.per_warp(memory.element_size()) * WARPS * _LOADS_PER_THREAD
     launch(
         weights_gradient_kernel,
         ceil_div(entry_count, tile_ids),
@@ -71,6 +70,5 @@ def weights_gradient(grad: Tensor, memory: Tensor, bags: Bags, lookup: Lookup) -
         **addressing(lookup, memory.numel()),
         **pieces.constexprs(),
         TILE_IDS=tile_ids,
-        num_warps=_WARPS,
     )
     return dots

@@ -1,0 +1,103 @@
+"""The gradient of a memory that is small beside the batch: each thread fills a copy, and the copies add up."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import uint64
+from torch import Tensor
+
+from hashweave.backends.cpu.addresses import code_of, key_of
+from hashweave.backends.cpu.bags import (
+    Shape,
+    bag_arguments,
+    bag_bounds,
+    bag_factor,
+    flat,
+    flat_gradient,
+    shape_of,
+    share,
+)
+from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
+from hashweave.backends.cpu.threads import run
+from hashweave.backends.cpu.vectors import add_scaled, prefetch_row
+from hashweave.backends.lookup import Bags, Lookup, slot_count
+
+
+def _copies_kernel(shape: Shape) -> Kernel:
+    scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
+    is_mean, last_chunk = mode == "mean", dim - (chunks - 1) * chunk
+
+    def copies_kernel(
+        part: int, parts: int, first_copy: np.ndarray, other_copies: np.ndarray, slots: int, grad: np.ndarray,
+        sample_stride: int, feature_stride: int, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray,
+        field_features: np.ndarray, constants: np.ndarray, batch: int, length: int, padding: int, scale: Any,
+    ) -> None:  # fmt: skip
+        fields, copies = len(field_features), 1 + len(other_copies)
+        keys, codes = run_scratch(chunks)
+        signs = np.array([1, -1], weights.dtype)
+        own_first, own_last = share(part, parts, copies)
+        for copy in range(own_first, own_last):
+            target = other_copies[copy - 1] if copy else first_copy
+            for at in range(len(target)):
+                target[at] = 0
+            first, last = share(copy, copies, batch)
+            for item in range((last - first + RUN - 1) // RUN * fields):
+                field, first_sample = item % fields, first + item // fields * RUN
+                feature, count = field_features[field], min(RUN, last - first_sample)
+                if feature < 0:
+                    continue
+                first_row = first_sample * sample_stride + feature * feature_stride
+                if not weighted and locate_singles(
+                    scheme, chunks, ragged, padded, keys, codes, slots, ids, offsets, constants, batch, length,
+                    padding, fields, field, feature, first_sample, count,
+                ):  # fmt: skip
+                    for bag in range(count):
+                        row = first_row + bag * sample_stride
+                        prefetch_row(grad, row + feature_stride, dim)
+                        for index in range(chunks):
+                            prefetch_chunk(target, codes, index * RUN + bag, align, chunk)
+                            code = codes[index * RUN + bag]
+                            address, factor = (code >> 1) * align, scale * signs[code & sign_bit]
+                            is_last = index == chunks - 1
+                            add_scaled(
+                                target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
+                            )
+                    continue
+
+                for bag in range(count):
+                    start, end = bag_bounds(ragged, offsets, length, batch, fields, first_sample + bag, field)
+                    row = first_row + bag * sample_stride
+                    share_of_bag = bag_factor(is_mean, padded, ids, padding, start, end, scale)
+                    for position in range(uint64(start), uint64(end)):
+                        if padded and ids[position] == padding:
+                            continue
+                        key = key_of(scheme, ids[position], feature, constants)
+                        weight = share_of_bag * weights[position] if weighted else share_of_bag
+                        for index in range(chunks):
+                            code = code_of(scheme, key, index, constants, slots)
+                            address, factor = (code >> 1) * align, weight * signs[code & sign_bit]
+                            is_last = index == chunks - 1
+                            add_scaled(
+                                target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
+                            )
+
+    return copies_kernel
+
+
+def scatter_in_copies(target: Tensor, copies: int, grad: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
+    others = torch.empty((copies - 1, len(target)), dtype=target.dtype, device="cpu")
+    run(
+        _copies_kernel,
+        (shape_of(bags, lookup),),
+        bags.ids.numel() * lookup.dim,
+        flat(target),
+        others.numpy(),
+        slot_count(lookup, len(target)),
+        *flat_gradient(grad, lookup),
+        *bag_arguments(bags, lookup, target.dtype),
+    )
+    for other in others:
+        target += other
+    return target
