@@ -75,7 +75,9 @@ def measure(workload: Workload, device: str, kinds: list[type[Contender]]) -> li
     for kind, forward, step in zip(kinds, forwards, time_all(entrants, "step"), strict=True):
         print(f"{workload.name:10} {kind.name:25} {forward:8.4g} / {step:.4g} ms", flush=True)
         names = {"device": device, "workload": workload.name, "contender": kind.name}
-        results.append(names | {"forward_ms": f"{forward:.4g}", "step_ms": f"{step:.4g}"} | describe_machine(device))
+        results.append(
+            names | {"forward_ms": f"{forward:.4g}", "step_ms": f"{step:.4g}"} | describe_machine(device)
+        )
     return results
 
 

@@ -1,0 +1,3 @@
+from hashweave.cli import main
+
+main()

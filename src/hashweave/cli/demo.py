@@ -1,0 +1,43 @@
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hashweave.cli.options import Device, resolve_device
+from hashweave.cli.progress import progress_bar
+from hashweave.sizes import format_size
+
+_BUDGET = 2_000_000
+_EPOCHS = 2
+
+
+def demo(
+    rows: Annotated[int, typer.Option(min=1000, help="Rows in the synthetic training log.")] = 400_000,
+    device: Device = "auto",
+) -> None:
+    """Train on a synthetic Criteo-shaped log, and compare the result with the best possible."""
+    from hashweave.data.cardinalities import KAGGLE
+    from hashweave.data.rows import read_rows
+    from hashweave.data.synthetic import write_click_log
+    from hashweave.serving.folder import load_model
+    from hashweave.serving.score import score
+    from hashweave.training.job import Job, train
+    from hashweave.training.metrics import measure
+
+    place = resolve_device(device)
+    with tempfile.TemporaryDirectory() as name, progress_bar() as bar:
+        log, test_log, folder = (Path(name) / part for part in ("train.tsv", "test.tsv", "model"))
+        bar.note(f"writing a synthetic log of {rows:,} rows, with {sum(KAGGLE):,} possible ids")
+        write_click_log(log, rows, seed=0)
+        best = measure([write_click_log(test_log, rows // 8, seed=1)])
+        _, outcome = train(Job([log], folder, _BUDGET, "dcn", _EPOCHS, seed=0, device=place), bar)
+        model = load_model(folder, place)
+        reached = measure(score(model, read_rows([test_log], model.schema)))
+    full_tables = sum(KAGGLE) * model.architecture.dim * model.embeddings.memory.weight.element_size()
+    print(
+        f"Test AUC    {reached.auc:.4f}, on {reached.rows:,} new synthetic rows; the best possible is {best.auc:.4f}\n"
+        f"Speed       {outcome.samples_per_second:,.0f} samples/s on {place}\n"
+        f"Embeddings  {format_size(model.embedding_bytes)}; full tables would need {format_size(full_tables)}, "
+        f"{full_tables / model.embedding_bytes:,.0f} times as much"
+    )

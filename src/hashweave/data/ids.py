@@ -1,0 +1,90 @@
+"""An id is XXH64, with seed 0, of its UTF-8 text. The algorithm is Yann Collet's."""
+
+import numpy as np
+import pyarrow as pa
+from numba import uint64
+
+from hashweave.backends.cpu.jit import compile_kernel, helper
+
+_PRIME_1 = np.uint64(0x9E3779B185EBCA87)
+_PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
+_PRIME_3 = np.uint64(0x165667B19E3779F9)
+_PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
+_PRIME_5 = np.uint64(0x27D4EB2F165667C5)
+_MINUS, _POINT, _ZERO, _NINE = b"-.09"
+
+
+@helper
+def _rotate(word: int, bits: int) -> int:
+    return (word << uint64(bits)) | (word >> uint64(64 - bits))
+
+
+@helper
+def _little_endian(text: np.ndarray, at: int, size: int) -> int:
+    word = uint64(0)
+    for byte in range(size):
+        word |= uint64(text[uint64(at + byte)]) << uint64(8 * byte)
+    return word
+
+
+@helper
+def _absorb(lane: int, word: int) -> int:
+    return _rotate(lane + word * _PRIME_2, 31) * _PRIME_1
+
+
+@helper
+def _xxh64(text: np.ndarray, start: int, end: int) -> int:
+    at, state = start, _PRIME_5
+    if end - start >= 32:
+        a, b, c, d = _PRIME_1 + _PRIME_2, _PRIME_2, uint64(0), uint64(0) - _PRIME_1
+        while end - at >= 32:
+            a, b = _absorb(a, _little_endian(text, at, 8)), _absorb(b, _little_endian(text, at + 8, 8))
+            c, d = _absorb(c, _little_endian(text, at + 16, 8)), _absorb(d, _little_endian(text, at + 24, 8))
+            at += 32
+        state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+        for lane in (a, b, c, d):
+            state = (state ^ _absorb(uint64(0), lane)) * _PRIME_1 + _PRIME_4
+    state += uint64(end - start)
+    while end - at >= 8:
+        state = _rotate(state ^ _absorb(uint64(0), _little_endian(text, at, 8)), 27) * _PRIME_1 + _PRIME_4
+        at += 8
+    if end - at >= 4:
+        state = _rotate(state ^ (_little_endian(text, at, 4) * _PRIME_1), 23) * _PRIME_2 + _PRIME_3
+        at += 4
+    for rest in range(at, end):
+        state = _rotate(state ^ (uint64(text[uint64(rest)]) * _PRIME_5), 11) * _PRIME_1
+    state = (state ^ (state >> uint64(33))) * _PRIME_2
+    state = (state ^ (state >> uint64(29))) * _PRIME_3
+    return state ^ (state >> uint64(32))
+
+
+@helper
+def _end_without_point_zero(text: np.ndarray, start: int, end: int) -> int:
+    """pandas writes an integer column that has blanks as 123.0."""
+    if end - start < 3 or text[end - 2] != _POINT or text[end - 1] != _ZERO:
+        return end
+    first_digit = start + (text[start] == _MINUS)
+    for at in range(first_digit, end - 2):
+        if not _ZERO <= text[at] <= _NINE:
+            return end
+    return end - 2 if first_digit < end - 2 else end
+
+
+@compile_kernel
+def _hash_texts(text: np.ndarray, offsets: np.ndarray, ids: np.ndarray) -> None:
+    for row in range(len(ids)):
+        start, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
+        ids[row] = _xxh64(text, start, _end_without_point_zero(text, start, end))
+
+
+def hash_ids(column: pa.Array) -> np.ndarray:
+    """The int64 ids of an Arrow column of text. A null is the empty text."""
+    column = column.cast(pa.string()).fill_null("")
+    ids = np.empty(len(column), np.int64)
+    if len(column):
+        _, offsets, text = column.buffers()
+        # Read-only throughout, so that one compiled kernel serves every buffer.
+        offsets, text = memoryview(offsets).toreadonly(), memoryview(text or b"").toreadonly()
+        starts = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
+        _hash_texts(np.frombuffer(text, np.uint8), starts, ids)
+    return ids

@@ -1,0 +1,1 @@
+"""Click models on a hashed collection."""

@@ -1,0 +1,116 @@
+"""A model on disk: model.json, and the safetensors file that it names. See docs/formats.md."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from hashweave.data.schema import Schema
+from hashweave.errors import InputError
+from hashweave.models.click import Architecture, ClickModel
+from hashweave.serving.atomic import replacing
+from hashweave.version import __version__
+
+FORMAT_VERSION = 1
+DESCRIPTION = "model.json"
+_FORMAT = "hashweave model"
+_WEIGHTS_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+
+
+def _weights_name(sha256: str) -> str:
+    return f"weights-{sha256[:16]}.safetensors"
+
+
+def _read_description(folder: Path) -> dict[str, Any]:
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        raise InputError(
+            f"{folder} is not a model: it {f'has no {DESCRIPTION}' if folder.exists() else 'does not exist'}"
+        )
+    try:
+        description = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    if not isinstance(description, dict) or description.get("format") != _FORMAT:
+        raise InputError(f"{path} does not describe a hashweave model")
+    return description
+
+
+def model_files(folder: Path) -> list[Path]:
+    return [
+        path for path in folder.iterdir() if path.name == DESCRIPTION or _WEIGHTS_NAME.fullmatch(path.name)
+    ]
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Raises now what `save_model` would meet after the training."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"cannot save a model in {folder}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot save a model in {folder}: {nearest} is not writable")
+    if (folder / DESCRIPTION).exists():
+        if not overwrite:
+            raise InputError(f"{folder} already holds a model. Choose another folder, or pass --overwrite")
+        _read_description(folder)  # another program's file of that name is not ours to replace
+
+
+def save_model(model: ClickModel, folder: Path, training: dict[str, Any]) -> None:
+    """The weights go first, under a new name. So replacing model.json swaps the whole model at once."""
+    weights = safetensors.torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    sha256 = hashlib.sha256(weights).hexdigest()
+    description = {
+        "format": _FORMAT,
+        "format_version": FORMAT_VERSION,
+        "written_by": __version__,
+        "weights_sha256": sha256,
+        "schema": dataclasses.asdict(model.schema),
+        "architecture": dataclasses.asdict(model.architecture),
+        "training": training,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / _weights_name(sha256)) as file:
+        file.write(weights)
+    with replacing(folder / DESCRIPTION) as file:
+        file.write(json.dumps(description, indent=2).encode() + b"\n")
+    for path in model_files(folder):
+        if path.name not in (DESCRIPTION, _weights_name(sha256)):
+            path.unlink()
+
+
+def _read_weights(folder: Path, sha256: str) -> dict[str, torch.Tensor]:
+    path = folder / _weights_name(sha256)
+    if not _WEIGHTS_NAME.fullmatch(path.name) or not path.is_file():
+        raise InputError(f"the model in {folder} is damaged: {path.name} is missing")
+    weights = path.read_bytes()
+    if hashlib.sha256(weights).hexdigest() != sha256:
+        raise InputError(f"the model in {folder} is damaged: {path.name} does not match its checksum")
+    return safetensors.torch.load(weights)
+
+
+def load_model(folder: Path, device: torch.device) -> ClickModel:
+    description = _read_description(folder)
+    if description.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"the model in {folder} has format version {description.get('format_version')!r}, and "
+            f"hashweave {__version__} reads version {FORMAT_VERSION}. Upgrade hashweave"
+        )
+    try:
+        columns = description["schema"]
+        schema = Schema(columns["label"], tuple(columns["numeric"]), tuple(columns["categorical"]))
+        with torch.device("meta"):
+            model = ClickModel(schema, Architecture(**description["architecture"]))
+        model.load_state_dict(_read_weights(folder, description["weights_sha256"]), assign=True)
+    except InputError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{folder / DESCRIPTION} is damaged, or does not fit its weights: {error!r}"
+        ) from error
+    return model.to(device).eval()

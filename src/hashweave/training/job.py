@@ -1,0 +1,100 @@
+"""From files to a saved model."""
+
+import dataclasses
+import itertools
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from hashweave.data.cache import RowCache
+from hashweave.data.layout import DEFAULT_LABEL, detect_layout
+from hashweave.data.rows import Rows, read_rows, row_dtype
+from hashweave.data.schema import Schema, infer_schema
+from hashweave.data.split import MOST_VALIDATION_ROWS, hold_out
+from hashweave.models.click import ClickModel, architecture_for
+from hashweave.serving.folder import check_destination, save_model
+from hashweave.training.loop import Outcome, Watcher, fit, recipe_for
+from hashweave.training.metrics import require_both_classes
+
+
+@dataclass(frozen=True)
+class Job:
+    files: Sequence[Path]
+    out: Path
+    budget: int
+    network: str
+    epochs: int
+    seed: int
+    device: torch.device
+    valid: Path | None = None
+    overwrite: bool = False
+    label: str = DEFAULT_LABEL
+    numeric: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    drop: Sequence[str] = ()
+
+
+def _first_rows(stream: Iterable[Rows], most: int, watcher: Watcher) -> Iterator[Rows]:
+    left = most
+    for rows in stream:
+        yield rows[:left]
+        left -= len(rows)
+        if left < 0:
+            watcher.note(f"validating on the first {most:,} rows of --valid alone")
+            return
+
+
+def _fill(job: Job, schema: Schema, training: RowCache, validation: RowCache, watcher: Watcher) -> None:
+    streams = [(training, read_rows(job.files, schema))]
+    if job.valid:
+        streams.insert(
+            0, (validation, _first_rows(read_rows([job.valid], schema), MOST_VALIDATION_ROWS, watcher))
+        )
+    watcher.start_stage("reading", None)
+    for cache, stream in streams:
+        for rows in stream:
+            cache.append(rows)
+            watcher.advance(len(rows))
+    require_both_classes("training rows", training.positives, training.count)
+    origin = f"from {job.valid}" if job.valid else hold_out(training, validation)
+    require_both_classes("validation rows", validation.positives, validation.count)
+    watcher.note(f"{training.count:,} training rows; {validation.count:,} validation rows, {origin}")
+
+
+def train(job: Job, watcher: Watcher) -> tuple[ClickModel, Outcome]:
+    check_destination(job.out, job.overwrite)
+    architecture = architecture_for(job.network, job.budget)
+    layouts = [detect_layout(path) for path in job.files]
+    schema = infer_schema(layouts[0], job.label, job.numeric, job.categorical, job.drop)
+    watcher.note(f"numbers: {', '.join(schema.numeric) or 'none'}\nids: {', '.join(schema.categorical)}")
+    if unused := set(itertools.chain(*(layout.columns for layout in layouts))) - set(layouts[0].columns):
+        watcher.note(f"left out, since {job.files[0]} lacks them: {', '.join(sorted(unused))}")
+
+    with tempfile.TemporaryFile() as training_file, tempfile.TemporaryFile() as validation_file:
+        training, validation = (
+            RowCache(file, row_dtype(schema)) for file in (training_file, validation_file)
+        )
+        _fill(job, schema, training, validation, watcher)
+        torch.manual_seed(job.seed)
+        model = ClickModel(schema, architecture, job.seed)
+        model.numbers.fit(torch.from_numpy(rows["numbers"].copy()) for rows in training.in_order())
+        # Starting at the base rate keeps the first steps from bending every weight towards it.
+        model.network.head.bias.data.fill_(
+            math.log(training.positives / (training.count - training.positives))
+        )
+        recipe = recipe_for(training.count, job.epochs, job.seed)
+        outcome = fit(model.to(job.device), training, validation, recipe, watcher)
+
+    record = dataclasses.asdict(recipe) | {
+        "budget": job.budget,
+        "device": str(job.device),
+        "rows": training.count,
+        "best_epoch": outcome.best_epoch,
+        "validation": outcome.validation._asdict(),
+    }
+    save_model(model, job.out, record)
+    return model, outcome
