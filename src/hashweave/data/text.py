@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from hashweave.data.layout import Layout
-from hashweave.data.records import Block, read_blocks
+from hashweave.data.records import BYTE_ORDER_MARK, Block, read_blocks
 from hashweave.errors import InputError
 
 _MISSING_NUMBER = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"])
@@ -56,8 +56,8 @@ class TextRows(NamedTuple):
 def _parse(block: Block, layout: Layout, names: tuple[str, ...]) -> pa.Table:
     try:
         return pyarrow.csv.read_csv(
-            pa.BufferReader(block.text),
-            pyarrow.csv.ReadOptions(column_names=layout.columns, block_size=len(block.text) + 1),
+            pa.BufferReader(BYTE_ORDER_MARK + block.text),  # Arrow drops one, which must not be a row's own
+            pyarrow.csv.ReadOptions(column_names=layout.columns, block_size=len(block.text) + 4),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.delimiter,
                 quote_char=False if layout.is_criteo else '"',

@@ -23,7 +23,6 @@ class Recipe:
     seed: int
     batch_size: int
     learning_rate: float
-    memory_learning_rate: float
     steps_between_checks: int
     patience: int  # checks without a better validation loss
     average_over: int  # steps; checks and the saved model use a running average of the weights
@@ -33,7 +32,7 @@ def recipe_for(rows: int, epochs: int, seed: int) -> Recipe:
     batch_size = min(max(2 ** int(math.log2(max(rows // 256, 1))), 256), 8192)
     steps = math.ceil(rows / batch_size)
     between = min(max(math.ceil(steps / 4), 16), steps)
-    return Recipe(epochs, seed, batch_size, 2e-3, 2e-3, between, patience=4, average_over=between)
+    return Recipe(epochs, seed, batch_size, 2e-3, between, patience=4, average_over=between)
 
 
 class Outcome(NamedTuple):
@@ -76,11 +75,7 @@ class _BestAverage:
 def fit(
     model: ClickModel, training: RowCache, validation: RowCache, recipe: Recipe, watcher: Watcher
 ) -> Outcome:
-    groups = [
-        {"params": list(model.network.parameters()), "lr": recipe.learning_rate},
-        {"params": list(model.embeddings.parameters()), "lr": recipe.memory_learning_rate},
-    ]
-    optimizer = torch.optim.Adam(groups, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
     keeper, generator = _BestAverage(model, validation, recipe), np.random.default_rng(recipe.seed)
     batches = (
         rows for _ in range(recipe.epochs) for rows in training.shuffled_batches(recipe.batch_size, generator)

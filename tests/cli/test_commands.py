@@ -1,0 +1,188 @@
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from hashweave.cli import main
+from hashweave.training import job
+from tests.support import ROOT, run_python
+
+CRITEO = ROOT.parent / "shared/data"
+
+
+@pytest.fixture
+def hashweave(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder. Returns its stdout, or its stderr if it is meant to fail."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, fails=False):
+        with pytest.raises(SystemExit) as stop:
+            main(command.split())
+        printed = capsys.readouterr()
+        assert bool(stop.value.code) == fails, printed.err
+        return printed.err if fails else printed.out
+
+    return run
+
+
+def write_log(name, count, seed, noise=False):
+    """Synthetic rows whose label follows the user and the price. Returns the labels, and the best AUC."""
+    generator = np.random.default_rng(seed)
+    users, prices = generator.integers(40, size=count), generator.exponential(size=count)
+    logits = (users % 4 - 1.5 - np.log(prices) / 2) * (not noise)
+    labels = (generator.logistic(size=count) < logits).astype(int)
+    lines = [
+        f"{user},{price},{label},r{seed}-{row}"
+        for row, (user, price, label) in enumerate(zip(users, prices, labels, strict=True))
+    ]
+    Path(name).write_text("\n".join(["user_id,price,label,request", *lines]))
+    return labels, roc_auc_score(labels, logits)
+
+
+@pytest.mark.parametrize("network", ["dcn", "dlrm"])
+def test_train_evaluate_and_predict(hashweave, real_device, network):
+    write_log("a.csv", 3000, 0)
+    write_log("b.csv", 3000, 1)
+    labels, best = write_log("test.csv", 5000, 2)
+    hashweave(
+        f"train a.csv b.csv --out m --budget 4010 --model {network} --drop request --device {real_device}"
+    )
+    report = json.loads(hashweave(f"evaluate m test.csv --json --device {real_device}"))
+    assert list(report) == [
+        "rows",
+        "auc",
+        "logloss",
+        "accuracy",
+        "calibration",
+        "embedding_bytes",
+        "model_bytes",
+    ]
+    assert (report["rows"], report["embedding_bytes"]) == (5000, 4000)
+    assert report["auc"] > best - 0.02
+
+    printed = hashweave("predict m test.csv --device cpu")
+    chances = np.array(printed.split(), float)
+    assert (
+        roc_auc_score(labels, chances),
+        log_loss(labels, chances),
+        chances.mean() / labels.mean(),
+    ) == pytest.approx((report["auc"], report["logloss"], report["calibration"]), abs=1e-4)
+    assert hashweave("predict m test.csv --out p.txt --device cpu") == ""
+    assert Path("p.txt").read_text() == printed
+
+
+@pytest.fixture
+def model(hashweave):
+    write_log("log.csv", 600, 0)
+    hashweave("train log.csv --out m --budget 1kB --epochs 1 --device cpu")
+
+
+def test_predict_takes_odd_values_new_ids_and_any_column_order(hashweave, model):
+    rows = [
+        ("x", f"new {index}", price)
+        for index, price in enumerate(["-3", "-1", "", "1e30", "NaN", "inf", "-1e300"])
+    ]
+    Path("one.csv").write_text("request,user_id,price\n" + "".join(f"{a},{b},{c}\n" for a, b, c in rows))
+    Path("two.csv").write_text(
+        "price,label,user_id,request\n" + "".join(f"{c},?,{b},{a}\n" for a, b, c in rows[::-1])
+    )
+    chances = np.array(hashweave("predict m one.csv two.csv").split(), float).reshape(2, 7)
+    assert ((chances > 0) & (chances < 1)).all()
+    assert len(set(chances[0])) == 7
+    np.testing.assert_allclose(chances[0], chances[1][::-1], rtol=1e-5)
+
+
+def test_a_seed_fixes_the_model(hashweave, model):
+    def checksum(options):
+        hashweave(f"train log.csv --out m --overwrite --budget 1kB --epochs 1 --device cpu {options}")
+        return json.loads(Path("m/model.json").read_text())["weights_sha256"]
+
+    assert checksum("--seed 1") == checksum("--seed 1") != checksum("--seed 2")
+
+
+def test_training_stops_early_and_keeps_its_best_state(hashweave):
+    write_log("noise.csv", 3000, 0, noise=True)
+    write_log("valid.csv", 1000, 1, noise=True)
+    best, last = re.search(
+        r"epoch (\S+) of (\S+):", hashweave("train noise.csv --valid valid.csv --out m --budget 1MB")
+    ).groups()
+    assert float(best) < float(last) < 20
+    recorded = json.loads(Path("m/model.json").read_text())["training"]["validation"]
+    assert json.loads(hashweave("evaluate m valid.csv --json"))["logloss"] == pytest.approx(
+        recorded["logloss"], rel=1e-6
+    )
+
+
+def test_ids_alone_and_a_file_sorted_by_label(hashweave):
+    Path("sorted.csv").write_text("label,item\n" + "0,a\n" * 700 + "1,b\n" * 300)
+    for network in ("dcn", "dlrm"):
+        assert "AUC 1.0000" in hashweave(f"train sorted.csv --out {network} --model {network} --budget 1kB")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train log.csv absent.csv --out n", "absent.csv does not exist"),
+        ("train zeros.csv --out n", "have label 0"),
+        ("train log.csv --valid zeros.csv --out n", "validation rows have label 0"),
+        ("train header.csv --out n", "no rows"),
+        ("train log.csv --out m", "--overwrite"),
+        ("train log.csv --out log.csv/n", "is not a folder"),
+        ("train log.csv --out n --label click", "no column 'click'"),
+        ("train log.csv --out n --drop typo", "no column 'typo'"),
+        ("train log.csv --out n --drop price --numeric price", "only once"),
+        ("train log.csv --out n --drop user_id,request", "no column of ids"),
+        ("train log.csv --out n --budget 8B", "less than one chunk"),
+        ("train log.csv --out n --budget lots", "is not a size"),
+        ("train log.csv --out n --device cuda:99", "not available"),
+        ("evaluate m zeros.csv", "have label 0"),
+        ("evaluate n log.csv", "n is not a model"),
+        ("predict m log.csv --out log.csv", "would replace"),
+        ("predict m log.csv bad.csv --out n", "bad.csv, line 2"),
+    ],
+)
+def test_failures_exit_with_the_cause_and_leave_nothing(hashweave, model, command, cause):
+    header = "user_id,price,label,request\n"
+    for name, rows in {"zeros": "1,1,0,a\n" * 50, "header": "", "bad": "1,x,0,a\n"}.items():
+        Path(f"{name}.csv").write_text(header + rows)
+    assert cause in hashweave(command, fails=True)
+    assert not Path("n").exists()
+
+
+def test_a_loss_that_turns_nan_saves_no_model(hashweave, monkeypatch):
+    write_log("log.csv", 2000, 0)
+    usual = job.recipe_for
+    monkeypatch.setattr(
+        job, "recipe_for", lambda *sizes: dataclasses.replace(usual(*sizes), learning_rate=1e30)
+    )
+    assert "NaN" in hashweave("train log.csv --out m --budget 1kB", fails=True)
+    assert not Path("m").exists()
+
+
+def test_demo_learns_the_planted_signal(hashweave, real_device):
+    printed = hashweave(f"demo --rows 20000 --device {real_device}")
+    reached, best = map(float, re.findall(r"0\.\d{4}", printed))
+    assert 0.68 < reached < best < 0.9
+    assert "2 MB; full tables would need 2.16 GB" in printed
+
+
+def test_doctor_as_a_module():
+    result = run_python("import runpy; runpy.run_module('hashweave', run_name='__main__')", "doctor")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"cpu .*: numba backend.*\n  self-test passed", result.stdout)
+    assert re.search(r"cuda: none\. \w|cuda:0 .*: triton backend.*\n  self-test passed", result.stdout)
+
+
+@pytest.mark.skipif(
+    not (CRITEO / "criteo_train.tsv.gz").exists(), reason="needs the Criteo sample in ../shared/data"
+)
+def test_real_criteo_rows_in_100_kilobytes(hashweave, real_device):
+    Path("data").symlink_to(CRITEO)
+    hashweave(f"train data/criteo_train.tsv.gz --budget 100kB --out m --device {real_device}")
+    report = json.loads(hashweave(f"evaluate m data/criteo_test.tsv.gz --json --device {real_device}"))
+    assert (report["rows"], report["embedding_bytes"]) == (4169, 100_000)
+    assert report["auc"] >= 0.74

@@ -1,0 +1,37 @@
+import torch
+
+from hashweave.models.networks import DcnV2, Dlrm
+from hashweave.models.numbers import NumberTransform
+
+
+def test_numbers_are_standardised_over_all_batches():
+    numbers = torch.stack(
+        [torch.randn(999).exp(), torch.full((999,), 12345.678), torch.full((999,), torch.nan)], 1
+    )
+    numbers[:150, 0] = torch.nan
+    transform = NumberTransform(3)
+    transform.fit(numbers.split(100))
+    logs, result = numbers[150:, 0].log1p(), transform(numbers)
+    torch.testing.assert_close(result[150:, 0], (logs - logs.mean()) / logs.std(correction=0))
+    assert not result[:150, 0].any()
+    assert not result[:, 1:3].any()
+    assert torch.equal(result[:, 3:], numbers.isnan().float())
+
+
+def test_dlrm_feeds_each_pair_once_in_the_papers_order():
+    network, seen = Dlrm(2, 3, 4, [8], [8]), []
+    network.top.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    inputs, vectors = torch.randn(1, 2), torch.randn(1, 3, 4)
+    network(inputs, vectors)
+    rows = [network.bottom(inputs)[0], *vectors[0]]
+    pairs = torch.stack([rows[i] @ rows[j] for i in range(4) for j in range(i)])
+    torch.testing.assert_close(seen[0][0], torch.cat([rows[0], pairs]))
+
+
+def test_dcn_crosses_with_the_first_layer():
+    network = DcnV2(1, 2, 2, layers=2, rank=3, deep=[4])
+    x0 = torch.randn(6, 5)
+    x1 = x0 * network.cross[0](x0) + x0
+    x2 = x0 * network.cross[1](x1) + x1
+    expected = network.head(torch.cat([x2, network.deep(x0)], 1))[:, 0]
+    torch.testing.assert_close(network(x0[:, :1], x0[:, 1:].view(6, 2, 2)), expected)

@@ -1,0 +1,94 @@
+import json
+import os
+
+import pytest
+import torch
+
+from hashweave.data.rows import read_rows
+from hashweave.data.schema import Schema
+from hashweave.errors import InputError
+from hashweave.models.click import ClickModel, architecture_for
+from hashweave.serving.folder import load_model, save_model
+from hashweave.serving.score import score
+from tests.support import ROOT
+
+CPU = torch.device("cpu")
+INPUTS = torch.tensor([[1.5], [torch.nan]]), torch.tensor([[1, 2], [3, 4]])
+
+
+def new_model(network="dcn", seed=0):
+    model = ClickModel(Schema("y", ("price",), ("user", "item")), architecture_for(network, 1000), seed)
+    model.numbers.fit([torch.rand(9, 1)])
+    return model
+
+
+@pytest.mark.parametrize("network", ["dcn", "dlrm"])
+def test_round_trip(tmp_path, network):
+    model = new_model(network, seed=5)
+    save_model(model, tmp_path / "a" / "b", {})
+    loaded = load_model(tmp_path / "a" / "b", CPU)
+    assert (loaded.schema, loaded.architecture) == (model.schema, model.architecture)
+    assert torch.equal(loaded(*INPUTS), model(*INPUTS))
+
+
+@pytest.mark.parametrize("network", ["dcn", "dlrm"])
+def test_folders_of_the_first_format_give_their_logits(real_device, network):
+    """The fixtures are tiny models with random weights. They must never be regenerated."""
+    fixtures = ROOT / "tests/fixtures/format-1"
+    model = load_model(fixtures / network, torch.device(real_device))
+    ((logits, _),) = score(model, read_rows([fixtures / "rows.csv"], model.schema, labelled=False))
+    assert logits.tolist() == pytest.approx(
+        json.loads((fixtures / "logits.json").read_text())[network], rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("failing_write", [0, 1])
+def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing_write):
+    old, replace, writes = new_model(), os.replace, []
+    save_model(old, tmp_path, {})
+
+    def fill_the_disk(source, target):
+        if len(writes) == failing_write:
+            raise OSError("No space left on device")
+        writes.append(replace(source, target))
+
+    monkeypatch.setattr(os, "replace", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_model(new_model(seed=1), tmp_path, {})
+    assert torch.equal(load_model(tmp_path, CPU)(*INPUTS), old(*INPUTS))
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_saving_again_drops_the_old_weights_and_nothing_else(tmp_path):
+    (tmp_path / "notes.safetensors").touch()
+    for seed in (0, 1):
+        save_model(new_model(seed=seed), tmp_path, {})
+    assert sorted(path.name[:5] for path in tmp_path.iterdir()) == ["model", "notes", "weigh"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "cause"),
+    [
+        ("*.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "does not match its checksum"),
+        ("*.safetensors", None, "is missing"),
+        ("*.json", None, "has no model.json"),
+        ("*.json", lambda data: data[:50], "model.json is damaged"),
+        ("*.json", lambda data: b"[]", "does not describe a hashweave model"),
+        (
+            "*.json",
+            lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'),
+            "format version 2",
+        ),
+        ("*.json", lambda data: data.replace(b'"dim": 16', b'"dim": 8'), "does not fit its weights"),
+        ("*.json", lambda data: data.replace(b'"schema"', b'"x"'), "model.json is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_model_is_refused(tmp_path, pattern, damage, cause):
+    save_model(new_model(), tmp_path, {})
+    (path,) = tmp_path.glob(pattern)
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    with pytest.raises(InputError, match=cause):
+        load_model(tmp_path, CPU)

@@ -1,0 +1,37 @@
+import importlib
+
+import pytest
+import torch
+
+from tests.support import ROOT
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+def test_the_docs_tables_come_from_the_results(modules):
+    report = modules("report")
+    results, page = report.read_results(), report.PAGE.read_text()
+    assert {row["device"] for row in results} == {"cpu", "cuda"}
+    assert report.page_with_tables(page, results) == page
+
+
+@pytest.mark.parametrize("kind", ["Hashweave", "HashweaveOnHashedIds", "Torch"])
+def test_a_wrong_result_fails_its_check(modules, real_device, kind):
+    contenders = modules("contenders")
+    workload = modules("workloads").Workload("tiny", (3, 50_000), batch=20, bag_length=2, dim=16, chunk=4)
+    contender = getattr(contenders, kind)(workload, [workload.draw_rows(0, real_device)])
+    contender.check()
+    contender.weight.register_hook(lambda grad: grad * 1.01)
+    with pytest.raises(contenders.WrongResultError, match="the gradient"):
+        contender.check()
+
+
+def test_ids_follow_the_power_law(modules):
+    workload = modules("workloads").Workload("tiny", (10,), batch=200_000, bag_length=1, dim=16, chunk=4)
+    shares = workload.draw_rows(0, "cpu")[0].bincount().sort(descending=True).values / 200_000
+    law = torch.arange(1, 11) ** -1.05
+    torch.testing.assert_close(shares, law / law.sum(), rtol=0.05, atol=0)

@@ -1,0 +1,78 @@
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+# A module may import only from its own rank and from later ones.
+RANKS = [
+    {"__main__", "__init__"},
+    {"cli"},
+    {"training"},
+    {"serving"},
+    {"models"},
+    {"data"},
+    {"errors"},
+    {"nn", "functional"},
+    {"ops"},
+    {"backends"},
+    {"schemes"},
+    {"memory"},
+    {"sizes", "arguments", "version"},
+]
+
+
+def test_imports_point_downward():
+    rank = {name: index for index, names in enumerate(RANKS) for name in names}
+    package = ROOT / "src/hashweave"
+    for path in package.rglob("*.py"):
+        own = rank[path.relative_to(package).parts[0].removesuffix(".py")]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("hashweave"):
+                targets = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                assert all(rank[target] >= own for target in targets), f"{path} imports {targets}"
+
+
+def test_import_loads_no_application_dependency_or_compiler():
+    result = run_python("""
+        import sys, torch
+        before = set(sys.modules)
+        import hashweave
+        print(*{name.split(".")[0] for name in set(sys.modules) - before})
+    """)
+    assert result.returncode == 0, result.stderr
+    assert not set(result.stdout.split()) & {
+        "pyarrow",
+        "typer",
+        "rich",
+        "safetensors",
+        "numba",
+        "triton",
+        "torchrec",
+    }
+
+
+@pytest.mark.parametrize(("absent", "warnings"), [("triton", 0), ("numba", 1)])
+def test_works_without_a_compiler_and_warns_once_on_the_reference(absent, warnings):
+    result = run_python(f"""
+        import sys, warnings
+        sys.modules["{absent}"] = None
+        import torch, hashweave as hw
+        warnings.simplefilter("always")
+        layer = hw.nn.HashedEmbedding(hw.Memory("1kB"), 8)
+        for _ in range(2):
+            layer(torch.arange(3)).sum().backward()
+        assert layer.memory.weight.grad.any()
+    """)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("slow reference backend on cpu. Numba cannot be used") == warnings
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples_in_the_docs_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    names = {}
+    for example in examples:
+        exec(example, names)

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from hashweave.errors import InputError
+from hashweave.training.metrics import measure
+
+
+@pytest.mark.parametrize(
+    "distort",
+    [lambda x: x, lambda x: x / 200 - 3, lambda x: 100 * x, np.round, np.zeros_like],
+    ids=["plain", "clustered", "saturated", "tied", "constant"],
+)
+def test_auc_is_within_a_ten_thousandth_of_exact(distort):
+    generator = np.random.default_rng(0)
+    signal = generator.normal(size=20_000)
+    logits, labels = distort(signal).astype(np.float32), generator.logistic(size=20_000) < signal - 1
+    batches = zip(np.array_split(logits, 7), np.array_split(labels, 7), strict=True)
+    assert measure(batches).auc == pytest.approx(roc_auc_score(labels, logits), abs=1e-4)
+
+
+def test_known_values():
+    chances, labels = np.array([0.9, 0.6, 0.4, 0.2]), np.array([1, 0, 1, 0])
+    metrics = measure([(np.log(chances / (1 - chances)), labels)])
+    assert metrics == pytest.approx((4, 0.75, -np.log([0.9, 0.4, 0.4, 0.8]).mean(), 0.5, 1.05))
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"), [([], "no rows"), ([0, 0], "have label 0"), ([1], "have label 1")]
+)
+def test_one_class_has_no_auc(labels, cause):
+    with pytest.raises(InputError, match=cause):
+        measure([(np.zeros(len(labels)), np.array(labels))])
