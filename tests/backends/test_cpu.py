@@ -79,7 +79,9 @@ assert all(torch.equal(result[1], expected[1]) for result in results)
 def forward_in_worker(_):
     torch.set_num_threads(2)
     return torch.from_numpy(layer(ids).numpy()[:50])
-loader = torch.utils.data.DataLoader(range(3), collate_fn=forward_in_worker, num_workers=2, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(
+    range(3), collate_fn=forward_in_worker, num_workers=2, multiprocessing_context="fork"
+)
 assert [torch.equal(rows, expected[0][:50]) for rows in loader] == [True] * 3
 """
     result = run_python(BIG_LOOKUP + code, NUMBA_THREADING_LAYER=threading_layer, NUMBA_NUM_THREADS="4")

@@ -128,7 +128,10 @@ def test_schema_is_inferred_and_flags_override_it(write):
     )
 
 
-@pytest.mark.parametrize("values", [["1,5", "2,25"], ["1.5"] * 200 + ["oops"]])
+@pytest.mark.parametrize(
+    "values",
+    [["1,5", "2"], ["1.234,5", "1\xa0234"], ["$1,234.50"], ["12 kg", "5%"], ["1.5"] * 200 + ["oops"]],
+)
 def test_nearly_numeric_columns_do_not_become_ids(write, values):
     path = write("label;price;item\n" + "".join(f"1;{value};a\n" for value in values))
     with pytest.raises(InputError, match="not a number"):

@@ -35,9 +35,12 @@ def demo(
         model = load_model(folder, place)
         reached = measure(score(model, read_rows([test_log], model.schema)))
     full_tables = sum(KAGGLE) * model.architecture.dim * model.embeddings.memory.weight.element_size()
+    used = model.embedding_bytes
     print(
-        f"Test AUC    {reached.auc:.4f}, on {reached.rows:,} new synthetic rows; the best possible is {best.auc:.4f}\n"
-        f"Speed       {outcome.samples_per_second:,.0f} samples/s on {place}\n"
-        f"Embeddings  {format_size(model.embedding_bytes)}; full tables would need {format_size(full_tables)}, "
-        f"{full_tables / model.embedding_bytes:,.0f} times as much"
+        f"Test AUC    {reached.auc:.4f} on {reached.rows:,} new synthetic rows; best possible {best.auc:.4f}"
+    )
+    print(f"Speed       {outcome.samples_per_second:,.0f} samples/s on {place}")
+    print(
+        f"Embeddings  {format_size(used)}; full tables would need {format_size(full_tables)}, "
+        f"{full_tables / used:,.0f} times as much"
     )

@@ -63,7 +63,8 @@ def train(
         trained, outcome = job.train(settings, bar)
     metrics = outcome.validation
     print(
-        f"Saved {out}: {format_size(trained.embedding_bytes)} of embeddings, {format_size(trained.model_bytes)} in all.\n"
+        f"Saved {out}: {format_size(trained.embedding_bytes)} of embeddings, "
+        f"{format_size(trained.model_bytes)} in all.\n"
         f"Validation at epoch {outcome.best_epoch:.2f} of {outcome.epochs_run:.2f}: AUC {metrics.auc:.4f}, "
         f"log loss {metrics.logloss:.4f}, calibration {metrics.calibration:.3f}.\n"
         f"{outcome.samples_per_second:,.0f} samples/s on {settings.device}."

@@ -28,9 +28,8 @@ class Layout:
     def require(self, names: tuple[str, ...], hint: str = "") -> None:
         missing = [name for name in names if name not in self.columns]
         if missing:
-            raise InputError(
-                f"{self.path} has no column {_some(missing)}. Its columns are {_some(list(self.columns))}. {hint}".strip()
-            )
+            present = f"Its columns are {_some(list(self.columns))}"
+            raise InputError(f"{self.path} has no column {_some(missing)}. {present}. {hint}".strip())
 
 
 def _some(names: list[str], most: int = 30) -> str:

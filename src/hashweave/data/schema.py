@@ -14,7 +14,8 @@ from hashweave.errors import InputError
 
 _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|ids|key|code|hash|zip)$)|[a-z]I[Dd]$")
 _NUMBER = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$"
-_DECIMAL_COMMA = r"^\s*[-+]?[0-9]+,[0-9]+\s*$"
+# As spreadsheets show numbers: 1,5 or 1,234.50 or 1 234 or $12 or 12 kg.
+_DRESSED_NUMBER = r"^\s*[-+]?[$€£]?[0-9]+([,.'\pZ][0-9]{3})*([.,][0-9]+)?(\pZ?[%$€£]|\pZ\pL{1,3})?\s*$"
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ def _is_numeric(layout: Layout, name: str, texts: pa.Array) -> bool:
     try:
         values = parse_numbers(texts)
     except pa.ArrowInvalid:
-        # Numbers with a few typos, or with decimal commas, must not quietly become ids. Reading them as
+        # Numbers with a few typos, or in a local format, must not quietly become ids. Reading them as
         # numbers names the first bad value, and the flag that settles it.
-        return _count(texts, _NUMBER) + _count(texts, _DECIMAL_COMMA) >= 0.99 * _count(texts, r"\S")
+        return _count(texts, f"{_NUMBER}|{_DRESSED_NUMBER}") >= 0.99 * _count(texts, r"\S")
     has_leading_zeros = _count(texts, r"^0[0-9]+$") > 0
     return not has_leading_zeros and not np.isnan(values).all()
 

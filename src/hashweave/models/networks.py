@@ -20,12 +20,13 @@ class Dlrm(nn.Module):
         super().__init__()
         # Without numbers, a learned constant stands in for them, which gives each id a direct effect.
         self.bottom = _relu_layers([inputs, *bottom, dim]) if inputs else None
-        self.constant = None if inputs else nn.Parameter(torch.randn(dim))
+        if not inputs:
+            self.constant = nn.Parameter(torch.randn(dim))
         self.top = _relu_layers([dim + features * (features + 1) // 2, *top])
         self.head = nn.Linear(top[-1], 1)
 
     def forward(self, inputs: Tensor, vectors: Tensor) -> Tensor:
-        dense = self.bottom(inputs) if self.constant is None else self.constant.expand(len(vectors), -1)
+        dense = self.constant.expand(len(vectors), -1) if self.bottom is None else self.bottom(inputs)
         stacked = torch.cat([dense[:, None], vectors], 1)
         count = stacked.shape[1]
         lower, upper = torch.tril_indices(count, count, -1, device=stacked.device)

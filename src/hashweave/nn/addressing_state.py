@@ -30,8 +30,8 @@ def unpack_state(state: object) -> tuple[Robe, int, float]:
     values = state.tolist()
     if values[:3] != [STATE_VERSION, _ROBE, HASH_VERSION] or len(values) != _FIELDS:
         raise ValueError(
-            f"a hashed layer's _extra_state is damaged, or comes from a newer hashweave: it has {len(values)} "
-            f"fields, and its format, scheme and hash version are {values[:3]}"
+            f"a hashed layer's _extra_state is damaged, or comes from a newer hashweave: it has "
+            f"{len(values)} fields, and its format, scheme and hash version are {values[:3]}"
         )
     dim, seed, chunk, align, signed, scale_bits = values[3:]
     (scale,) = struct.unpack("<d", struct.pack("<q", scale_bits))

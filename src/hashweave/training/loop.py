@@ -100,10 +100,9 @@ def fit(
         if not loss_sum.isfinite():
             raise InputError(f"the training loss turned NaN or infinite by step {step:,}. No model was saved")
         seconds += time.perf_counter() - resumed
-        metrics = keeper.check(seen / training.count)
-        watcher.note(
-            f"epoch {seen / training.count:5.2f}  validation AUC {metrics.auc:.4f}  log loss {metrics.logloss:.4f}"
-        )
+        epoch = seen / training.count
+        metrics = keeper.check(epoch)
+        watcher.note(f"epoch {epoch:5.2f}  validation AUC {metrics.auc:.4f}  log loss {metrics.logloss:.4f}")
         # Every row is seen once before a lull can end the run.
         if keeper.stale_checks >= recipe.patience and seen >= training.count:
             break

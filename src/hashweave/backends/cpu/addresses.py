@@ -50,7 +50,7 @@ def key_of(scheme: str, id_: int, feature: int, constants: np.ndarray) -> int:
     return SCHEMES[scheme][0](id_, feature, constants)
 
 
-def code_of(scheme: str, key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+def code_of(scheme: str, key: int, chunk_index: int, constants: np.ndarray, slots: int | np.int32) -> int:
     return SCHEMES[scheme][1](key, chunk_index, constants, slots)
 
 

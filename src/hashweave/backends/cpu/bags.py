@@ -47,8 +47,8 @@ class Shape(NamedTuple):
 
 def shape_of(bags: Bags, lookup: Lookup) -> Shape:
     return Shape(
-        lookup.scheme, lookup.dim, lookup.chunk, chunk_count(lookup), lookup.align, int(lookup.signed), lookup.mode,
-        bags.offsets is not None, bags.weights is not None, lookup.padding_idx is not None,
+        lookup.scheme, lookup.dim, lookup.chunk, chunk_count(lookup), lookup.align, int(lookup.signed),
+        lookup.mode, bags.offsets is not None, bags.weights is not None, lookup.padding_idx is not None,
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""The gradient of a memory that is small beside the batch: each thread fills a copy, and the copies add up."""
+"""The gradient of a memory that is small beside the batch: each thread fills a copy of its own."""
 
 from typing import Any
 
@@ -50,8 +50,8 @@ def _copies_kernel(shape: Shape) -> Kernel:
                     continue
                 first_row = first_sample * sample_stride + feature * feature_stride
                 if not weighted and locate_singles(
-                    scheme, chunks, ragged, padded, keys, codes, slots, ids, offsets, constants, batch, length,
-                    padding, fields, field, feature, first_sample, count,
+                    scheme, chunks, ragged, padded, keys, codes, slots, ids, offsets, constants, batch,
+                    length, padding, fields, field, feature, first_sample, count,
                 ):  # fmt: skip
                     for bag in range(count):
                         row = first_row + bag * sample_stride

@@ -82,7 +82,7 @@ def copy_scaled(
     last_length: Any,
     is_last: Any,
 ) -> Any:
-    """target[to : to + n] = factor * source[start : start + n], with n = last_length if is_last else length."""
+    """target[to : to + n] = factor * source[start : start + n]; n is `last_length` if `is_last`."""
     return _scaled_move(target, source, factor, (length, last_length), add=False)
 
 

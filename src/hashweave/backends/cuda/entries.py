@@ -51,7 +51,8 @@ def _order_by_key(keys: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=[
-        "batch", "length", "id_count", "offset_count", "first_step", "padding", "sample_stride", "feature_stride"
+        "batch", "length", "id_count", "offset_count", "first_step", "padding",
+        "sample_stride", "feature_stride",
     ]
 )  # fmt: skip
 def entries_kernel(
