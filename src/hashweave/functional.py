@@ -17,7 +17,7 @@ def _weight_and_salt(memory: Memory | Tensor, scheme: Robe) -> tuple[Tensor, Ten
     check_tensor("the memory", weight)
     if scheme.seed is None:
         raise ValueError("a function has no layer to take a seed from: pass Robe(seed=...), or layer.scheme")
-    return weight, shared_constants((table_salt(int(scheme.seed), ""),), weight)
+    return weight, shared_constants((table_salt(int(scheme.seed), ""),), weight.device)
 
 
 def embedding(

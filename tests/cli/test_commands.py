@@ -96,6 +96,22 @@ def test_predict_takes_odd_values_new_ids_and_any_column_order(hashweave, model)
     np.testing.assert_allclose(chances[0], chances[1][::-1], rtol=1e-5)
 
 
+def test_predict_keeps_what_its_destination_had(hashweave, model):
+    Path("all.txt").write_text("earlier\n")
+    with Path("all.txt").open("a") as file:
+        hashweave(f"predict m log.csv --out /dev/fd/{file.fileno()}")
+    assert Path("all.txt").read_text() == "earlier\n" + hashweave("predict m log.csv --out /dev/stdout")
+    Path("all.txt").chmod(0o600)
+    hashweave("predict m log.csv --out all.txt")
+    assert Path("all.txt").stat().st_mode & 0o777 == 0o600
+
+
+def test_timestamps_keep_their_signal(hashweave):
+    rows = (f"{row % 2},{1_700_000_000 + 3 * (row % 2)},a\n" for row in range(1000))
+    Path("times.csv").write_text("label,time,item\n" + "".join(rows))
+    assert "AUC 1.0000" in hashweave("train times.csv --out m --budget 1kB")
+
+
 def test_a_seed_fixes_the_model(hashweave, model):
     def checksum(options):
         hashweave(f"train log.csv --out m --overwrite --budget 1kB --epochs 1 --device cpu {options}")
@@ -137,6 +153,8 @@ def test_ids_alone_and_a_file_sorted_by_label(hashweave):
         ("train log.csv --out n --drop price --numeric price", "only once"),
         ("train log.csv --out n --drop user_id,request", "no column of ids"),
         ("train log.csv --out n --budget 8B", "less than one chunk"),
+        ("train log.csv --out n --budget 999TB", "Lower --budget"),
+        ("train log.csv --out n --valid absent.csv --valid log.csv", "absent.csv does not exist"),
         ("train log.csv --out n --budget lots", "is not a size"),
         ("train log.csv --out n --device cuda:99", "not available"),
         ("evaluate m zeros.csv", "have label 0"),

@@ -71,9 +71,18 @@ def test_any_text_that_csv_can_write(write, monkeypatch, pairs, block_bytes):
     assert rows["ids"].tolist() == [ids_of(*pair) for pair in pairs]
 
 
-def test_a_blank_line_of_a_one_column_file_is_a_row(write):
-    rows = read(write("item\na\n\nb\n"), Schema("label", (), ("item",)), labelled=False)
-    assert rows["ids"][:, 0].tolist() == ids_of("a", "", "b")
+@pytest.mark.parametrize(
+    ("content", "texts"), [("u\na\n\nb\n", ["a", "", "b"]), ("\n\r\nu\na", ["a"]), ("u\n", [])]
+)
+def test_a_blank_line_after_the_header_of_one_column_is_a_row(write, content, texts):
+    blocks = read_rows([write(content)], Schema("label", (), ("u",)), labelled=False)
+    assert [id_ for rows in blocks for id_ in rows["ids"][:, 0]] == ids_of(*texts)
+
+
+def test_names_with_commas_and_numbered_headers(write):
+    layout = detect_layout(write('label,"a,b",a,b,c\n1,x,x,x,x\n'))
+    assert infer_schema(layout, "label", (), (), ["a,b", "b, c"]).categorical == ("a",)
+    assert not detect_layout(write("\t".join(map(str, range(40))) + "\n" + CRITEO)).is_criteo
 
 
 @pytest.mark.parametrize("labelled", [True, False])

@@ -6,6 +6,8 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 import hashweave as hw
 from hashweave.ops import lookup as operators
@@ -122,6 +124,54 @@ def test_compile_every_way_of_calling(real_device, dynamic):
     assert_matches(
         torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager")(*inputs), model(*inputs)
     )
+
+
+def test_compile_a_function_with_its_settings_as_arguments():
+    compiled = torch.compile(hw.functional.embedding_bag, fullgraph=True, dynamic=True, backend="aot_eager")
+    for seed, dim in [(3, 8), (4, 8), (5, 12)]:
+        arguments, scheme = (torch.randint(99, (5, 2)), torch.randn(200), dim), hw.schemes.Robe(seed=seed)
+        assert_matches(
+            compiled(*arguments, scheme=scheme), hw.functional.embedding_bag(*arguments, scheme=scheme)
+        )
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_forward_mode_and_torch_func_are_refused_and_the_reference_has_them(grad_mode):
+    layer = make_bag("cpu")
+    ids, offsets, weights = make_inputs(layer)
+    tangent = torch.randn_like(weights)
+
+    def with_func():
+        return torch.func.jvp(lambda weights: layer(ids, offsets, weights), (weights,), (tangent,))[1]
+
+    def with_duals():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(ids, offsets, forward_ad.make_dual(weights, tangent))).tangent
+
+    for derivative in (with_func, with_duals):
+        with torch.set_grad_enabled(grad_mode):
+            with pytest.raises(NotImplementedError, match="reference"):
+                derivative()
+            with hw.backend("reference"):
+                assert_matches(derivative(), layer(ids, offsets, tangent))
+
+
+def test_fake_tensors_do_not_reach_later_calls():
+    arguments, scheme = (torch.arange(3), torch.randn(64), 4), hw.schemes.Robe(seed=78)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        hw.functional.embedding(*arguments, scheme=scheme)
+    assert type(hw.functional.embedding(*arguments, scheme=scheme)) is torch.Tensor
+
+
+def test_an_exported_program_checks_its_inputs():
+    layer = make_bag("cpu", "mean")
+    ids, offsets = make_inputs(layer)
+    exported = torch.export.export(layer, (ids, offsets)).module()
+    with pytest.raises(TypeError, match="ids must be int32 or int64"):
+        exported(ids.float(), offsets)
+    exported.memory.weight = torch.nn.Parameter(torch.ones(2))
+    with pytest.raises(ValueError, match="smaller than one chunk"):
+        exported(ids, offsets)
 
 
 def test_compile_steps_around_a_sparse_layer(real_device):

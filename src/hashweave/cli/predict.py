@@ -12,14 +12,14 @@ from hashweave.serving.atomic import replacing
 
 
 def _destination(out: Path | None, inputs: list[Path]) -> contextlib.AbstractContextManager[IO[bytes]]:
-    if out is None:
+    if out is None or out == Path("/dev/stdout"):
         return contextlib.nullcontext(sys.stdout.buffer)
     if not out.parent.is_dir():
         raise InputError(f"cannot write {out}: {out.parent} is not a folder")
     if out.exists() and any(out.samefile(path) for path in inputs):
         raise InputError(f"--out {out} would replace one of the inputs")
-    if out.exists() and not out.is_file():
-        return out.open("wb")  # a pipe or a device must not be replaced
+    if out.exists() and (not out.is_file() or out.parent.name in ("dev", "fd")):
+        return out.open("ab")  # a pipe, a device or an open descriptor must not be replaced
     return replacing(out.resolve())
 
 

@@ -14,10 +14,6 @@ class Network(enum.StrEnum):
     dlrm = "dlrm"
 
 
-def _names(values: list[str] | None) -> list[str]:
-    return [name.strip() for value in values or [] for name in value.split(",")]
-
-
 def train(
     files: Files,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to save the model in.")],
@@ -25,7 +21,8 @@ def train(
     model: Annotated[Network, typer.Option(help="The network on top of the embeddings.")] = Network.dcn,
     label: Annotated[str, typer.Option(metavar="COL", help="The column of 0s and 1s to predict.")] = "label",
     valid: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Validation rows. By default, a tenth of the input.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Validation rows. By default, a tenth of the input."),
     ] = None,
     epochs: Annotated[
         int, typer.Option(min=1, help="At most; it stops once validation stops improving.")
@@ -52,12 +49,12 @@ def train(
         epochs=epochs,
         seed=seed,
         device=resolve_device(device),
-        valid=valid,
+        valid=valid or (),
         overwrite=overwrite,
         label=label,
-        numeric=_names(numeric),
-        categorical=_names(categorical),
-        drop=_names(drop),
+        numeric=numeric or (),
+        categorical=categorical or (),
+        drop=drop or (),
     )
     with progress_bar() as bar:
         trained, outcome = job.train(settings, bar)

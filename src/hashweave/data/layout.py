@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +24,19 @@ class Layout:
     path: Path
     columns: tuple[str, ...]
     delimiter: str
-    is_criteo: bool  # no header, and no quoting
+    header_line: int  # 0 in Criteo's layout, which has no header and no quoting
+
+    @property
+    def is_criteo(self) -> bool:
+        return self.header_line == 0
+
+    def split_names(self, values: Sequence[str]) -> list[str]:
+        """Column names from flags, each a list with commas, unless a column has that very name."""
+        return [
+            name.strip()
+            for value in values
+            for name in ([value] if value in self.columns else value.split(","))
+        ]
 
     def require(self, names: tuple[str, ...], hint: str = "") -> None:
         missing = [name for name in names if name not in self.columns]
@@ -38,6 +51,8 @@ def _some(names: list[str], most: int = 30) -> str:
 
 def _criteo_columns(line: str) -> tuple[str, ...] | None:
     fields, features = line.split("\t"), CRITEO_NUMERIC + CRITEO_CATEGORICAL
+    if fields == list(map(str, range(len(fields)))):  # the header that pandas gives unnamed columns
+        return None
     numbers = fields[: -len(CRITEO_CATEGORICAL)]
     # By the majority, so that a bad value in the first row is reported as that, and not as a strange header.
     if 2 * sum(re.fullmatch(r"[-+.0-9]*", field) is not None for field in numbers) <= len(numbers):
@@ -58,7 +73,10 @@ def _header(path: Path, head: str) -> tuple[tuple[str, ...], str]:
         raise InputError(f"{path} is not UTF-8 text. hashweave reads CSV and Criteo files, plain or gzipped")
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
-        raise InputError(f"{path} must start with a header of distinct names, but {_some(repeated)} repeats")
+        raise InputError(
+            f"{path} must start with a header of distinct names, but {_some(repeated)} repeats. "
+            "Only Criteo's layout, with tabs and 40 columns, needs none"
+        )
     return names, delimiter
 
 
@@ -67,9 +85,11 @@ def detect_layout(path: Path) -> Layout:
         start = file.read(_HEAD_BYTES)
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path} is UTF-16 text: save it as UTF-8")
-    head = start.removeprefix(BYTE_ORDER_MARK).decode(errors="replace").lstrip("\r\n")
+    text = start.removeprefix(BYTE_ORDER_MARK).decode(errors="replace")
+    head = text.lstrip("\r\n")
+    blank_start = text[: len(text) - len(head)]
     if not head:
         raise InputError(f"{path} is empty")
     if columns := _criteo_columns(re.split(r"[\r\n]", head, maxsplit=1)[0]):
-        return Layout(path, columns, "\t", is_criteo=True)
-    return Layout(path, *_header(path, head), is_criteo=False)
+        return Layout(path, columns, "\t", header_line=0)
+    return Layout(path, *_header(path, head), header_line=1 + len(blank_start.splitlines()))

@@ -81,8 +81,9 @@ def _scan(
 def read_blocks(path: Path, delimiter: str, quoting: bool, columns: int) -> Iterator[Block]:
     """Every row, the header too. Blank lines are no rows, unless the file has one column."""
     with open_bytes(path) as file:
-        unfinished, line = file.read(len(BYTE_ORDER_MARK)).removeprefix(BYTE_ORDER_MARK), 1
-        while (fresh := file.read(BLOCK_BYTES)) or unfinished:
+        fresh, unfinished = file.read(len(BYTE_ORDER_MARK)).removeprefix(BYTE_ORDER_MARK), b""
+        fresh, line = fresh + file.read(BLOCK_BYTES), 1
+        while fresh or unfinished:
             text = unfinished + (fresh or b"\n")
             lines = np.empty(len(text) // columns + 1, np.int64)
             rows, used, line, fault, fields = _scan(
@@ -101,3 +102,4 @@ def read_blocks(path: Path, delimiter: str, quoting: bool, columns: int) -> Iter
                 )
             if rows:
                 yield Block(text[:used], lines[:rows])
+            fresh = file.read(BLOCK_BYTES)

@@ -15,13 +15,14 @@ from hashweave.data.text import TextRows, read_text
 # A record array with the fields of `row_dtype`. One array is all that a shuffle or a cache need move.
 Rows = np.ndarray
 
+# Numbers stay in float64, which tells timestamps apart. The bound keeps an infinity from swamping a spread.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def row_dtype(schema: Schema) -> np.dtype:
     ids, numbers = (
         ("ids", np.int64, (len(schema.categorical),)),
-        ("numbers", np.float32, (len(schema.numeric),)),
+        ("numbers", np.float64, (len(schema.numeric),)),
     )
     return np.dtype([ids, numbers, ("label", np.float32)], align=True)
 

@@ -49,6 +49,7 @@ def infer_schema(
 ) -> Schema:
     """The columns that no flag names are judged by their name and by the file's first block."""
     layout.require((label,), "Name the label's column with --label.")
+    numeric, categorical, drop = map(layout.split_names, (numeric, categorical, drop))
     named = (label, *numeric, *categorical, *drop)
     layout.require(named)
     if twice := sorted({name for name in named if named.count(name) > 1}):

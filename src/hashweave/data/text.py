@@ -79,12 +79,11 @@ def _parse(block: Block, layout: Layout, names: tuple[str, ...]) -> pa.Table:
 def read_text(layout: Layout, names: tuple[str, ...]) -> Iterator[TextRows]:
     """The named columns, a few megabytes of the file at a time."""
     layout.require(names)
-    header_rows = 0 if layout.is_criteo else 1
     for block in read_blocks(layout.path, layout.delimiter, not layout.is_criteo, len(layout.columns)):
         table = _parse(block, layout, names)
         if len(table) != len(block.lines):
             raise InputError(f"{layout.path}, from line {block.lines[0]}: cannot tell where the rows end")
+        header_rows = int(np.searchsorted(block.lines, layout.header_line, "right"))
         if len(table) > header_rows:
             columns = {name: table[name].combine_chunks()[header_rows:] for name in names}
             yield TextRows(layout.path, block.lines[header_rows:], columns)
-        header_rows = 0

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 _MOST_DEVIATIONS = 6.0
-_LEAST_SPREAD = 1e-9
+_LEAST_SPREAD = 1e-13
 
 
 def _signed_log(numbers: Tensor) -> Tensor:
-    return numbers.sign() * numbers.abs().log1p()
+    return numbers.sign() * numbers.double().abs().log1p()
 
 
 class NumberTransform(torch.nn.Module):
@@ -21,14 +21,14 @@ class NumberTransform(torch.nn.Module):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(count))
-        self.register_buffer("spread", torch.ones(count))
+        self.register_buffer("mean", torch.zeros(count, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(count, dtype=torch.float64))
 
     def fit(self, batches: Iterable[Tensor]) -> None:
         count, total, squares = torch.zeros(3, len(self.mean), dtype=torch.float64)
         origin = torch.full_like(count, torch.nan)  # near the mean, so that the squares do not cancel
         for numbers in batches:
-            logs = _signed_log(numbers).double()
+            logs = _signed_log(numbers)
             origin = torch.where(origin.isnan(), logs.nanmean(0), origin)
             logs -= origin
             count += (~logs.isnan()).sum(0)
@@ -43,4 +43,4 @@ class NumberTransform(torch.nn.Module):
             -_MOST_DEVIATIONS, _MOST_DEVIATIONS
         )
         missing = numbers.isnan()
-        return torch.cat([standard.masked_fill(missing, 0), missing.to(standard.dtype)], 1)
+        return torch.cat([standard.masked_fill(missing, 0), missing.to(standard.dtype)], 1).float()

@@ -1,10 +1,11 @@
 """What the hashed embedding layers share: settings, saved state and inspection."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from hashweave.arguments import integer
 from hashweave.backends.lookup import Lookup
@@ -16,6 +17,10 @@ from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import make_lookup, new_constants, shared_constants, single_ids
 from hashweave.schemes.hashing import table_salt
 from hashweave.schemes.robe import Robe
+
+
+def _has_other_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 class HashedTables(torch.nn.Module):
@@ -80,7 +85,7 @@ class HashedTables(torch.nn.Module):
     def _salts_beside(self, weight: Tensor) -> Tensor:
         if self._salts.device == weight.device:
             return self._salts
-        return shared_constants(self._salt_values, weight)  # the memory was moved without this layer
+        return shared_constants(self._salt_values, weight.device)  # the memory was moved without this layer
 
     def get_extra_state(self) -> Tensor:
         return pack_state(self.scheme, self.embedding_dim, self.scale)
@@ -93,6 +98,12 @@ class HashedTables(torch.nn.Module):
             )
         saved = make_lookup(scheme, dim, padding_idx=None, scale=scale, sparse=False)
         lookup = self._lookup._replace(chunk=saved.chunk, align=saved.align, signed=saved.signed, scale=scale)
+        if (lookup, scheme.seed) != (self._lookup, self._seed) and _has_other_ranks():
+            warnings.warn(
+                "this state_dict changes a hashed layer's seed, chunk or scale. DistributedDataParallel "
+                "copies only weights between ranks, so load it on every rank",
+                stacklevel=2,
+            )
         self._configure(lookup, scheme.seed)
         self._salts.copy_(new_constants(self._salt_values, self._salts.device))  # a CUDA graph may point here
 

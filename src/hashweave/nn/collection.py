@@ -131,7 +131,7 @@ class HashedEmbeddingCollection(HashedTables):
             if sorted(index for index in indices if index >= 0) != list(range(len(self._features))):
                 wrong = [name for name in self._features if keys.count(name) != 1]
                 raise ValueError(f"features {wrong} must each stand once among the keys, {list(keys)}")
-            field_features = shared_constants(indices, self.memory.weight)
+            field_features = shared_constants(indices, salts.device)
         ids, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
         check_bag_tensors(ids, offsets, weights)
         return Bags(ids, offsets, weights, field_features, salts)

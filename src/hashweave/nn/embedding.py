@@ -27,7 +27,7 @@ class HashedEmbedding(_HashedTable):
     Args:
         padding_idx: this id gives zeros and gets no gradient.
         scale: multiplies every vector.
-        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`.
+        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`; not for DDP.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class HashedEmbeddingBag(_HashedTable):
         padding_idx: this id is left out of its bag, and out of a mean's count.
         include_last_offset: `offsets` ends with the end of the last bag. Ids past that are left out.
         scale: multiplies every vector.
-        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`.
+        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`; not for DDP.
     """
 
     def __init__(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from hashweave import backends
 from hashweave.backends import reference
@@ -23,6 +24,8 @@ _BAG_FIELDS = len(Bags._fields)
 _SHARED_FIELDS = _BAG_FIELDS + len(Lookup._fields)
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
 
+_USE_THE_REFERENCE = "run the forward under hashweave.backend('reference')"
+
 _library = torch.library.Library("hashweave", "FRAGMENT")
 
 
@@ -37,6 +40,8 @@ def _define(name: str, own_arguments: str, results: str, fake: Callable[..., Any
 
     def run(*arguments: Any) -> Any:
         grouped = _regroup(arguments)
+        if name == "gather":  # here, so that an exported program checks its inputs too
+            check_lookup(grouped[0], *grouped[-2:])
         check_counts(grouped[-2])
         return getattr(backends.kernels_for(arguments[0].device.type), name)(*grouped)
 
@@ -50,6 +55,7 @@ def _define(name: str, own_arguments: str, results: str, fake: Callable[..., Any
 
 
 def _fake_gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
+    check_lookup(memory, bags, lookup)
     return empty_results(bags, lookup, dtype)
 
 
@@ -118,9 +124,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError(
-        "hashweave's kernels have no second derivative: run the forward under hashweave.backend('reference')"
-    )
+    raise NotImplementedError(f"hashweave's kernels have no second derivative: {_USE_THE_REFERENCE}")
 
 
 torch.library.register_autograd(gather, _backward, setup_context=_save, lib=_library)
@@ -142,6 +146,12 @@ class _EagerGather(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         return _backward(ctx, *grads)
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise NotImplementedError(
+            f"hashweave's kernels have no forward-mode derivative: {_USE_THE_REFERENCE}"
+        )
+
 
 def _output_dtype(memory: Tensor) -> torch.dtype:
     device_type = memory.device.type
@@ -153,15 +163,18 @@ def _output_dtype(memory: Tensor) -> torch.dtype:
 
 def look_up(memory: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
     """The pooled vectors, [batch, features, dim], with their gradients wired."""
-    check_lookup(memory, bags, lookup)
-    dtype = _output_dtype(memory)
-    if backends.override.reference and not lookup.sparse:
-        return reference.gather(memory, dtype, bags, lookup)[0]
+    dtype, on_reference = _output_dtype(memory), backends.override.reference
+    if on_reference:
+        check_lookup(memory, bags, lookup)
+        if not lookup.sparse:
+            return reference.gather(memory, dtype, bags, lookup)[0]
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"hashweave's kernels do not support torch.func: {_USE_THE_REFERENCE}")
     apply: Callable[..., Any] = _EagerGather.apply
     if torch.compiler.is_dynamo_compiling() and lookup.sparse:
         apply = torch.compiler.disable(apply)  # compiled graphs cannot return a sparse gradient
     elif torch.compiler.is_compiling():
         apply = gather
-    elif not torch.is_grad_enabled():
-        apply = functools.partial(_call, "gather", backends.override.reference)
+    elif not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        apply = functools.partial(_call, "gather", on_reference)
     return apply(memory, dtype, *bags, *lookup)[0]

@@ -51,11 +51,11 @@ def new_constants(values: tuple[int, ...], device: torch.device) -> Tensor:
 _kept_constants = functools.cache(new_constants)
 
 
-def shared_constants(values: tuple[int, ...], like: Tensor) -> Tensor:
-    """`values` on the device of `like`. Only the first eager call copies them there."""
-    if torch.compiler.is_compiling() or type(like) not in (Tensor, torch.nn.Parameter):
-        return torch.tensor(values, dtype=torch.int64, device=like.device)
-    return _kept_constants(values, like.device)
+def shared_constants(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """`values` on `device`. Only the first eager call copies them there; a tracer's tensors are not kept."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return torch.tensor(values, dtype=torch.int64, device=device)
+    return _kept_constants(values, device)
 
 
 def single_ids(ids: Tensor, constants: Tensor) -> Bags:

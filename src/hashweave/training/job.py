@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,15 @@ from hashweave.data.layout import DEFAULT_LABEL, detect_layout
 from hashweave.data.rows import Rows, read_rows, row_dtype
 from hashweave.data.schema import Schema, infer_schema
 from hashweave.data.split import MOST_VALIDATION_ROWS, hold_out
+from hashweave.errors import InputError
 from hashweave.models.click import ClickModel, architecture_for
 from hashweave.serving.folder import check_destination, save_model
+from hashweave.sizes import format_size
 from hashweave.training.loop import Outcome, Watcher, fit, recipe_for
 from hashweave.training.metrics import require_both_classes
+
+# The weights, their gradient, two moments, the average, and the best average before and after a check.
+_COPIES_OF_THE_MEMORY = 7
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Job:
     epochs: int
     seed: int
     device: torch.device
-    valid: Path | None = None
+    valid: Sequence[Path] = ()
     overwrite: bool = False
     label: str = DEFAULT_LABEL
     numeric: Sequence[str] = ()
@@ -52,7 +58,7 @@ def _fill(job: Job, schema: Schema, training: RowCache, validation: RowCache, wa
     streams = [(training, read_rows(job.files, schema))]
     if job.valid:
         streams.insert(
-            0, (validation, _first_rows(read_rows([job.valid], schema), MOST_VALIDATION_ROWS, watcher))
+            0, (validation, _first_rows(read_rows(job.valid, schema), MOST_VALIDATION_ROWS, watcher))
         )
     watcher.start_stage("reading", None)
     for cache, stream in streams:
@@ -60,13 +66,33 @@ def _fill(job: Job, schema: Schema, training: RowCache, validation: RowCache, wa
             cache.append(rows)
             watcher.advance(len(rows))
     require_both_classes("training rows", training.positives, training.count)
-    origin = f"from {job.valid}" if job.valid else hold_out(training, validation)
-    require_both_classes("validation rows", validation.positives, validation.count)
+    origin = "from --valid" if job.valid else hold_out(training, validation)
+    require_both_classes(
+        "validation rows",
+        validation.positives,
+        validation.count,
+        "Give more rows, or name others with --valid.",
+    )
     watcher.note(f"{training.count:,} training rows; {validation.count:,} validation rows, {origin}")
+
+
+def _check_room(budget: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if _COPIES_OF_THE_MEMORY * budget > room:
+        raise InputError(
+            f"training holds {_COPIES_OF_THE_MEMORY} copies of a budget of {format_size(budget)}, "
+            f"and {device} has {format_size(room)}. Lower --budget"
+        )
 
 
 def train(job: Job, watcher: Watcher) -> tuple[ClickModel, Outcome]:
     check_destination(job.out, job.overwrite)
+    _check_room(job.budget, job.device)
     architecture = architecture_for(job.network, job.budget)
     layouts = [detect_layout(path) for path in job.files]
     schema = infer_schema(layouts[0], job.label, job.numeric, job.categorical, job.drop)

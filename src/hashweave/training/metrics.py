@@ -20,11 +20,13 @@ class Metrics(NamedTuple):
     calibration: float  # predicted positives over real ones
 
 
-def require_both_classes(what: str, positives: int, count: int) -> None:
+def require_both_classes(what: str, positives: int, count: int, hint: str = "") -> None:
     if count == 0:
-        raise InputError(f"there are no {what}")
+        raise InputError(f"there are no {what}. {hint}".strip())
     if positives in (0, count):
-        raise InputError(f"all {count:,} {what} have label {int(positives > 0)}: both classes are needed")
+        raise InputError(
+            f"all {count:,} {what} have label {int(positives > 0)}: both classes are needed. {hint}".strip()
+        )
 
 
 def measure(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> Metrics:
