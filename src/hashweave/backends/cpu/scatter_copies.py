@@ -36,7 +36,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
     ) -> None:  # fmt: skip
         fields, copies = len(field_features), 1 + len(other_copies)
         keys, codes = run_scratch(chunks)
-        signs = np.array([1, -1], weights.dtype)
+        factors = np.array([scale, -scale])  # by a code's sign bit
         own_first, own_last = share(part, parts, copies)
         for copy in range(own_first, own_last):
             target = other_copies[copy - 1] if copy else first_copy
@@ -59,7 +59,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
                         for index in range(chunks):
                             prefetch_chunk(target, codes, index * RUN + bag, align, chunk)
                             code = codes[index * RUN + bag]
-                            address, factor = (code >> 1) * align, scale * signs[code & sign_bit]
+                            address, factor = (code >> 1) * align, factors[code & sign_bit]
                             is_last = index == chunks - 1
                             add_scaled(
                                 target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
@@ -69,7 +69,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
                 for bag in range(count):
                     start, end = bag_bounds(ragged, offsets, length, batch, fields, first_sample + bag, field)
                     row = first_row + bag * sample_stride
-                    share_of_bag = bag_factor(is_mean, padded, ids, padding, start, end, scale)
+                    share_of_bag = bag_factor(is_mean, padded, ids, padding, start, end, type(scale)(1))
                     for position in range(uint64(start), uint64(end)):
                         if padded and ids[position] == padding:
                             continue
@@ -77,7 +77,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
                         weight = share_of_bag * weights[position] if weighted else share_of_bag
                         for index in range(chunks):
                             code = code_of(scheme, key, index, constants, slots)
-                            address, factor = (code >> 1) * align, weight * signs[code & sign_bit]
+                            address, factor = (code >> 1) * align, weight * factors[code & sign_bit]
                             is_last = index == chunks - 1
                             add_scaled(
                                 target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
