@@ -16,7 +16,6 @@ from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, lau
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
 
 STRETCH = 16
-DEPTH = 1
 _CODES_PER_PROGRAM = 512
 
 
@@ -131,7 +130,7 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
     run = min(lookup.chunk, lookup.dim)
     window = min(run, lookup.align)
     pieces = cut_into_pieces(lookup._replace(dim=window))
-    tile_pieces = pieces.per_warp(target.element_size()) * WARPS * DEPTH
+    tile_pieces = pieces.per_warp(target.element_size()) * WARPS
     for window_index in range(ceil_div(run, window)):
         carried_in, count, code_stride = None, len(codes), 1
         while count:
