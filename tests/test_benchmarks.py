@@ -15,7 +15,7 @@ def modules(monkeypatch):
 def test_the_docs_tables_come_from_the_results(modules):
     report = modules("report")
     results, page = report.read_results(), report.PAGE.read_text()
-    assert results
+    assert {row["device"] for row in results} == {"cpu", "cuda"}
     assert report.page_with_tables(page, results) == page
 
 
