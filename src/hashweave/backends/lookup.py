@@ -5,6 +5,7 @@ into a 64-bit key; equal keys have equal vectors. Its *code* function turns a ke
 `2 * slot + negative`: that chunk is the memory's run from `slot * align`, negated if `negative` is 1.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -65,11 +66,13 @@ def code_dtype(numel: int) -> torch.dtype:
     return torch.int32 if numel < 2**30 else torch.int64
 
 
-def empty_results(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def empty_results(
+    bags: Bags, lookup: Lookup, dtype: torch.dtype, allocate: Callable[..., Tensor] = Tensor.new_empty
+) -> tuple[Tensor, Tensor]:
     """Room for the pooled vectors, and in max mode for the position of the id that won each element."""
     shape = (batch_size(bags, lookup), lookup.features, lookup.dim)
-    winners = bags.ids.new_empty(shape if lookup.mode == "max" else (0,), dtype=torch.int32)
-    return bags.ids.new_empty(shape, dtype=dtype), winners
+    winners = allocate(bags.ids, shape if lookup.mode == "max" else (0,), dtype=torch.int32)
+    return allocate(bags.ids, shape, dtype=dtype), winners
 
 
 def readable_gradient(grad: Tensor, lookup: Lookup) -> tuple[Tensor, tuple[int, int]]:

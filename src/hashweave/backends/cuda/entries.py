@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hashweave.backends.cuda.addresses import SCHEMES
-from hashweave.backends.cuda.launch import ceil_div, contiguous, launch
+from hashweave.backends.cuda.launch import ceil_div, contiguous, launch, unfilled
 from hashweave.backends.lookup import Bags, Lookup, field_count, readable_gradient
 
 # Ids sorted together. On an H100, 256 merges too few repeats, and sorting 2,048 costs more than it saves.
@@ -151,10 +151,10 @@ def list_entries(
     entries = Entries(
         grad,
         contiguous(winners) if lookup.mode == "max" else None,
-        ids.new_empty(size, dtype=torch.int64),
-        ids.new_empty(size, dtype=torch.int32 if span < 2**31 else torch.int64),
-        ids.new_empty(size, dtype=dtype) if bags.weights is not None or lookup.mode == "mean" else None,
-        ids.new_empty(size, dtype=torch.int32) if lookup.mode == "max" else None,
+        unfilled(ids, (size,), dtype=torch.int64),
+        unfilled(ids, (size,), dtype=torch.int32 if span < 2**31 else torch.int64),
+        unfilled(ids, (size,), dtype=dtype) if bags.weights is not None or lookup.mode == "mean" else None,
+        unfilled(ids, (size,), dtype=torch.int32) if lookup.mode == "max" else None,
         unit,
     )
     offset_count = 0 if bags.offsets is None else len(bags.offsets)

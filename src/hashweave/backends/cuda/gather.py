@@ -17,6 +17,7 @@ from hashweave.backends.cuda.launch import (
     cut_into_pieces,
     launch,
     next_power_of_2,
+    unfilled,
 )
 from hashweave.backends.lookup import Bags, Lookup, empty_results, field_count, sum_dtype
 
@@ -144,7 +145,7 @@ def _tile(pieces: Pieces, itemsize: int, mean_length: int, mode: str) -> dict[st
 
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
-    output, winners = empty_results(bags, lookup, dtype)
+    output, winners = empty_results(bags, lookup, dtype, unfilled)
     batch, fields, id_count = output.shape[0], field_count(bags, lookup), bags.ids.numel()
     pieces = cut_into_pieces(lookup)
     tile = _tile(pieces, memory.element_size(), id_count // max(batch * fields, 1), lookup.mode)

@@ -1,5 +1,6 @@
 """Launches kernels, and cuts vectors into the pieces that their tiles hold."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,14 @@ def cut_into_pieces(lookup: Lookup) -> Pieces:
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def unfilled(like: Tensor, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
+    """Room that a kernel will write. In deterministic mode, `new_empty` spends a launch on filling it."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return like.new_empty(shape, dtype=dtype)
+    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=like.device)
+    return like.new_empty(0, dtype=dtype).set_(storage).resize_(shape)
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constexprs: Any) -> None:

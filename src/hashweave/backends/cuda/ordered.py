@@ -12,10 +12,11 @@ from torch import Tensor
 
 from hashweave.backends.cuda.addresses import SCHEMES, number_pieces, with_sign
 from hashweave.backends.cuda.entries import Entries, load_shares
-from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch
+from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
 
-STRETCH = 16
+_FIRST_STRETCH = 16
+_LATER_STRETCH = 4  # later rounds are too small to fill the GPU, so their time is that of one thread
 _CODES_PER_PROGRAM = 512
 
 
@@ -108,7 +109,7 @@ def sum_runs_kernel(
 def sort_chunks(entries: Entries, numel: int, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
     """Every chunk's code, ascending and -1 if it counts in no row, and its `entry * chunks + chunk index`."""
     entry_count, chunks = min(len(entries.keys), bags.ids.numel()), chunk_count(lookup)
-    codes = entries.keys.new_empty(entry_count * chunks, dtype=code_dtype(numel))
+    codes = unfilled(entries.keys, (entry_count * chunks,), dtype=code_dtype(numel))
     launch(
         codes_kernel,
         ceil_div(len(codes), _CODES_PER_PROGRAM),
@@ -122,7 +123,8 @@ def sort_chunks(entries: Entries, numel: int, bags: Bags, lookup: Lookup) -> tup
         CHUNKS=chunks,
         PER_PROGRAM=_CODES_PER_PROGRAM,
     )
-    return torch.sort(codes, stable=True)
+    results = tuple(unfilled(codes, codes.shape, dtype=dtype) for dtype in (codes.dtype, torch.int64))
+    return torch.sort(codes, stable=True, out=results)
 
 
 def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tensor, lookup: Lookup) -> None:
@@ -134,8 +136,9 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
     for window_index in range(ceil_div(run, window)):
         carried_in, count, code_stride = None, len(codes), 1
         while count:
-            stretches = ceil_div(count, STRETCH)
-            carried_out = target.new_empty((stretches, window))
+            stretch = _FIRST_STRETCH if carried_in is None else _LATER_STRETCH
+            stretches = ceil_div(count, stretch)
+            carried_out = unfilled(target, (stretches, window), dtype=target.dtype)
             launch(
                 sum_runs_kernel,
                 ceil_div(stretches * pieces.per_vector, tile_pieces),
@@ -161,11 +164,8 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
                 WINDOW=window,
                 WIDTH=pieces.width,
                 PIECES=pieces.per_vector,
-                STRETCH=STRETCH,
+                STRETCH=stretch,
                 TILE_PIECES=tile_pieces,
             )
-            carried_in, count, code_stride = (
-                carried_out,
-                stretches if stretches > 1 else 0,
-                code_stride * STRETCH,
-            )
+            carried_in, count = carried_out, stretches if stretches > 1 else 0
+            code_stride *= stretch
