@@ -121,6 +121,13 @@ def test_many_skewed_bags_on_many_threads(request, real_device, setting, in_orde
     assert_matches_oracle(setting.layer(real_device), *skewed_inputs(setting, batch=3001))
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_long_stretches_hand_over_to_short_ones(monkeypatch, triton_device, deterministic, sparse):
+    monkeypatch.setattr("hashweave.backends.cuda.ordered._FILLS_THE_GPU", 100)
+    layer = Setting(8, 4, features=1, sparse=sparse).layer(triton_device)
+    assert_matches_oracle(layer, torch.randint(5, (450, 1, 1)), None, None)
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_reference_pools_as_torch_does(mode):
     layer = hw.nn.HashedEmbeddingBag(

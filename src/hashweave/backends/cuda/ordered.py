@@ -15,8 +15,9 @@ from hashweave.backends.cuda.entries import Entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
 
-_FIRST_STRETCH = 16
-_LATER_STRETCH = 4  # later rounds are too small to fill the GPU, so their time is that of one thread
+# A round that does not fill the GPU takes as long as one thread does, so its stretches are shorter.
+_LONG_STRETCH, _SHORT_STRETCH = 16, 7
+_FILLS_THE_GPU = 2**20  # chunks
 _CODES_PER_PROGRAM = 512
 
 
@@ -136,7 +137,7 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
     for window_index in range(ceil_div(run, window)):
         carried_in, count, code_stride = None, len(codes), 1
         while count:
-            stretch = _FIRST_STRETCH if carried_in is None else _LATER_STRETCH
+            stretch = _LONG_STRETCH if count > _FILLS_THE_GPU else _SHORT_STRETCH
             stretches = ceil_div(count, stretch)
             carried_out = unfilled(target, (stretches, window), dtype=target.dtype)
             launch(
