@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from hashweave.data.cache import RowCache
-from hashweave.data.rows import to_tensors
 from hashweave.errors import InputError
 from hashweave.models.click import ClickModel
 from hashweave.serving.score import score
 from hashweave.training.metrics import Metrics, measure
+from hashweave.training.step import add_gradients
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,10 @@ def fit(
     watcher.start_stage("training", most_rows)
     resumed = time.perf_counter()
     for step, rows in enumerate(batches, 1):
-        numbers, ids, labels = to_tensors(rows, model.device)
-        logits = model(numbers, ids)
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         optimizer.zero_grad()
-        (loss / recipe.batch_size).backward()  # a short last batch weighs less
+        loss_sum += add_gradients(model, rows, recipe.batch_size)
         optimizer.step()
         keeper.update()
-        loss_sum += loss.detach()
         seen += len(rows)
         watcher.advance(len(rows))
         if step % recipe.steps_between_checks and seen < most_rows:
