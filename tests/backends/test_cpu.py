@@ -1,13 +1,14 @@
 """The Numba backend's own concerns: 16-bit floats, threads, forks and its disk cache."""
 
 import shutil
+import sys
 
 import pytest
 import torch
 
 import hashweave as hw
 from hashweave.backends.lookup import Bags
-from tests.backends.test_agreement import DENSE_SETTINGS, PADDING
+from tests.backends.test_agreement import DENSE_SETTINGS, PADDING, Setting
 from tests.support import ROOT, assert_matches_oracle, run_python
 
 BIG_LOOKUP = """
@@ -121,3 +122,20 @@ def test_works_with_no_writable_folder(tmp_path):
     result = run_python(SMALL_LOOKUP, **places, XDG_CACHE_HOME=None, NUMBA_CACHE_DIR=None)
     assert result.returncode == 0, result.stderr
     assert "not cached" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        Setting(80, 48, padded=True),
+        Setting(64, 32, 1, dtype=torch.bfloat16),
+        Setting(24, 16),  # rows that are not whole cache lines, on which a streamed store would fault
+        Setting(32, 3),
+    ],
+    ids=str,
+)
+def test_an_output_that_skips_the_cache(monkeypatch, setting):
+    monkeypatch.setattr(sys.modules[hw.backends.kernels_for("cpu").gather.__module__], "_STREAMED_BYTES", 0)
+    ids = torch.randint(10, 10**6, (1001, setting.features, 1))
+    ids[700, 1] = PADDING
+    assert_matches_oracle(setting.layer("cpu"), ids)

@@ -12,8 +12,19 @@ from hashweave.backends.cpu.bags import Shape, bag_arguments, bag_bounds, flat, 
 from hashweave.backends.cpu.jit import Kernel, helper
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import run
-from hashweave.backends.cpu.vectors import add_scaled, copy_scaled, prefetch_row, read_scaled
+from hashweave.backends.cpu.vectors import (
+    LINE_BYTES,
+    add_scaled,
+    copy_scaled,
+    finish_streams,
+    prefetch_row,
+    read_scaled,
+    stream_scaled,
+)
 from hashweave.backends.lookup import Bags, Lookup, empty_results, slot_count, sum_dtype
+
+# A larger output skips the cache. At 16 MiB, its reader lost more by that than the forward gained.
+_STREAMED_BYTES = 20 * 2**20
 
 
 @helper
@@ -29,7 +40,7 @@ def _keep_maxima(
         winners[winner] = np.int32(position) if beats else winners[winner]
 
 
-def _gather_kernel(shape: Shape) -> Kernel:
+def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
     is_mean, is_max, last_chunk = mode == "mean", mode == "max", dim - (chunks - 1) * chunk
 
@@ -53,14 +64,17 @@ def _gather_kernel(shape: Shape) -> Kernel:
             ):  # fmt: skip
                 for bag in range(count):
                     row = ((first_sample + bag) * features + feature) * dim
-                    prefetch_row(output, row + dim, dim)
+                    if not streamed:
+                        prefetch_row(output, row + dim, dim)
                     for index in range(chunks):
                         prefetch_chunk(memory, codes, index * RUN + bag, align, chunk)
                         code, is_last = codes[index * RUN + bag], index == chunks - 1
                         address, factor = (code >> 1) * align, factors[code & sign_bit]
-                        copy_scaled(
-                            output, row + index * chunk, memory, address, factor, chunk, last_chunk, is_last
-                        )
+                        to = row + index * chunk
+                        if streamed:
+                            stream_scaled(output, to, memory, address, factor, chunk, last_chunk, is_last)
+                        else:
+                            copy_scaled(output, to, memory, address, factor, chunk, last_chunk, is_last)
                 continue
 
             for sample in range(first_sample, first_sample + count):
@@ -91,15 +105,22 @@ def _gather_kernel(shape: Shape) -> Kernel:
                     counted += 1
                 factor = type(scale)(1 / max(counted, 1) if is_mean else 1)
                 copy_scaled(output, row, pooled, 0, factor, dim, dim, False)
+        if streamed:
+            finish_streams()
 
     return gather_kernel
+
+
+def _is_streamed(output: Tensor, lookup: Lookup) -> bool:
+    edges = (output.data_ptr(), lookup.chunk * output.itemsize, lookup.dim * output.itemsize)
+    return output.nbytes >= _STREAMED_BYTES and not any(edge % LINE_BYTES for edge in edges)
 
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
     output, winners = empty_results(bags, lookup, dtype)
     run(
         _gather_kernel,
-        (shape_of(bags, lookup),),
+        (shape_of(bags, lookup), _is_streamed(output, lookup)),
         max(output.numel(), bags.ids.numel() * lookup.dim),
         flat(memory),
         slot_count(lookup, memory.numel()),

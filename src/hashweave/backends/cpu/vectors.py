@@ -16,7 +16,8 @@ from numba.extending import intrinsic
 from hashweave.backends.cpu.floats import Lanes, stored_type
 from hashweave.backends.cpu.jit import helper
 
-CACHE_LINE = 16  # float32 elements
+LINE_BYTES = 64
+CACHE_LINE = LINE_BYTES // 4  # float32 elements
 _MOST_LANES = 32
 
 
@@ -29,9 +30,12 @@ def _load(lanes: Lanes, pointer: Any, dtype: Any, element: Any) -> Any:
     return lanes.widen(lanes.builder.load(vector_pointer, align=1), dtype, element)
 
 
-def _store(lanes: Lanes, values: Any, pointer: Any, dtype: Any) -> None:
-    stored = lanes.narrow(values, dtype)
-    lanes.builder.store(stored, lanes.builder.bitcast(pointer, stored.type.as_pointer()), align=1)
+def _store(lanes: Lanes, values: Any, pointer: Any, dtype: Any, streamed: bool) -> None:
+    builder, stored = lanes.builder, lanes.narrow(values, dtype)
+    store = builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=1)
+    if streamed:
+        store.align = LINE_BYTES
+        store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
 
 
 def _for_each_vector(builder: Any, count: int, emit: Callable[[Lanes, Any], None]) -> None:
@@ -43,7 +47,9 @@ def _for_each_vector(builder: Any, count: int, emit: Callable[[Lanes, Any], None
         emit(Lanes(builder, rest), cgutils.intp_t(count - rest))
 
 
-def _scaled_move(target: Any, source: Any, factor: Any, lengths: tuple[Any, Any], *, add: bool) -> Any:
+def _scaled_move(
+    target: Any, source: Any, factor: Any, lengths: tuple[Any, Any], add: bool, streamed: bool
+) -> Any:
     if not all(isinstance(length, types.IntegerLiteral) for length in lengths):
         return None
     usual, short = (length.literal_value for length in lengths)
@@ -60,7 +66,7 @@ def _scaled_move(target: Any, source: Any, factor: Any, lengths: tuple[Any, Any]
             if add:
                 present = _load(lanes, destination, target.dtype, scalar.type)
                 values = builder.fadd(present, values, flags=["contract"])
-            _store(lanes, values, destination, target.dtype)
+            _store(lanes, values, destination, target.dtype, streamed)
 
         with builder.if_else(is_last if short != usual else cgutils.false_bit) as branches:
             for branch, length in zip(branches, (short, usual), strict=True):
@@ -70,36 +76,31 @@ def _scaled_move(target: Any, source: Any, factor: Any, lengths: tuple[Any, Any]
     return types.void(target, types.intp, source, types.intp, factor, *lengths, types.boolean), generate
 
 
-@intrinsic(prefer_literal=True)
-def copy_scaled(
-    _: Any,
-    target: Any,
-    to: Any,
-    source: Any,
-    start: Any,
-    factor: Any,
-    length: Any,
-    last_length: Any,
-    is_last: Any,
-) -> Any:
-    """target[to : to + n] = factor * source[start : start + n]; n is `last_length` if `is_last`."""
-    return _scaled_move(target, source, factor, (length, last_length), add=False)
+def _mover(*, add: bool = False, streamed: bool = False) -> Any:
+    @intrinsic(prefer_literal=True)
+    def move(
+        _: Any, target: Any, to: Any, source: Any, start: Any, factor: Any, length: Any, last_length: Any,
+        is_last: Any,
+    ) -> Any:  # fmt: skip
+        """target[to : to + n] = factor * source[start : start + n]; n is `last_length` if `is_last`."""
+        return _scaled_move(target, source, factor, (length, last_length), add, streamed)
+
+    return move
 
 
-@intrinsic(prefer_literal=True)
-def add_scaled(
-    _: Any,
-    target: Any,
-    to: Any,
-    source: Any,
-    start: Any,
-    factor: Any,
-    length: Any,
-    last_length: Any,
-    is_last: Any,
-) -> Any:
-    """As `copy_scaled`, with += for =."""
-    return _scaled_move(target, source, factor, (length, last_length), add=True)
+copy_scaled = _mover()
+add_scaled = _mover(add=True)  # += for =
+stream_scaled = _mover(streamed=True)  # past the cache; the run must be whole, aligned lines
+
+
+@intrinsic
+def finish_streams(_: Any) -> Any:
+    """Other threads may not see streamed stores until this has run."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
 
 
 @intrinsic
