@@ -14,6 +14,7 @@ RANKS = [
     {"models"},
     {"data"},
     {"errors"},
+    {"compat", "optim"},
     {"nn", "functional"},
     {"ops"},
     {"backends"},

@@ -1,8 +1,8 @@
 """Layers that read their weights from one small shared memory, at hashed addresses."""
 
-from hashweave import functional, nn, schemes
+from hashweave import compat, functional, nn, optim, schemes
 from hashweave.backends import backend
 from hashweave.memory import Memory
 from hashweave.version import __version__
 
-__all__ = ["Memory", "__version__", "backend", "functional", "nn", "schemes"]
+__all__ = ["Memory", "__version__", "backend", "compat", "functional", "nn", "optim", "schemes"]

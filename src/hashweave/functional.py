@@ -1,49 +1,83 @@
 """The hashed layers as functions of a memory's weight."""
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from hashweave.backends.lookup import Lookup
 from hashweave.memory import Memory
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.lookup import look_up
-from hashweave.ops.prepare import make_lookup, shared_constants, single_ids, table_bags
+from hashweave.ops.prepare import (
+    check_memory_suits,
+    is_traced,
+    lasting_copy,
+    make_lookup,
+    shared_constants,
+    single_ids,
+    table_bags,
+)
+from hashweave.schemes.base import Scheme
 from hashweave.schemes.hashing import table_salt
 from hashweave.schemes.robe import Robe
 
 __all__ = ["embedding", "embedding_bag"]
 
+_tensors_by_scheme = WeakIdKeyDictionary()
 
-def _weight_and_salt(memory: Memory | Tensor, scheme: Robe) -> tuple[Tensor, Tensor]:
-    weight = memory.weight if isinstance(memory, Memory) else memory
-    check_tensor("the memory", weight)
-    if scheme.seed is None:
+
+def _scheme_tensors(scheme: Scheme, dim: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """A scheme's constants and fixed memory on a device, made once for as long as the scheme lives."""
+    kept = {} if is_traced() else _tensors_by_scheme.setdefault(scheme, {})
+    key = (dim, device, torch.get_default_dtype())
+    if key not in kept:
+        constants = scheme._filled_in(dim, ("",), lambda seed: int(seed or 0))._constants(dim, ("",))
+        fixed = None if scheme._learns else lasting_copy(scheme._fixed_memory(), device, key[2])
+        kept[key] = lasting_copy(constants, device), fixed
+    return kept[key]
+
+
+def _weight_and_constants(
+    ids: Tensor, memory: Memory | Tensor | None, scheme: Scheme, lookup: Lookup
+) -> tuple[Tensor, Tensor]:
+    check_memory_suits(scheme, memory is not None, lookup.sparse)
+    if getattr(scheme, "seed", 0) is None:
         raise ValueError("a function has no layer to take a seed from: pass Robe(seed=...), or layer.scheme")
-    return weight, shared_constants((table_salt(int(scheme.seed), ""),), weight.device)
+    weight = ids if memory is None else memory.weight if isinstance(memory, Memory) else memory
+    check_tensor("the ids" if memory is None else "the memory", weight)
+    if isinstance(scheme, Robe):
+        return weight, shared_constants((table_salt(int(scheme.seed or 0), ""),), weight.device)
+    find = (
+        torch.compiler.disable(_scheme_tensors) if torch.compiler.is_dynamo_compiling() else _scheme_tensors
+    )
+    constants, fixed = find(scheme, lookup.dim, weight.device)
+    return weight if fixed is None else fixed, constants
 
 
 def embedding(
     input: Tensor,
-    memory: Memory | Tensor,
+    memory: Memory | Tensor | None,
     embedding_dim: int,
     *,
-    scheme: Robe,
+    scheme: Scheme,
     padding_idx: int | None = None,
     scale: float = 1.0,
     sparse: bool = False,
 ) -> Tensor:
     """What `hashweave.nn.HashedEmbedding` computes. The scheme must have a seed."""
     lookup = make_lookup(scheme, embedding_dim, padding_idx=padding_idx, scale=scale, sparse=sparse)
-    weight, salt = _weight_and_salt(memory, scheme)
-    return look_up(weight, single_ids(input, salt), lookup).view(*input.shape, lookup.dim)
+    weight, constants = _weight_and_constants(input, memory, scheme, lookup)
+    return look_up(weight, single_ids(input, constants), lookup).view(*input.shape, lookup.dim)
 
 
 def embedding_bag(
     input: Tensor,
-    memory: Memory | Tensor,
+    memory: Memory | Tensor | None,
     embedding_dim: int,
     offsets: Tensor | None = None,
     per_sample_weights: Tensor | None = None,
     *,
-    scheme: Robe,
+    scheme: Scheme,
     mode: str = "sum",
     padding_idx: int | None = None,
     include_last_offset: bool = False,
@@ -60,5 +94,5 @@ def embedding_bag(
         scale=scale,
         sparse=sparse,
     )
-    weight, salt = _weight_and_salt(memory, scheme)
-    return look_up(weight, table_bags(input, offsets, per_sample_weights, salt), lookup).squeeze(1)
+    weight, constants = _weight_and_constants(input, memory, scheme, lookup)
+    return look_up(weight, table_bags(input, offsets, per_sample_weights, constants), lookup).squeeze(1)

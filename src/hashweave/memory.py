@@ -1,5 +1,8 @@
 """The flat array of weights that hashed layers share."""
 
+import weakref
+from typing import Any
+
 import torch
 
 from hashweave.arguments import check_float_dtype, positive
@@ -45,7 +48,13 @@ class Memory(torch.nn.Module):
         shape = (rows,) if width is None else (rows, row)
         self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
         self._seeds_in_use: set[int] = set()
+        self._layouts: dict[int, tuple[int, int]] = {}  # each layer's chunk and align
+        _memories.add(self)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _memories.add(self)
 
     def reset_parameters(self) -> None:
         torch.nn.init.normal_(self.weight, std=INITIAL_SPREAD)
@@ -56,10 +65,25 @@ class Memory(torch.nn.Module):
             seed = _FIRST_DEFAULT_SEED
             while seed in self._seeds_in_use:
                 seed += 1
-        self._seeds_in_use.add(seed)
-        return seed
+        self._seeds_in_use.add(int(seed))
+        return int(seed)
 
     def extra_repr(self) -> str:
         return (
             f"{format_size(self.weight.nbytes)}, shape={list(self.weight.shape)}, dtype={self.weight.dtype}"
         )
+
+
+_memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+
+
+def check_rows_are_slots(parameter: torch.Tensor) -> None:
+    """Raises if the parameter is a memory's, and its rows are not what the layers read as chunks."""
+    for memory in list(_memories):
+        if memory.weight is parameter:
+            width = parameter.shape[1] if parameter.dim() == 2 else None
+            if width is None or any(layout != (width, width) for layout in memory._layouts.values()):
+                raise ValueError(
+                    f"RowwiseAdagrad needs width = chunk = align, as in Memory(..., width=chunk), but the "
+                    f"width is {width}, and the layers' (chunk, align) are {set(memory._layouts.values())}"
+                )

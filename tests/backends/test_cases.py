@@ -1,5 +1,6 @@
 """Small inputs that break other libraries, each with its right result."""
 
+import functools
 import math
 
 import pytest
@@ -12,15 +13,19 @@ PLAIN = hw.schemes.Robe(1, signed=False, seed=0)
 
 
 class Table:
-    """A hashed bag whose ids 0, 1 and 2 read a one-column table."""
+    """A hashed or plain bag whose ids 0, 1 and 2 read a one-column table."""
 
-    def __init__(self, device, rows=(1, 5, 9), dtype=torch.float32, **settings):
-        memory = hw.Memory(numel=1000, width=1, dtype=dtype, device=device)
-        self.device, self.weight = device, memory.weight
-        self.layer = hw.nn.HashedEmbeddingBag(memory, 1, scheme=PLAIN, **settings)
-        self.places = self.layer.addresses(torch.arange(3, device=device))[:, 0]
+    def __init__(self, device, rows=(1, 5, 9), dtype=torch.float32, hashed=True, mode="sum", **settings):
+        self.device, self.places = device, torch.arange(3, device=device)
+        if hashed:
+            memory = hw.Memory(numel=1000, width=1, dtype=dtype, device=device)
+            self.layer = hw.nn.HashedEmbeddingBag(memory, 1, scheme=PLAIN, mode=mode, **settings)
+            self.places = self.layer.addresses(self.places)[:, 0]
+        else:
+            self.layer = hw.nn.EmbeddingBag(3, 1, mode=mode, dtype=dtype, device=device, **settings)
+        (self.weight,) = self.layer.parameters()
         assert len(self.places.unique()) == 3
-        memory.weight.data[self.places, 0] = torch.tensor(rows, dtype=dtype, device=device)
+        self.weight.data[self.places, 0] = torch.tensor(rows, dtype=dtype, device=device)
 
     def __call__(self, ids, offsets=None, weights=None):
         offsets = None if offsets is None else torch.tensor(offsets, dtype=torch.int64, device=self.device)
@@ -32,6 +37,11 @@ class Table:
         return gradient[self.places].tolist()
 
 
+@pytest.fixture(params=["hashed", "plain"])
+def make_table(request, device):
+    return functools.partial(Table, device, hashed=request.param == "hashed")
+
+
 @pytest.mark.parametrize(
     ("mode", "expected", "gradients"),
     [
@@ -40,8 +50,8 @@ class Table:
         ("max", [1, 0, 9, 0], [1, 0, 1]),
     ],
 )
-def test_empty_bags_give_zeros(device, mode, expected, gradients):
-    table = Table(device, mode=mode)
+def test_empty_bags_give_zeros(make_table, mode, expected, gradients):
+    table = make_table(mode=mode)
     output = table([0, 1, 2], [0, 1, 1, 3])
     output.sum().backward()
     assert output.tolist() == expected
@@ -51,8 +61,8 @@ def test_empty_bags_give_zeros(device, mode, expected, gradients):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize(("offsets", "expected"), [([0], [0]), ([], [])])
-def test_no_ids(device, mode, sparse, offsets, expected):
-    table = Table(device, mode=mode, sparse=sparse)
+def test_no_ids(make_table, mode, sparse, offsets, expected):
+    table = make_table(mode=mode, sparse=sparse)
     output = table([], offsets)
     output.sum().backward()
     assert output.tolist() == expected
@@ -60,16 +70,16 @@ def test_no_ids(device, mode, sparse, offsets, expected):
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("sum", 6), ("mean", 3), ("max", 5)])
-def test_ids_past_the_last_offset_are_left_out(device, mode, expected):
-    table = Table(device, mode=mode, include_last_offset=True)
+def test_ids_past_the_last_offset_are_left_out(make_table, mode, expected):
+    table = make_table(mode=mode, include_last_offset=True)
     output = table([0, 1, 2], [0, 2])
     output.sum().backward()
     assert output.tolist() == [expected]
     assert table.row_gradients()[2] == 0
 
 
-def test_padding_is_not_counted_in_a_mean(device):
-    table = Table(device, mode="mean", padding_idx=0)
+def test_padding_is_not_counted_in_a_mean(make_table):
+    table = make_table(mode="mean", padding_idx=0)
     output = table([[0, 1, 2], [0, 0, 0]])
     output.sum().backward()
     assert output.tolist() == [7, 0]
@@ -84,15 +94,15 @@ def test_padding_is_compared_in_64_bits(device):
     assert table([[2**32 + 1, 2]]).item() == 9
 
 
-def test_sparse_gradient_names_only_slots_that_were_read(device):
-    table = Table(device, padding_idx=0, sparse=True)
+def test_sparse_gradient_names_only_slots_that_were_read(make_table):
+    table = make_table(padding_idx=0, sparse=True)
     table([[0, 1, 1], [0, 0, 2]]).sum().backward()
     assert set(table.weight.grad.coalesce().indices()[0].tolist()) == set(table.places[1:].tolist())
     assert table.row_gradients() == [0, 2, 1]
 
 
-def test_weights_learn_on_a_frozen_memory(device):
-    table = Table(device)
+def test_weights_learn_on_a_frozen_memory(device, make_table):
+    table = make_table()
     table.weight.requires_grad_(False)
     weights = torch.ones(2, device=device, requires_grad=True)
     table([1, 2], [0], weights).sum().backward()
@@ -100,8 +110,8 @@ def test_weights_learn_on_a_frozen_memory(device):
 
 
 @pytest.mark.parametrize("ids", [[0, 1, 2], [1, 0, 2], [2, 0, 1]])
-def test_max_keeps_nan_in_any_order(device, ids):
-    table = Table(device, rows=(1, math.nan, 9), mode="max")
+def test_max_keeps_nan_in_any_order(make_table, ids):
+    table = make_table(rows=(1, math.nan, 9), mode="max")
     output = table([ids])
     output.sum().backward()
     assert output.isnan().all()
@@ -109,25 +119,43 @@ def test_max_keeps_nan_in_any_order(device, ids):
 
 
 @pytest.mark.parametrize("value", [-3, -math.inf])
-def test_first_of_equal_maxima_wins(device, value):
-    table = Table(device, rows=(value,) * 3, mode="max")
+def test_first_of_equal_maxima_wins(make_table, value):
+    table = make_table(rows=(value,) * 3, mode="max")
     output = table([[1, 0, 2, 1]])
     output.sum().backward()
     assert (output.item(), table.row_gradients()) == (value, [0, 1, 0])
 
 
-def test_a_gradient_that_is_not_finite_stays_with_its_own_ids(device):
-    table = Table(device, padding_idx=2)
+def test_a_gradient_that_is_not_finite_stays_with_its_own_ids(device, make_table):
+    table = make_table(padding_idx=2)
     table([[0, 2], [1, 2], [1, 1]]).backward(torch.tensor([math.inf, 1, 1], device=device))
     assert table.row_gradients() == [math.inf, 3, 0]
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_bfloat16_is_summed_in_float32(device, sparse):
-    table = Table(device, dtype=torch.bfloat16, sparse=sparse)
+def test_bfloat16_is_summed_in_float32(make_table, sparse):
+    table = make_table(dtype=torch.bfloat16, sparse=sparse)
     output = table([[0] * 1000])
     output.sum().backward()
     assert (output.item(), table.row_gradients()) == (1000, [1000, 0, 0])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gradients_scale_by_frequency(device, sparse):
+    table = Table(device, hashed=False, scale_grad_by_freq=True, sparse=sparse)
+    table([0, 0, 1, 2], [0]).sum().backward()
+    assert table.row_gradients() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("norm_type", [2, 3, 1, 0.5, math.inf])
+def test_max_norm_rescales_each_row_once(device, norm_type):
+    before = torch.tensor([[3.0, -4, 0], [-2, -1, 2], [-9, 9, 9], [0.1, 0, -0.1]])
+    layer = hw.nn.Embedding.from_pretrained(before.clone().to(device), max_norm=1, norm_type=norm_type)
+    output = layer(torch.tensor([0, 1] * 2000 + [3], device=device))
+    expected = before.double()
+    expected[:2] /= torch.linalg.vector_norm(expected[:2], norm_type, dim=1, keepdim=True) + 1e-7
+    torch.testing.assert_close(layer.weight.cpu(), expected.float(), rtol=2e-7, atol=0)
+    assert torch.equal(output[-3:], layer.weight[[0, 1, 3]])
 
 
 def one_float_in(grad):

@@ -52,7 +52,7 @@ def assert_same_results(module, layer, inputs):
 def test_opcheck(real_device, mode):
     layer = make_bag(real_device, mode)
     ids, offsets, weights = (*make_inputs(layer), None)[:3]
-    weight, bags = layer.memory.weight, table_bags(ids, offsets, weights, layer._salts)
+    weight, bags = layer.memory.weight, table_bags(ids, offsets, weights, layer._constants)
     torch.library.opcheck(operators.gather, (weight, torch.float32, *bags, *layer._lookup))
 
     shared = (*bags._replace(weights=None), *layer._lookup)

@@ -95,7 +95,7 @@ def test_a_million_ids_get_distinct_vectors(real_device, shift):
 def test_chunks_and_tables_are_pairwise_independent(step):
     layer = hw.nn.HashedEmbeddingCollection(hw.Memory(numel=8), ["a", "b"], 8, scheme=hw.schemes.Robe(1))
     ids = (torch.arange(25_600) * step)[:, None].expand(-1, 2)
-    addresses, signs = locate(ids, torch.arange(2), layer._salts, layer._lookup, 8)
+    addresses, signs = locate(ids, torch.arange(2), layer._constants, layer._lookup, 8)
     codes = (2 * addresses + (signs < 0)).flatten(1)
     for left, right in torch.combinations(torch.arange(16)).tolist():
         counts = torch.bincount(16 * codes[:, left] + codes[:, right], minlength=256)

@@ -40,6 +40,11 @@ def backend(name: str) -> Iterator[None]:
         override.reference = previous
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
 def choose(device_type: str) -> Choice:
     """The backend that serves a kind of device, and why. Imports its compiler."""
     if device_type not in _KERNELS:

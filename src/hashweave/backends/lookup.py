@@ -6,10 +6,12 @@ into a 64-bit key; equal keys have equal vectors. Its *code* function turns a ke
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+NORM_MARGIN = 1e-7  # added to a row's norm before `max_norm` is divided by it
 
 
 class Lookup(NamedTuple):
@@ -26,6 +28,10 @@ class Lookup(NamedTuple):
     padding_idx: int | None
     include_last_offset: bool
     sparse: bool
+    rows: int | None = None  # if given, `id - first_id` must be a row's number, and is what the scheme sees
+    first_id: int = 0
+    reads_padding: bool = False  # the padding id gives its vector, and lacks only a gradient
+    by_frequency: bool = False  # an id's gradient is divided by its count in the batch
 
 
 class Bags(NamedTuple):
@@ -35,7 +41,17 @@ class Bags(NamedTuple):
     offsets: Tensor | None  # where bag `field * batch + sample` starts
     weights: Tensor | None  # shaped as ids
     field_features: Tensor | None  # each input field's feature, or -1 to skip it; None if they are the same
-    constants: Tensor  # int64 words for the scheme's functions; for Robe, a salt for each feature
+    constants: Tensor | None  # int64 words for the scheme's functions; for Robe, a salt for each feature
+
+
+def table_lookup(rows: int, dim: int, **settings: Any) -> Lookup:
+    """A plain table: the scheme whose one chunk is the row that the id names."""
+    plain = Lookup("table", dim, dim, dim, False, 1.0, 1, "sum", None, False, False, rows)
+    return plain._replace(**settings) if settings else plain
+
+
+def forward_lookup(lookup: Lookup) -> Lookup:
+    return lookup._replace(padding_idx=None) if lookup.reads_padding else lookup
 
 
 def chunk_count(lookup: Lookup) -> int:
@@ -55,6 +71,13 @@ def batch_size(bags: Bags, lookup: Lookup) -> int:
     if bags.offsets is None:
         return bags.ids.shape[0]
     return (bags.offsets.shape[0] - int(lookup.include_last_offset)) // field_count(bags, lookup)
+
+
+def ids_in_bags(bags: Bags, lookup: Lookup) -> Tensor | None:
+    """Which ids lie before the last offset, or None if all must."""
+    if bags.offsets is None or not lookup.include_last_offset:
+        return None
+    return torch.arange(bags.ids.shape[0], device=bags.ids.device) < bags.offsets[-1]
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -5,56 +5,80 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from hashweave.arguments import integer
 from hashweave.backends.lookup import Lookup
 from hashweave.backends.reference.addresses import locate
+from hashweave.backends.value_checks import check_ids
 from hashweave.memory import Memory
 from hashweave.nn.addressing_state import pack_state, unpack_state
-from hashweave.ops.checks import check_lookup, check_memory
+from hashweave.ops.checks import check_lookup, check_memory, has_other_ranks
 from hashweave.ops.lookup import look_up
-from hashweave.ops.prepare import make_lookup, new_constants, shared_constants, single_ids
-from hashweave.schemes.hashing import table_salt
+from hashweave.ops.prepare import check_memory_suits, is_traced, lasting_copy, make_lookup, single_ids
+from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
 
-def _has_other_ranks() -> bool:
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-
-
 class HashedTables(torch.nn.Module):
-    """One or more features, each reading a named table that exists only as addresses in `memory`."""
+    """One or more features, each reading a named table that exists only as addresses in `memory`.
+
+    The scheme's tensors are no buffers: DDP would broadcast them at every step, and to_empty() would leave
+    them as garbage.
+    """
 
     def __init__(
         self,
-        memory: Memory,
+        memory: Memory | None,
         tables: tuple[str, ...],
         embedding_dim: int,
-        scheme: Robe | None,
+        scheme: Scheme | None,
         **settings: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(memory, Memory):
+        if not isinstance(memory, Memory | None):
             raise TypeError(f"memory must be a hashweave.Memory, not {type(memory).__name__}")
-        self.memory = memory
+        self.memory: Any = memory  # None only for fixed signs, which most callers need not consider
         self._tables = tables
+        self._place_in_memory = 0 if memory is None else len(memory._layouts)
+        # For a scheme without a memory: what it reads instead, which also holds the layer's device and dtype.
+        self._fixed_memory = torch.empty(0)
         scheme = Robe() if scheme is None else scheme
-        self._configure(make_lookup(scheme, embedding_dim, features=len(tables), **settings), scheme.seed)
-        # No buffer: DDP would broadcast it at every step, and to_empty() would leave it as garbage.
-        self._salts = new_constants(self._salt_values, memory.weight.device)
+        lookup = make_lookup(scheme, embedding_dim, features=len(tables), **settings)
+        self._check(scheme, lookup)
+        self._configure(scheme._filled_in(lookup.dim, tables, self._claim_seed), lookup)
+        self._constants = lasting_copy(self._host_constants, self._weight().device)
 
-    def _configure(self, lookup: Lookup, seed: int | None) -> None:
-        check_memory(self.memory.weight, lookup)
-        self._lookup = lookup
-        self._seed = self.memory._claim_seed(None if seed is None else int(seed))
-        self._salt_values = tuple(table_salt(self._seed, table) for table in self._tables)
+    def _claim_seed(self, seed: int | None) -> int:
+        return (seed or 0) if self.memory is None else self.memory._claim_seed(seed)
+
+    def _check(self, scheme: Scheme, lookup: Lookup) -> None:
+        check_memory_suits(scheme, self.memory is not None, lookup.sparse)
+        if self.memory is not None:
+            check_memory(self.memory.weight, lookup)
+
+    def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
+        self._scheme, self._lookup = scheme, lookup
+        self._host_constants = scheme._constants(lookup.dim, self._tables)
+        if self.memory is None:
+            self._fix_memory_like(self._fixed_memory)
+        else:
+            self.memory._layouts[self._place_in_memory] = (lookup.chunk, lookup.align)
+
+    def _fix_memory_like(self, like: Tensor) -> None:
+        fixed, old = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype), self._fixed_memory
+        if (fixed.shape, fixed.device, fixed.dtype) != (old.shape, old.device, old.dtype):
+            self._fixed_memory = fixed
+
+    def _weight(self) -> Tensor:
+        memory = self.memory
+        return self._fixed_memory if memory is None else memory.weight
 
     # Read-only, since an assignment could not reach the kernels' settings and would do nothing.
     @property
-    def scheme(self) -> Robe:
+    def scheme(self) -> Any:
         """The scheme, with every default filled in."""
-        return Robe(self._lookup.chunk, align=self._lookup.align, signed=self._lookup.signed, seed=self._seed)
+        return self._scheme
 
     @property
     def embedding_dim(self) -> int:
@@ -78,17 +102,21 @@ class HashedTables(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        if self._salts.device != self.memory.weight.device:
-            self._salts = new_constants(self._salt_values, self.memory.weight.device)
+        if self.memory is None:
+            self._fix_memory_like(fn(self._fixed_memory))
+        self._constants_beside(self._weight())
         return self
 
-    def _salts_beside(self, weight: Tensor) -> Tensor:
-        if self._salts.device == weight.device:
-            return self._salts
-        return shared_constants(self._salt_values, weight.device)  # the memory was moved without this layer
+    def _constants_beside(self, weight: Tensor) -> Tensor:
+        if self._constants.device == weight.device:
+            return self._constants
+        if is_traced():
+            return self._host_constants.to(weight.device)
+        self._constants = lasting_copy(self._host_constants, weight.device)
+        return self._constants
 
     def get_extra_state(self) -> Tensor:
-        return pack_state(self.scheme, self.embedding_dim, self.scale)
+        return pack_state(self._scheme, self.embedding_dim, self.scale)
 
     def set_extra_state(self, state: Any) -> None:
         scheme, dim, scale = unpack_state(state)
@@ -96,30 +124,48 @@ class HashedTables(torch.nn.Module):
             raise ValueError(
                 f"the saved layer has embedding_dim={dim}, but this one has {self.embedding_dim}"
             )
-        saved = make_lookup(scheme, dim, padding_idx=None, scale=scale, sparse=False)
-        lookup = self._lookup._replace(chunk=saved.chunk, align=saved.align, signed=saved.signed, scale=scale)
-        if (lookup, scheme.seed) != (self._lookup, self._seed) and _has_other_ranks():
+        if scheme._learns != self._scheme._learns:
+            raise ValueError(
+                f"the saved layer has {scheme}, and this one {self._scheme}: only one has a memory"
+            )
+        kept = ("padding_idx", "sparse", "mode", "features", "include_last_offset")
+        lookup = make_lookup(scheme, dim, scale=scale, **{name: getattr(self._lookup, name) for name in kept})
+        self._check(scheme, lookup)
+        if has_other_ranks() and not state.cpu().equal(self.get_extra_state()):
             warnings.warn(
-                "this state_dict changes a hashed layer's seed, chunk or scale. DistributedDataParallel "
+                "this state_dict changes a hashed layer's scheme or scale. DistributedDataParallel "
                 "copies only weights between ranks, so load it on every rank",
                 stacklevel=2,
             )
-        self._configure(lookup, scheme.seed)
-        self._salts.copy_(new_constants(self._salt_values, self._salts.device))  # a CUDA graph may point here
+        self._claim_seed(getattr(scheme, "seed", 0))
+        self._configure(scheme, lookup)
+        if self._constants.shape == self._host_constants.shape:
+            self._constants.copy_(self._host_constants)  # a CUDA graph may point here
+        else:
+            self._constants = lasting_copy(self._host_constants, self._constants.device)
 
     def _addresses(self, ids: Tensor, feature: int) -> Tensor:
-        weight = self.memory.weight
-        salts = self._salts_beside(weight)
-        check_lookup(weight, single_ids(ids, salts), self._lookup)
-        return locate(ids, torch.full_like(ids, feature), salts, self._lookup, weight.numel())[0]
+        if self.memory is None:
+            raise ValueError("fixed signs have no addresses, since they read no memory")
+        weight, lookup = self.memory.weight, self._lookup
+        constants = self._constants_beside(weight)
+        check_lookup(weight, single_ids(ids, constants), lookup)
+        if lookup.rows is not None:
+            check_ids(ids, lookup.rows, lookup.first_id)
+        return locate(ids, torch.full_like(ids, feature), constants, lookup, weight.numel())[0]
 
     def _materialize(self, num_embeddings: int, feature: int) -> Tensor:
         if integer("num_embeddings", num_embeddings) < 0:
             raise ValueError(f"num_embeddings must not be negative, and is {num_embeddings}")
-        weight = self.memory.weight
-        salt = self._salts_beside(weight)[feature : feature + 1]
-        bags = single_ids(torch.arange(num_embeddings, device=weight.device), salt)
-        return look_up(weight, bags, self._lookup._replace(features=1, mode="sum")).squeeze(1)
+        weight, lookup = self._weight(), self._lookup._replace(features=1, mode="sum")
+        constants = self._constants_beside(weight)
+        if lookup.scheme == "robe":
+            constants = constants[feature : feature + 1]
+        elif feature:
+            constants = self._scheme._constants(lookup.dim, (self._tables[feature],)).to(weight.device)
+        return look_up(
+            weight, single_ids(torch.arange(num_embeddings, device=weight.device), constants), lookup
+        ).squeeze(1)
 
     def extra_repr(self) -> str:
         defaults = {"mode": "sum", "padding_idx": None, "scale": 1.0, "sparse": False}

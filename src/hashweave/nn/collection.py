@@ -11,7 +11,7 @@ from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.base import Scheme
 
 
 class KeyedJagged(Protocol):
@@ -59,11 +59,11 @@ class HashedEmbeddingCollection(HashedTables):
 
     def __init__(
         self,
-        memory: Memory,
+        memory: Memory | None,
         features: Iterable[str] | Mapping[str, str],
         embedding_dim: int,
         *,
-        scheme: Robe | None = None,
+        scheme: Scheme | None = None,
         mode: str = "sum",
         padding_idx: int | None = None,
         scale: float = 1.0,
@@ -95,20 +95,20 @@ class HashedEmbeddingCollection(HashedTables):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        weight = self.memory.weight
-        salts = self._salts_beside(weight)
+        weight = self._weight()
+        constants = self._constants_beside(weight)
         if isinstance(input, Tensor):
-            bags = self._tensor_bags(input, offsets, per_sample_weights, salts)
+            bags = self._tensor_bags(input, offsets, per_sample_weights, constants)
         elif not hasattr(input, "weights_or_none"):
             raise TypeError(f"the ids must be a tensor or a KeyedJaggedTensor, not {type(input).__name__}")
         elif offsets is not None or per_sample_weights is not None:
             raise ValueError("a KeyedJaggedTensor brings its own offsets and weights: pass it alone")
         else:
-            bags = self._keyed_bags(input, salts)
+            bags = self._keyed_bags(input, constants)
         return look_up(weight, bags, self._lookup)
 
     def _tensor_bags(
-        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, salts: Tensor
+        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, constants: Tensor
     ) -> Bags:
         check_bag_tensors(ids, offsets, weights)
         if offsets is None:
@@ -120,9 +120,9 @@ class HashedEmbeddingCollection(HashedTables):
                 )
             if ids.dim() == 2:
                 ids, weights = ids[..., None], None if weights is None else weights[..., None]
-        return Bags(ids, offsets, weights, None, salts)
+        return Bags(ids, offsets, weights, None, constants)
 
-    def _keyed_bags(self, jagged: KeyedJagged, salts: Tensor) -> Bags:
+    def _keyed_bags(self, jagged: KeyedJagged, constants: Tensor) -> Bags:
         if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
             raise ValueError("a KeyedJaggedTensor with a different batch size for each key is not supported")
         keys, field_features = tuple(jagged.keys()), None
@@ -131,10 +131,10 @@ class HashedEmbeddingCollection(HashedTables):
             if sorted(index for index in indices if index >= 0) != list(range(len(self._features))):
                 wrong = [name for name in self._features if keys.count(name) != 1]
                 raise ValueError(f"features {wrong} must each stand once among the keys, {list(keys)}")
-            field_features = shared_constants(indices, salts.device)
+            field_features = shared_constants(indices, constants.device)
         ids, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
         check_bag_tensors(ids, offsets, weights)
-        return Bags(ids, offsets, weights, field_features, salts)
+        return Bags(ids, offsets, weights, field_features, constants)
 
     def _index_of(self, feature: str) -> int:
         if feature not in self._feature_index:

@@ -6,7 +6,7 @@ from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import single_ids, table_bags
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.base import Scheme
 
 _UNNAMED_TABLE = ("",)
 
@@ -32,10 +32,10 @@ class HashedEmbedding(_HashedTable):
 
     def __init__(
         self,
-        memory: Memory,
+        memory: Memory | None,
         embedding_dim: int,
         *,
-        scheme: Robe | None = None,
+        scheme: Scheme | None = None,
         padding_idx: int | None = None,
         scale: float = 1.0,
         sparse: bool = False,
@@ -45,8 +45,8 @@ class HashedEmbedding(_HashedTable):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.memory.weight
-        vectors = look_up(weight, single_ids(input, self._salts_beside(weight)), self._lookup)
+        weight = self._weight()
+        vectors = look_up(weight, single_ids(input, self._constants_beside(weight)), self._lookup)
         return vectors.view(*input.shape, self._lookup.dim)
 
 
@@ -63,10 +63,10 @@ class HashedEmbeddingBag(_HashedTable):
 
     def __init__(
         self,
-        memory: Memory,
+        memory: Memory | None,
         embedding_dim: int,
         *,
-        scheme: Robe | None = None,
+        scheme: Scheme | None = None,
         mode: str = "sum",
         padding_idx: int | None = None,
         include_last_offset: bool = False,
@@ -92,6 +92,6 @@ class HashedEmbeddingBag(_HashedTable):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        weight = self.memory.weight
-        bags = table_bags(input, offsets, per_sample_weights, self._salts_beside(weight))
+        weight = self._weight()
+        bags = table_bags(input, offsets, per_sample_weights, self._constants_beside(weight))
         return look_up(weight, bags, self._lookup).squeeze(1)

@@ -1,12 +1,16 @@
 """What the host can know of a lookup's arguments without reading a value."""
 
-from torch import Tensor, int32, int64
+from torch import Tensor, distributed, int32, int64
 
 from hashweave.arguments import check_float_dtype
 from hashweave.backends.lookup import Bags, Lookup, field_count
 
 # Kernels number the ids and the bags of one call in 32 bits, with room for a tile to overhang.
 MAX_COUNT = 2**31 - 2**16
+
+
+def has_other_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -20,7 +24,8 @@ def check_memory(memory: Tensor, lookup: Lookup) -> None:
     check_float_dtype("the memory", memory.dtype)
     if memory.numel() < lookup.chunk:
         raise ValueError(f"a memory of {memory.numel()} elements is smaller than one chunk of {lookup.chunk}")
-    if lookup.sparse and not (memory.dim() == 2 and memory.shape[1] == lookup.chunk == lookup.align):
+    width = memory.shape[1] if memory.dim() == 2 else None
+    if lookup.sparse and lookup.scheme != "table" and not width == lookup.chunk == lookup.align:
         raise ValueError(
             f"sparse=True needs width = chunk = align, as in Memory(..., width={lookup.chunk}), but the "
             f"memory's shape is {list(memory.shape)}, chunk is {lookup.chunk} and align is {lookup.align}"
@@ -48,7 +53,8 @@ def check_lookup(memory: Tensor, bags: Bags, lookup: Lookup) -> None:
         raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
     for name, tensor in (("ids", ids), ("offsets", offsets), ("per_sample_weights", weights)):
         if tensor is not None and tensor.device != memory.device:
-            raise ValueError(f"the memory is on {memory.device}, but the {name} are on {tensor.device}")
+            holder = "weight" if lookup.scheme == "table" else "memory"
+            raise ValueError(f"the {holder} is on {memory.device}, but the {name} are on {tensor.device}")
     if offsets is not None:
         _check_offsets(offsets, bags, lookup)
     if weights is not None:

@@ -1,4 +1,4 @@
-"""The gather operator and its gradients: schemas, dispatch, fakes and autograd."""
+"""The gather operator and its gradients: fakes and autograd."""
 
 import functools
 import math
@@ -11,47 +11,14 @@ from torch.autograd import forward_ad
 
 from hashweave import backends
 from hashweave.backends import reference
-from hashweave.backends.lookup import Bags, Lookup, empty_results, sum_dtype
-from hashweave.ops.checks import check_counts, check_lookup
+from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
+from hashweave.ops.checks import check_lookup
+from hashweave.ops.define import SHARED_FIELDS, call, define, library, regroup
+from hashweave.ops.in_backward import Contribution, receiver_of
 
-# Every operator ends with the fields of Bags, then those of Lookup.
-_SHARED_ARGUMENTS = (
-    "Tensor ids, Tensor? offsets, Tensor? weights, Tensor? field_features, Tensor constants, "
-    "str scheme, int dim, int chunk, int align, bool signed, float scale, int features, str mode, "
-    "int? padding_idx, bool include_last_offset, bool sparse"
-)
-_BAG_FIELDS = len(Bags._fields)
-_SHARED_FIELDS = _BAG_FIELDS + len(Lookup._fields)
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
 
 _USE_THE_REFERENCE = "run the forward under hashweave.backend('reference')"
-
-_library = torch.library.Library("hashweave", "FRAGMENT")
-
-
-def _regroup(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An operator's flat arguments, as a backend takes them: its own, then Bags and Lookup."""
-    own, shared = arguments[:-_SHARED_FIELDS], arguments[-_SHARED_FIELDS:]
-    return *own, Bags(*shared[:_BAG_FIELDS]), Lookup(*shared[_BAG_FIELDS:])
-
-
-def _define(name: str, own_arguments: str, results: str, fake: Callable[..., Any]) -> Any:
-    """Registers the backends' function `name` as an operator, and returns that."""
-
-    def run(*arguments: Any) -> Any:
-        grouped = _regroup(arguments)
-        if name == "gather":  # here, so that an exported program checks its inputs too
-            check_lookup(grouped[0], *grouped[-2:])
-        check_counts(grouped[-2])
-        return getattr(backends.kernels_for(arguments[0].device.type), name)(*grouped)
-
-    _library.define(
-        f"{name}({own_arguments}, {_SHARED_ARGUMENTS}) -> {results}", tags=torch.Tag.pt2_compliant_tag
-    )
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.hashweave, name).default
-    torch.library.register_fake(operator, lambda *arguments: fake(*_regroup(arguments)), lib=_library)
-    return operator
 
 
 def _fake_gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
@@ -77,14 +44,14 @@ def _fake_weights_gradient(grad: Tensor, memory: Tensor, bags: Bags, lookup: Loo
 
 
 _SCATTER_ARGUMENTS = "Tensor grad, Tensor winners, SymInt numel, ScalarType dtype"
-gather = _define("gather", "Tensor memory, ScalarType dtype", "(Tensor, Tensor)", _fake_gather)
-scatter = _define("scatter", _SCATTER_ARGUMENTS, "Tensor", _fake_scatter)
-scatter_sparse = _define("scatter_sparse", _SCATTER_ARGUMENTS, "(Tensor, Tensor)", _fake_scatter_sparse)
-weights_gradient = _define("weights_gradient", "Tensor grad, Tensor memory", "Tensor", _fake_weights_gradient)
+gather = define("gather", "Tensor memory, ScalarType dtype", "(Tensor, Tensor)", _fake_gather)
+scatter = define("scatter", _SCATTER_ARGUMENTS, "Tensor", _fake_scatter)
+scatter_sparse = define("scatter_sparse", _SCATTER_ARGUMENTS, "(Tensor, Tensor)", _fake_scatter_sparse)
+weights_gradient = define("weights_gradient", "Tensor grad, Tensor memory", "Tensor", _fake_weights_gradient)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    memory, _, bags, ctx.lookup = _regroup(inputs)
+    memory, _, bags, ctx.lookup = regroup(inputs)
     ctx.shape, ctx.dtype = memory.shape, memory.dtype
     # Only the weights' gradient reads the memory. Otherwise an optimizer may change it before the backward.
     needs_memory = bags.weights is not None and bags.weights.requires_grad
@@ -92,34 +59,48 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _call(name: str, on_reference: bool, *arguments: Any) -> Any:
-    if on_reference:
-        return getattr(reference, name)(*_regroup(arguments))
-    operator = getattr(torch.ops.hashweave, name).default
-    if torch.is_grad_enabled():
-        return operator(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():  # skips a Python wrapper that would have nothing to do
-        return operator(*arguments)
+def _divided_by_frequency(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> Bags:
+    assert lookup.rows is not None
+    rows, in_bags = bags.ids.reshape(-1).long().clamp(0, lookup.rows - 1), ids_in_bags(bags, lookup)
+    ones = torch.ones_like(rows, dtype=torch.int32) if in_bags is None else in_bags.int()
+    counts = ones.new_zeros(lookup.rows).index_add_(0, rows, ones)[rows].view(bags.ids.shape)
+    return bags._replace(
+        weights=(1 if bags.weights is None else bags.weights) / counts.clamp(min=1).to(dtype)
+    )
+
+
+def _memory_gradient(ctx: Any, part: Contribution) -> Tensor:
+    grad, winners, bags, lookup, on_reference = part
+    arguments = (grad, winners, math.prod(ctx.shape), ctx.dtype, *bags, *lookup)
+    if not lookup.sparse:
+        return call("scatter", on_reference, *arguments).view(ctx.shape)
+    slots, rows = call("scatter_sparse", on_reference, *arguments)
+    rows = rows.view(len(rows), *ctx.shape[1:])
+    return torch.sparse_coo_tensor(slots[None], rows, ctx.shape, check_invariants=False)
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grads: list[Tensor | None] = [None] * (2 + _SHARED_FIELDS)
+    grads: list[Tensor | None] = [None] * (2 + SHARED_FIELDS)
     if grad is None:
         return tuple(grads)
-    memory, winners, *bags = ctx.saved_tensors
-    shared, on_reference = (*bags, *ctx.lookup), getattr(ctx, "on_reference", False)
+    memory, winners, *tensors = ctx.saved_tensors
+    bags, lookup, on_reference = Bags(*tensors), ctx.lookup, getattr(ctx, "on_reference", False)
+    if (
+        lookup.scheme == "table" and torch.is_grad_enabled() and not on_reference
+    ):  # torch's layers have second derivatives
+        backends.warn_once("hashweave runs its slow reference backend for a backward with create_graph=True")
+        on_reference = True
     if ctx.needs_input_grad[0]:
-        arguments = (grad, winners, math.prod(ctx.shape), sum_dtype(ctx.dtype), *shared)
-        if ctx.lookup.sparse:
-            slots, rows = _call("scatter_sparse", on_reference, *arguments)
-            grads[0] = torch.sparse_coo_tensor(
-                slots[None], rows.to(ctx.dtype), ctx.shape, check_invariants=False
-            )
-        else:
-            grads[0] = _call("scatter", on_reference, *arguments).to(ctx.dtype).view(ctx.shape)
+        shares = _divided_by_frequency(bags, lookup, sum_dtype(ctx.dtype)) if lookup.by_frequency else bags
+        part, deliver = (
+            Contribution(grad, winners, shares, lookup, on_reference),
+            getattr(ctx, "deliver", None),
+        )
+        if deliver is None or not deliver(ctx.next_functions[0][0], part):
+            grads[0] = _memory_gradient(ctx, part)
     if ctx.needs_input_grad[_WEIGHTS_INPUT]:
         # Autograd rounds this to the weights' dtype.
-        grads[_WEIGHTS_INPUT] = _call("weights_gradient", on_reference, grad, memory, *shared)
+        grads[_WEIGHTS_INPUT] = call("weights_gradient", on_reference, grad, memory, *bags, *lookup)
     return tuple(grads)
 
 
@@ -127,9 +108,9 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError(f"hashweave's kernels have no second derivative: {_USE_THE_REFERENCE}")
 
 
-torch.library.register_autograd(gather, _backward, setup_context=_save, lib=_library)
+torch.library.register_autograd(gather, _backward, setup_context=_save, lib=library)
 for _gradient in (scatter, scatter_sparse, weights_gradient):
-    torch.library.register_autograd(_gradient, _refuse_second_derivative, lib=_library)
+    torch.library.register_autograd(_gradient, _refuse_second_derivative, lib=library)
 
 
 class _EagerGather(torch.autograd.Function):
@@ -138,8 +119,10 @@ class _EagerGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         ctx.on_reference = backends.override.reference
-        output = _call("gather", ctx.on_reference, *inputs)
+        output = call("gather", ctx.on_reference, *inputs)
         _save(ctx, inputs, output)
+        if receiver := receiver_of(inputs[0]):
+            ctx.deliver = receiver.expect()
         return output
 
     @staticmethod
@@ -153,7 +136,7 @@ class _EagerGather(torch.autograd.Function):
         )
 
 
-def _output_dtype(memory: Tensor) -> torch.dtype:
+def _autocast_dtype(memory: Tensor) -> torch.dtype:
     device_type = memory.device.type
     autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return (
@@ -161,20 +144,29 @@ def _output_dtype(memory: Tensor) -> torch.dtype:
     )
 
 
-def look_up(memory: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
-    """The pooled vectors, [batch, features, dim], with their gradients wired."""
-    dtype, on_reference = _output_dtype(memory), backends.override.reference
+def _differentiable_reference(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> Tensor:
+    output = reference.gather(memory, dtype, bags, forward_lookup(lookup))[0]
+    if lookup.reads_padding and lookup.padding_idx is not None:  # each bag is then one id
+        return torch.where(bags.ids == lookup.padding_idx, output.detach(), output)
+    return output
+
+
+def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | None = None) -> Tensor:
+    """The pooled vectors, [batch, features, dim], with their gradients wired. `dtype` overrides autocast."""
+    dtype, on_reference = _autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
+    # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
+    needs_eager = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
     if on_reference:
         check_lookup(memory, bags, lookup)
-        if not lookup.sparse:
-            return reference.gather(memory, dtype, bags, lookup)[0]
+        if not needs_eager:
+            return _differentiable_reference(memory, dtype, bags, lookup)
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError(f"hashweave's kernels do not support torch.func: {_USE_THE_REFERENCE}")
     apply: Callable[..., Any] = _EagerGather.apply
-    if torch.compiler.is_dynamo_compiling() and lookup.sparse:
-        apply = torch.compiler.disable(apply)  # compiled graphs cannot return a sparse gradient
+    if torch.compiler.is_dynamo_compiling() and needs_eager:
+        apply = torch.compiler.disable(apply)
     elif torch.compiler.is_compiling():
         apply = gather
     elif not torch.is_grad_enabled() and forward_ad._current_level < 0:
-        apply = functools.partial(_call, "gather", on_reference)
+        apply = functools.partial(call, "gather", on_reference)
     return apply(memory, dtype, *bags, *lookup)[0]

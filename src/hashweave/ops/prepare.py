@@ -10,13 +10,18 @@ from torch import Tensor
 from hashweave.arguments import int64, positive
 from hashweave.backends.lookup import Bags, Lookup
 from hashweave.ops.checks import check_tensor
-from hashweave.schemes.robe import Robe, chunk_and_align
+from hashweave.schemes.base import Scheme
 
 MODES = ("sum", "mean", "max")
 
 
+def check_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+
+
 def make_lookup(
-    scheme: Robe,
+    scheme: Scheme,
     embedding_dim: int,
     *,
     padding_idx: int | None,
@@ -27,38 +32,52 @@ def make_lookup(
     include_last_offset: bool = False,
 ) -> Lookup:
     dim = positive("embedding_dim", embedding_dim)
-    if mode not in MODES:
-        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    check_mode(mode)
     if not isinstance(scale, numbers.Real):
         raise TypeError(f"scale must be a number, not {scale!r}")
     if not -math.inf < float(scale) < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")
     padding_idx = None if padding_idx is None else int64("padding_idx", padding_idx)
-    chunk, align = chunk_and_align(scheme, dim)
+    if not isinstance(scheme, Scheme):
+        raise TypeError(f"scheme must be an instance from hashweave.schemes, such as Robe(), not {scheme!r}")
+    layout = scheme._layout(dim)
     return Lookup(
-        "robe", dim, chunk, align, scheme.signed, float(scale), features, mode, padding_idx,
-        bool(include_last_offset), bool(sparse),
+        layout.name, dim, layout.chunk, layout.align, layout.signed, float(scale), features, mode,
+        padding_idx, bool(include_last_offset), bool(sparse), layout.rows, layout.first_id,
     )  # fmt: skip
 
 
-def new_constants(values: tuple[int, ...], device: torch.device) -> Tensor:
+def check_memory_suits(scheme: Scheme, has_memory: bool, sparse: bool) -> None:
+    if scheme._learns and not has_memory:
+        raise TypeError(f"memory must be a hashweave.Memory, not None: {type(scheme).__name__} reads one")
+    if not scheme._learns and (has_memory or sparse):
+        raise ValueError("fixed signs read no memory and have no gradient: pass memory=None and sparse=False")
+
+
+def is_traced() -> bool:
+    """A tracer's tensors must not be kept for later calls."""
+    return torch.compiler.is_compiling() or bool(torch._C._len_torch_dispatch_stack())
+
+
+def lasting_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     # A tensor made in inference mode could never be saved for a later backward.
     with torch.inference_mode(False):
-        return torch.tensor(values, dtype=torch.int64, device=device)
+        return tensor.to(device, dtype, copy=True)
 
 
-# Never evicted: a captured CUDA graph may hold the pointer.
-_kept_constants = functools.cache(new_constants)
+@functools.cache  # never evicted: a captured CUDA graph may hold the pointer
+def _kept_constants(values: tuple[int, ...], device: torch.device) -> Tensor:
+    return lasting_copy(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
 
 
 def shared_constants(values: tuple[int, ...], device: torch.device) -> Tensor:
-    """`values` on `device`. Only the first eager call copies them there; a tracer's tensors are not kept."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    """`values` on `device`. Only the first eager call copies them there."""
+    if is_traced():
         return torch.tensor(values, dtype=torch.int64, device=device)
     return _kept_constants(values, device)
 
 
-def single_ids(ids: Tensor, constants: Tensor) -> Bags:
+def single_ids(ids: Tensor, constants: Tensor | None) -> Bags:
     """A bag for each id."""
     check_tensor("the ids", ids)
     return Bags(ids.reshape(-1, 1, 1), None, None, None, constants)
@@ -76,7 +95,7 @@ def check_bag_tensors(ids: Tensor, offsets: Tensor | None, weights: Tensor | Non
             )
 
 
-def table_bags(ids: Tensor, offsets: Tensor | None, weights: Tensor | None, constants: Tensor) -> Bags:
+def table_bags(ids: Tensor, offsets: Tensor | None, weights: Tensor | None, constants: Tensor | None) -> Bags:
     """The arguments of torch's EmbeddingBag."""
     check_bag_tensors(ids, offsets, weights)
     if offsets is not None:

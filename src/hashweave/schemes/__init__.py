@@ -1,5 +1,8 @@
-"""Schemes: small frozen values that say where each weight lives in a memory."""
+"""Schemes: frozen values that say where each weight lives in a memory."""
 
+from hashweave.schemes.lma import Lma
+from hashweave.schemes.minhash import Signatures, minhash_signatures
 from hashweave.schemes.robe import Robe
+from hashweave.schemes.signs import RandomSigns
 
-__all__ = ["Robe"]
+__all__ = ["Lma", "RandomSigns", "Robe", "Signatures", "minhash_signatures"]

@@ -3,6 +3,10 @@
 Saved models depend on every number here. docs/formats.md states the whole function.
 """
 
+import numpy as np
+import torch
+from torch import Tensor
+
 HASH_VERSION = 1
 
 # SplitMix64's increment and finalizer (Steele, Lea and Flood, 2014).
@@ -22,6 +26,13 @@ def mix(word: int) -> int:
     return word ^ (word >> 31)
 
 
+def mix_all(words: np.ndarray) -> np.ndarray:
+    """`mix`, for an array of uint64."""
+    words = (words ^ (words >> 30)) * MIX_FIRST
+    words = (words ^ (words >> 27)) * MIX_SECOND
+    return words ^ (words >> 31)
+
+
 def as_int64(word: int) -> int:
     """The signed number with the same 64 bits."""
     return (word + 2**63) % _WORD - 2**63
@@ -33,3 +44,8 @@ def table_salt(seed: int, table: str) -> int:
     for byte in list(table.encode()):
         salt = mix((salt ^ byte) + GOLDEN)
     return as_int64(salt)
+
+
+def table_salts(seed: int | None, tables: tuple[str, ...]) -> Tensor:
+    assert seed is not None
+    return torch.tensor([table_salt(seed, table) for table in tables], dtype=torch.int64, device="cpu")

@@ -1,12 +1,17 @@
 """Random offset block embeddings (ROBE; Desai, Chou and Shrivastava, 2022)."""
 
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
 
-from hashweave.arguments import int64, positive
+from torch import Tensor
+
+from hashweave.schemes.base import Layout, Scheme, check_settings, chunk_and_align
+from hashweave.schemes.hashing import table_salts
 
 
 @dataclass(frozen=True)
-class Robe:
+class Robe(Scheme):
     """Each chunk of a vector is a contiguous run of the memory, at a start hashed from the id.
 
     Args:
@@ -23,19 +28,14 @@ class Robe:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        if self.chunk is not None:
-            positive("chunk", self.chunk)
-        if self.align is not None:
-            positive("align", self.align)
-        if self.seed is not None:
-            int64("seed", self.seed)
-        if not isinstance(self.signed, bool):
-            raise TypeError(f"signed must be True or False, not {self.signed!r}")
+        check_settings(self.chunk, self.align, self.signed, self.seed)
 
+    def _layout(self, dim: int) -> Layout:
+        return Layout("robe", *chunk_and_align(self.chunk, self.align, dim), self.signed)
 
-def chunk_and_align(scheme: Robe, dim: int) -> tuple[int, int]:
-    """The scheme's chunk and alignment for vectors of `dim` elements, with the defaults filled in."""
-    if not isinstance(scheme, Robe):
-        raise TypeError(f"scheme must be a hashweave.schemes.Robe instance, not {scheme!r}")
-    chunk = int(scheme.chunk or max(4, (1 << (dim - 1).bit_length()) // 4))
-    return chunk, int(scheme.align or chunk)
+    def _filled_in(self, dim: int, tables: tuple[str, ...], claim_seed: Callable[[int | None], int]) -> Self:
+        chunk, align = chunk_and_align(self.chunk, self.align, dim)
+        return replace(self, chunk=chunk, align=align, seed=claim_seed(self.seed))
+
+    def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
+        return table_salts(self.seed, tables)

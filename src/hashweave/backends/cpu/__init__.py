@@ -5,10 +5,21 @@ import torch
 
 from hashweave.backends.cpu.gather import gather
 from hashweave.backends.cpu.jit import describe_cache
-from hashweave.backends.cpu.scatter import scatter, scatter_sparse
+from hashweave.backends.cpu.scatter import scatter, scatter_sparse, sum_by_slot
+from hashweave.backends.cpu.step import step
 from hashweave.backends.cpu.weights_gradient import weights_gradient
+from hashweave.backends.reference import renormalize  # it reads each distinct row once, so it needs no kernel
 
-__all__ = ["describe", "gather", "scatter", "scatter_sparse", "weights_gradient"]
+__all__ = [
+    "describe",
+    "gather",
+    "renormalize",
+    "scatter",
+    "scatter_sparse",
+    "step",
+    "sum_by_slot",
+    "weights_gradient",
+]
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")

@@ -8,7 +8,13 @@ from numba import int64, types, uint64
 from numba.extending import intrinsic, overload
 
 from hashweave.backends.cpu.jit import helper
+from hashweave.schemes import lma, uma
 from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SPREAD
+
+
+@intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    return types.int64(types.uint64), lambda context, builder, signature, words: builder.ctpop(words[0])
 
 
 @intrinsic
@@ -43,7 +49,81 @@ def robe_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> 
     return _draw_below_twice(word, slots)
 
 
-SCHEMES = {"robe": (robe_key, robe_code)}
+@helper
+def own_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    return int64(id_)
+
+
+@helper
+def table_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+    return 2 * key
+
+
+@helper
+def lma_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    span, ids_at = constants[lma.SPANS_AT] + 2 * feature, constants[lma.IDS_AT]
+    row, left = constants[uint64(span)], constants[uint64(span + 1)] - constants[uint64(span)]
+    while left > 1:
+        half = left >> 1
+        row += half * (constants[uint64(ids_at + row + half)] <= id_)
+        left -= half
+    if left and constants[uint64(ids_at + row)] == id_:
+        return row + 1
+    own = robe_key(id_, feature + lma.HEADER, constants)
+    return ~own if 0 < own <= constants[lma.COUNT] else own
+
+
+@helper
+def lma_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+    if 0 < key <= constants[lma.COUNT]:
+        bands = constants[lma.BANDS]
+        band = chunk_index if chunk_index < bands else chunk_index % bands
+        key = constants[uint64(constants[lma.BANDS_AT] + (key - 1) * bands + band)]
+    return robe_code(key, chunk_index, constants, slots)
+
+
+@helper
+def uma_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    return int64(uint64(id_) + uint64(constants[uma.ID_OFFSET]))
+
+
+@helper
+def uma_signature(id_: int, feature: int, constants: np.ndarray) -> int:
+    return constants[uint64(constants[uma.SIGNATURES_AT] + id_)]
+
+
+@helper
+def _uma_hash(key: int, chunk_index: int, constants: np.ndarray) -> int:
+    bits, fields = constants[uma.KEY_BITS], constants[uma.FIELDS]
+    picked = 0 if fields else key
+    for field in range(fields):
+        shift = constants[uint64(uma.HEADER + chunk_index * fields + field)]
+        picked |= (key >> shift & (1 << bits) - 1) << bits * field
+    # Unsigned, since the compiler may assume that signed arithmetic does not wrap.
+    word = uint64(picked) * uint64(constants[3]) + uint64(chunk_index) * uint64(constants[2])
+    return int64(word + uint64(constants[1])) % constants[0]
+
+
+@helper
+def uma_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+    return 2 * int64(uint64(_uma_hash(key, chunk_index, constants)) % uint64(slots))
+
+
+@helper
+def uma_sign_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+    word = uint64(_uma_hash(key, chunk_index, constants)) * uint64(uma.SIGN_FACTOR) + uint64(uma.SIGN_TERM)
+    return ~count_ones(word % uint64(uma.SIGN_MODULUS)) & 1
+
+
+SCHEMES = {
+    "robe": (robe_key, robe_code),
+    "table": (own_key, table_code),
+    "lma": (lma_key, lma_code),
+    "uma": (uma_key, uma_code),
+    "uma signs": (uma_key, uma_sign_code),
+    "uma lma": (uma_signature, uma_code),
+    "uma lma signs": (uma_signature, uma_sign_code),
+}
 
 
 def key_of(scheme: str, id_: int, feature: int, constants: np.ndarray) -> int:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hashweave.backends.cpu.jit import helper
 from hashweave.backends.lookup import Bags, Lookup, batch_size, chunk_count, readable_gradient
-from hashweave.backends.offsets import check_offsets
+from hashweave.backends.value_checks import check_ids, check_offsets
+from hashweave.schemes.hashing import as_int64
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_INTEGERS = np.empty(0, np.int64)
@@ -57,23 +58,32 @@ def bag_arguments(
 ) -> tuple[np.ndarray | np.floating | int, ...]:
     """ids, offsets, weights, field_features, constants, batch, length, padding and scale.
 
-    Raises on malformed offsets, so that no kernel need check an index.
+    Raises on malformed offsets and on ids out of range, so that no kernel need check an index.
     """
-    offsets = _NO_INTEGERS
+    ids, offsets = flat(bags.ids), _NO_INTEGERS
     if bags.offsets is not None:
         offsets = flat(bags.offsets)
         if len(offsets) and (offsets[0] or offsets[-1] > len(bags.ids) or (offsets[1:] < offsets[:-1]).any()):
             check_offsets(bags.offsets, len(bags.ids))
+    if lookup.rows is not None:
+        if bags.offsets is not None and lookup.include_last_offset:
+            ids = ids[: offsets[-1]]
+        rows = ids.astype(np.int64) - lookup.first_id if lookup.first_id else ids
+        if len(rows) and int(rows.view(f"u{rows.itemsize}").max()) >= min(
+            lookup.rows, np.iinfo(rows.dtype).max
+        ):
+            check_ids(torch.from_numpy(ids), lookup.rows, lookup.first_id)
+        ids = rows
     scale = np.float64(lookup.scale) if dtype == torch.float64 else np.float32(lookup.scale)
     return (
-        flat(bags.ids),
+        ids,
         offsets,
         np.empty(0, scale.dtype) if bags.weights is None else flat(bags.weights.to(dtype)),
         np.arange(lookup.features) if bags.field_features is None else flat(bags.field_features),
-        flat(bags.constants),
+        _NO_INTEGERS if bags.constants is None else flat(bags.constants),
         batch_size(bags, lookup),
         bags.ids.shape[-1],
-        lookup.padding_idx or 0,
+        as_int64((lookup.padding_idx or 0) - lookup.first_id),
         scale,
     )
 
@@ -81,6 +91,24 @@ def bag_arguments(
 @helper
 def share(part: int, parts: int, count: int) -> tuple[int, int]:
     return count * part // parts, count * (part + 1) // parts
+
+
+@helper
+def share_samples(part: int, parts: int, batch: int, offsets: np.ndarray, fields: int) -> tuple[int, int]:
+    """A part's samples. Ragged bags of one field are shared out by their lengths, each bag counting too."""
+    if fields > 1 or len(offsets) < 2:
+        return share(part, parts, batch)
+    low, high = share(part, parts, offsets[batch - 1] + batch)
+    return _first_sample_from(low, batch, offsets), _first_sample_from(high, batch, offsets)
+
+
+@helper
+def _first_sample_from(work: int, batch: int, offsets: np.ndarray) -> int:
+    low, high = 0, batch
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if offsets[middle] + middle < work else (low, middle)
+    return low
 
 
 @helper

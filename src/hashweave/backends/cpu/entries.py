@@ -16,7 +16,7 @@ from hashweave.backends.cpu.bags import (
     flat,
     flat_gradient,
     shape_of,
-    share,
+    share_samples,
 )
 from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
@@ -40,7 +40,7 @@ def _entries_kernel(shape: Shape) -> Kernel:
         field_features: np.ndarray, constants: np.ndarray, batch: int, length: int, padding: int, scale: Any,
     ) -> None:  # fmt: skip
         fields = len(field_features)
-        first, last = share(part, parts, batch)
+        first, last = share_samples(part, parts, batch, offsets, fields)
         # In the order in which the ids lie.
         for outer in range(fields if ragged else last - first):
             for inner in range(last - first if ragged else fields):

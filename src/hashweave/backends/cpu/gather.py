@@ -8,8 +8,9 @@ from numba import uint64
 from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
-from hashweave.backends.cpu.bags import Shape, bag_arguments, bag_bounds, flat, shape_of, share
+from hashweave.backends.cpu.bags import Shape, bag_arguments, bag_bounds, flat, shape_of, share_samples
 from hashweave.backends.cpu.jit import Kernel, helper
+from hashweave.backends.cpu.pages import allocate
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import (
@@ -25,6 +26,7 @@ from hashweave.backends.lookup import Bags, Lookup, empty_results, slot_count, s
 
 # A larger output skips the cache. At 16 MiB, its reader lost more by that than the forward gained.
 _STREAMED_BYTES = 20 * 2**20
+_ROWS_AHEAD = np.uint64(16)  # a plain table seldom fits a cache, and its addresses cost nothing to foresee
 
 
 @helper
@@ -43,6 +45,7 @@ def _keep_maxima(
 def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
     is_mean, is_max, last_chunk = mode == "mean", mode == "max", dim - (chunks - 1) * chunk
+    is_table = scheme == "table"
 
     def gather_kernel(
         part: int, parts: int, memory: np.ndarray, slots: int, output: np.ndarray, winners: np.ndarray,
@@ -52,7 +55,7 @@ def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
         fields = len(field_features)
         keys, codes = run_scratch(chunks)
         pooled, factors = np.empty(dim, weights.dtype), np.array([scale, -scale])  # by a code's sign bit
-        first, last = share(part, parts, batch)
+        first, last = share_samples(part, parts, batch, offsets, fields)
         for item in range((last - first + RUN - 1) // RUN * fields):
             field, first_sample = item % fields, first + item // fields * RUN
             feature, count = field_features[field], min(RUN, last - first_sample)
@@ -86,6 +89,8 @@ def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
                     if is_max:
                         winners[uint64(row + column)] = -1
                 for position in range(uint64(start), uint64(end)):
+                    if is_table and position + _ROWS_AHEAD < len(ids):
+                        prefetch_row(memory, ids[position + _ROWS_AHEAD] * dim, dim)
                     if padded and ids[position] == padding:
                         continue
                     key = key_of(scheme, ids[position], feature, constants)
@@ -111,16 +116,18 @@ def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
     return gather_kernel
 
 
-def _is_streamed(output: Tensor, lookup: Lookup) -> bool:
+def _is_streamed(output: Tensor, bags: Bags, lookup: Lookup) -> bool:
+    if lookup.mode == "max" or bags.weights is not None:
+        return False
     edges = (output.data_ptr(), lookup.chunk * output.itemsize, lookup.dim * output.itemsize)
     return output.nbytes >= _STREAMED_BYTES and not any(edge % LINE_BYTES for edge in edges)
 
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
-    output, winners = empty_results(bags, lookup, dtype)
+    output, winners = empty_results(bags, lookup, dtype, allocate)
     run(
         _gather_kernel,
-        (shape_of(bags, lookup), _is_streamed(output, lookup)),
+        (shape_of(bags, lookup), _is_streamed(output, bags, lookup)),
         max(output.numel(), bags.ids.numel() * lookup.dim),
         flat(memory),
         slot_count(lookup, memory.numel()),

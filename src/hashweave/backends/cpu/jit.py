@@ -20,11 +20,8 @@ helper = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=Tr
 def _source_digest() -> str:
     """Numba notices edits to a kernel's own file alone, and not to the helpers that it inlines."""
     backends = Path(__file__).parent.parent
-    paths = [
-        *sorted((backends / "cpu").glob("*.py")),
-        backends / "lookup.py",
-        backends.parent / "schemes/hashing.py",
-    ]
+    folders = (backends / "cpu", backends, backends.parent / "schemes")
+    paths = [path for folder in folders for path in sorted(folder.glob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
@@ -56,13 +53,15 @@ def describe_cache() -> str:
     return "not cached: no folder is writable" if cache is None else f"cached in {cache.cache_path}"
 
 
-def compile_kernel(function: Any, variant: object = "", *, parallel: bool = False, **names: Any) -> Any:
+def compile_kernel(
+    function: Any, variant: object = "", *, parallel: bool = False, fused: bool = True, **names: Any
+) -> Any:
     """Compiles lazily. `variant` must tell apart all that `function` closes over, and `names` adds globals.
 
     Each variant gets a name of its own. Numba's cache files and symbols go by name, so variants that shared
     one could be mixed up by processes that compile at the same time.
     """
-    tag = hashlib.sha256(f"{_source_digest()} {variant} {parallel}".encode()).hexdigest()[:16]
+    tag = hashlib.sha256(f"{_source_digest()} {variant} {parallel} {fused}".encode()).hexdigest()[:16]
     renamed = types.FunctionType(
         function.__code__, function.__globals__ | names, closure=function.__closure__
     )
@@ -72,7 +71,7 @@ def compile_kernel(function: Any, variant: object = "", *, parallel: bool = Fals
         nogil=True,
         parallel=parallel,
         error_model="numpy",
-        fastmath={"contract"},
+        fastmath={"contract"} if fused else False,
         no_cfunc_wrapper=True,
     )
     if cache := _open_cache(renamed):

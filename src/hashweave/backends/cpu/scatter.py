@@ -12,11 +12,12 @@ from torch import Tensor
 from hashweave.backends.cpu.bags import flat, share
 from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.pages import allocate
+from hashweave.backends.cpu.ranks import rank_slots
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
-from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count
-from hashweave.schemes.hashing import GOLDEN
+from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count, sum_dtype
 
 _BLOCK = 1024
 _PREFETCH_AHEAD = 16
@@ -65,31 +66,6 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
     return scatter_kernel
 
 
-def _renumber_kernel() -> Kernel:
-    def renumber_kernel(
-        part: int, parts: int, codes: np.ndarray, slots: np.ndarray, count: np.ndarray
-    ) -> None:
-        """Numbers the distinct slots in order of appearance, and points the codes at those numbers."""
-        bits = 1
-        while 1 << bits < 2 * len(slots):
-            bits += 1
-        ranks = np.full(1 << bits, -1, codes.dtype)  # open addressing
-        found = 0
-        for origin in range(len(codes)):
-            slot = codes[origin] >> 1
-            if slot >= 0:
-                probe = int64((uint64(slot) * uint64(GOLDEN)) >> uint64(64 - bits))
-                while ranks[probe] >= 0 and slots[ranks[probe]] != slot:
-                    probe = (probe + 1) & (len(ranks) - 1)
-                if ranks[probe] < 0:
-                    ranks[probe], slots[found] = found, slot
-                    found += 1
-                codes[origin] = 2 * ranks[probe] + (codes[origin] & 1)
-        count[0] = found
-
-    return renumber_kernel
-
-
 def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup) -> Tensor:
     settings = (
         lookup.dim,
@@ -104,23 +80,33 @@ def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup) -> 
     return target
 
 
-def scatter(
+def sum_by_slot(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
-) -> Tensor:
-    target, threads = grad.new_empty(numel, dtype=dtype), torch.get_num_threads()
-    # Copies take half the time of ranges where clearing and adding them is the smaller part of the work.
-    if lookup.mode != "max" and 2 * (threads - 1) * numel <= bags.ids.numel() * lookup.dim:
-        return scatter_in_copies(target, threads, grad, bags, lookup)
-    return _fill(target, winners, list_entries(grad, numel, dtype, bags, lookup), lookup)
+) -> tuple[Tensor, Tensor]:
+    """The slots that were read, in rising order, and their summed gradients."""
+    entries = list_entries(grad, numel, sum_dtype(dtype), bags, lookup)
+    slots = torch.from_numpy(rank_slots(entries.codes, slot_count(lookup, numel))).clone()
+    rows = allocate(grad, (len(slots), lookup.chunk), dtype=sum_dtype(dtype))
+    return slots, _fill(rows, winners, entries, lookup)
 
 
 def scatter_sparse(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
-    """The slots that were read, each once, and their summed gradients."""
-    entries = list_entries(grad, numel, dtype, bags, lookup)
-    slots = grad.new_empty(min(len(entries.codes), slot_count(lookup, numel)), dtype=torch.int64)
-    count = np.zeros(1, np.int64)
-    run(_renumber_kernel, (), 0, entries.codes, flat(slots), count)
-    rows = grad.new_empty((int(count[0]), lookup.chunk), dtype=dtype)
-    return slots[: len(rows)].clone(), _fill(rows, winners, entries, lookup)
+    slots, rows = sum_by_slot(grad, winners, numel, dtype, bags, lookup)
+    return slots, rows.to(dtype)
+
+
+def scatter(
+    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
+) -> Tensor:
+    if lookup.scheme == "table" and dtype != sum_dtype(dtype):  # only the rows read need wide sums
+        slots, rows = scatter_sparse(grad, winners, numel, dtype, bags, lookup)
+        target = allocate(grad, (numel,), dtype=dtype).zero_()
+        target.view(-1, lookup.dim)[slots] = rows
+        return target
+    target, threads = allocate(grad, (numel,), dtype=sum_dtype(dtype)), torch.get_num_threads()
+    # Copies take half the time of ranges where clearing and adding them is the smaller part of the work.
+    if lookup.mode != "max" and 2 * (threads - 1) * numel <= bags.ids.numel() * lookup.dim:
+        return scatter_in_copies(target, threads, grad, bags, lookup).to(dtype)
+    return _fill(target, winners, list_entries(grad, numel, target.dtype, bags, lookup), lookup).to(dtype)

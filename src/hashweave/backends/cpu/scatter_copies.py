@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numba import uint64
 from torch import Tensor
 
@@ -17,8 +16,10 @@ from hashweave.backends.cpu.bags import (
     flat_gradient,
     shape_of,
     share,
+    share_samples,
 )
 from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.pages import allocate
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import add_scaled, prefetch_row
@@ -42,7 +43,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
             target = other_copies[copy - 1] if copy else first_copy
             for at in range(len(target)):
                 target[at] = 0
-            first, last = share(copy, copies, batch)
+            first, last = share_samples(copy, copies, batch, offsets, fields)
             for item in range((last - first + RUN - 1) // RUN * fields):
                 field, first_sample = item % fields, first + item // fields * RUN
                 feature, count = field_features[field], min(RUN, last - first_sample)
@@ -87,7 +88,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
 
 
 def scatter_in_copies(target: Tensor, copies: int, grad: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
-    others = torch.empty((copies - 1, len(target)), dtype=target.dtype, device="cpu")
+    others = allocate(target, (copies - 1, len(target)), dtype=target.dtype)
     run(
         _copies_kernel,
         (shape_of(bags, lookup),),

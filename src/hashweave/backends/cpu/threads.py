@@ -37,21 +37,28 @@ def _pool_size() -> int:
 
 
 @functools.cache
-def _compiled(make_kernel: Callable[..., Kernel], settings: tuple[Hashable, ...], types: Hashable) -> Any:
+def _compiled(
+    make_kernel: Callable[..., Kernel], settings: tuple[Hashable, ...], types: Hashable, fused: bool
+) -> Any:
     variant = (make_kernel.__name__, settings, types)
-    serial = compile_kernel(make_kernel(*settings), variant)
-    return serial, compile_kernel(in_parallel, variant, parallel=True, kernel=serial)
+    serial = compile_kernel(make_kernel(*settings), variant, fused=fused)
+    return serial, compile_kernel(in_parallel, variant, parallel=True, fused=fused, kernel=serial)
 
 
 def run(
-    make_kernel: Callable[..., Kernel], settings: tuple[Hashable, ...], elements: int, *arguments: Any
+    make_kernel: Callable[..., Kernel],
+    settings: tuple[Hashable, ...],
+    elements: int,
+    *arguments: Any,
+    fused: bool = True,
 ) -> None:
     """Calls `make_kernel(*settings)(part, parts, *arguments)` for each part.
 
     A kernel's result must not depend on `parts`, which follows the thread count and the work's size.
+    `fused` lets the compiler round a product and a sum as one.
     """
     types = tuple(getattr(argument, "dtype", None) for argument in arguments)
-    serial, parallel = _compiled(make_kernel, settings, types)
+    serial, parallel = _compiled(make_kernel, settings, types, fused)
     parts = min(torch.get_num_threads(), elements // _ELEMENTS_PER_PART)
     if parts < 2 or not _pool.acquire(blocking=False):
         serial(0, 1, *arguments)

@@ -22,7 +22,10 @@ _MOST_LANES = 32
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+    is_raw = isinstance(array_type, types.CPointer)
+    return builder.gep(
+        array if is_raw else context.make_array(array_type)(context, builder, array).data, [index]
+    )
 
 
 def _load(lanes: Lanes, pointer: Any, dtype: Any, element: Any) -> Any:

@@ -3,10 +3,22 @@
 import triton
 
 from hashweave.backends.cuda.gather import gather
-from hashweave.backends.cuda.scatter import scatter, scatter_sparse
+from hashweave.backends.cuda.renormalize import renormalize
+from hashweave.backends.cuda.scatter import scatter
+from hashweave.backends.cuda.sparse import scatter_sparse, sum_by_slot
+from hashweave.backends.cuda.step import step
 from hashweave.backends.cuda.weights_gradient import weights_gradient
 
-__all__ = ["describe", "gather", "scatter", "scatter_sparse", "weights_gradient"]
+__all__ = [
+    "describe",
+    "gather",
+    "renormalize",
+    "scatter",
+    "scatter_sparse",
+    "step",
+    "sum_by_slot",
+    "weights_gradient",
+]
 
 
 def describe() -> str:

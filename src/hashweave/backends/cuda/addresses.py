@@ -5,14 +5,22 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from hashweave.backends import value_checks
 from hashweave.backends.cuda.launch import TRITON_DTYPES
 from hashweave.backends.lookup import Lookup, code_dtype, slot_count
-from hashweave.schemes import hashing
+from hashweave.schemes import hashing, lma, uma
 
 GOLDEN = tl.constexpr(hashing.GOLDEN)
 MIX_FIRST = tl.constexpr(hashing.MIX_FIRST)
 MIX_SECOND = tl.constexpr(hashing.MIX_SECOND)
 SPREAD = tl.constexpr(hashing.SPREAD)
+LMA_COUNT, LMA_BANDS, LMA_SPANS_AT = map(tl.constexpr, (lma.COUNT, lma.BANDS, lma.SPANS_AT))
+LMA_IDS_AT, LMA_BANDS_AT = map(tl.constexpr, (lma.IDS_AT, lma.BANDS_AT))
+LMA_FIRST_STEP, LMA_HEADER = map(tl.constexpr, (lma.FIRST_STEP, lma.HEADER))
+UMA_ID_OFFSET, UMA_KEY_BITS, UMA_FIELDS = map(tl.constexpr, (uma.ID_OFFSET, uma.KEY_BITS, uma.FIELDS))
+UMA_SIGNATURES_AT, UMA_HEADER = map(tl.constexpr, (uma.SIGNATURES_AT, uma.HEADER))
+SIGN_FACTOR, SIGN_TERM, SIGN_MODULUS = map(tl.constexpr, (uma.SIGN_FACTOR, uma.SIGN_TERM, uma.SIGN_MODULUS))
+MUST_NAME_A_ROW = tl.constexpr(f"hashweave: {value_checks.MUST_NAME_A_ROW}")
 
 
 @triton.jit
@@ -33,12 +41,114 @@ def robe_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slo
     return tl.umulhi(word, tl.zeros_like(word) + slots.to(tl.uint64) * 2)
 
 
+@triton.jit
+def own_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    return ids
+
+
+@triton.jit
+def table_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    return 2 * keys
+
+
+@triton.jit
+def ranked_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """A table with its unread rows left out. The constants are each row's new number."""
+    return 2 * tl.load(constants + keys).to(tl.int64)
+
+
+@triton.jit
+def lma_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    span = constants + tl.load(constants + LMA_SPANS_AT) + 2 * features
+    signed_ids, step = constants + tl.load(constants + LMA_IDS_AT), tl.load(constants + LMA_FIRST_STEP)
+    row, end = tl.load(span) + tl.zeros_like(ids), tl.load(span + 1)
+    while step > 0:
+        probe = tl.minimum(row + step, end)
+        row = tl.where((probe < end) & (tl.load(signed_ids + probe) <= ids), probe, row)
+        step //= 2
+    own = robe_key(ids, features + LMA_HEADER, constants)
+    own = tl.where((own > 0) & (own <= tl.load(constants + LMA_COUNT)), -1 - own, own)
+    return tl.where((row < end) & (tl.load(signed_ids + row) == ids), row + 1, own)
+
+
+@triton.jit
+def lma_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    bands = tl.load(constants + LMA_BANDS).to(tl.int32)
+    has_signature = (keys > 0) & (keys <= tl.load(constants + LMA_COUNT))
+    at = tl.load(constants + LMA_BANDS_AT) + (keys - 1) * bands + chunk_index % bands
+    words = tl.where(has_signature, tl.load(constants + at, has_signature, other=0), keys)
+    return robe_code(words, chunk_index, constants, slots)
+
+
+@triton.jit
+def uma_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    return ids + tl.load(constants + UMA_ID_OFFSET)
+
+
+@triton.jit
+def uma_signature(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    return tl.load(constants + tl.load(constants + UMA_SIGNATURES_AT) + ids)
+
+
+@triton.jit
+def _uma_hash(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    bits, fields = tl.load(constants + UMA_KEY_BITS), tl.load(constants + UMA_FIELDS)
+    picked, left = tl.where(fields > 0, 0, keys), fields
+    while left > 0:
+        left -= 1
+        field = keys >> tl.load(constants + UMA_HEADER + chunk_index * fields + left)
+        picked = (picked << bits) | (field - (field >> bits << bits))
+    modulus = tl.load(constants)
+    word = picked * tl.load(constants + 3) + chunk_index * tl.load(constants + 2) + tl.load(constants + 1)
+    rest = word % modulus  # takes the word's sign
+    return tl.where(rest < 0, rest + modulus, rest).to(tl.uint64)
+
+
+@triton.jit
+def uma_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    return 2 * (_uma_hash(keys, chunk_index, constants) % slots.to(tl.uint64))
+
+
+@triton.jit
+def uma_sign_code(
+    keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor
+) -> tl.tensor:
+    word = (_uma_hash(keys, chunk_index, constants) * SIGN_FACTOR + SIGN_TERM) % SIGN_MODULUS
+    for fold in tl.static_range(6):
+        word ^= word >> (32 >> fold)
+    return (word & 1) ^ 1
+
+
 class Scheme(NamedTuple):
     key_of: Any
     code_of: Any
 
 
-SCHEMES = {"robe": Scheme(robe_key, robe_code)}
+SCHEMES = {
+    "robe": Scheme(robe_key, robe_code),
+    "table": Scheme(own_key, table_code),
+    "ranked table": Scheme(own_key, ranked_code),
+    "lma": Scheme(lma_key, lma_code),
+    "uma": Scheme(uma_key, uma_code),
+    "uma signs": Scheme(uma_key, uma_sign_code),
+    "uma lma": Scheme(uma_signature, uma_code),
+    "uma lma signs": Scheme(uma_signature, uma_sign_code),
+}
+
+
+def keying(lookup: Lookup) -> dict[str, Any]:
+    """The arguments of every kernel that turns ids into keys."""
+    first_id = None if lookup.rows is None else lookup.first_id
+    key_of = SCHEMES[lookup.scheme].key_of
+    return {"padding": lookup.padding_idx, "rows": lookup.rows, "first_id": first_id, "KEY_OF": key_of}
+
+
+@triton.jit
+def number_rows(ids: tl.tensor, rows: tl.tensor, first_id: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each id's row, or 0 if it has none, and whether it has one."""
+    numbers = ids - first_id
+    inside = numbers.to(tl.uint64) < rows.to(tl.uint64)
+    return tl.where(inside, numbers, 0), inside
 
 
 def addressing(lookup: Lookup, numel: int) -> dict[str, Any]:
@@ -63,11 +173,13 @@ def with_sign(values: tl.tensor, codes: tl.tensor, SIGNED: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def number_pieces(PER_PROGRAM: tl.constexpr, PIECES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def number_pieces(
+    PER_PROGRAM: tl.constexpr, PIECES: tl.constexpr, ITEM: tl.constexpr = tl.int32
+) -> tuple[tl.tensor, tl.tensor]:
     """This program's share of (item, piece) pairs. Only the scalar part needs 64 bits."""
     first = tl.program_id(0).to(tl.int64) * PER_PROGRAM
     local = (first % PIECES).to(tl.uint32) + tl.arange(0, PER_PROGRAM).to(tl.uint32)
-    return (first // PIECES).to(tl.int32) + (local // PIECES).to(tl.int32), (local % PIECES).to(tl.int32)
+    return (first // PIECES).to(ITEM) + (local // PIECES).to(ITEM), (local % PIECES).to(tl.int32)
 
 
 @triton.jit

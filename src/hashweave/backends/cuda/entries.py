@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.addresses import SCHEMES
+from hashweave.backends.cuda.addresses import MUST_NAME_A_ROW, keying, number_rows
 from hashweave.backends.cuda.launch import ceil_div, contiguous, launch, unfilled
+from hashweave.backends.cuda.search import first_step_for, last_at_most
 from hashweave.backends.lookup import Bags, Lookup, field_count, readable_gradient
 
 # Ids sorted together. On an H100, 256 merges too few repeats, and sorting 2,048 costs more than it saves.
@@ -24,22 +25,9 @@ class Entries(NamedTuple):
     winners: Tensor | None  # laid out as grad is
     keys: Tensor
     sources: Tensor  # where the id's row of grad starts, in units; -1 for an id that counts in no row
-    factors: Tensor | None  # the id's weight, or its share of a mean
+    factors: Tensor | None  # the id's weight, times its share of a mean
     positions: Tensor | None  # in max mode: the id's place in the input, as `winners` names it
     unit: int  # elements; a constexpr, so that the compiler can prove wide loads aligned
-
-
-@triton.jit
-def _find_bags(
-    offsets: tl.tensor, position: tl.tensor, offset_count: tl.tensor, step: tl.tensor
-) -> tl.tensor:
-    """The last bag that starts at or before each position. It stays in bounds on any offsets."""
-    bag = tl.zeros_like(position)
-    while step > 0:
-        probe = tl.minimum(bag + step, offset_count - 1)
-        bag = tl.where(tl.load(offsets + probe) <= position, probe, bag)
-        step //= 2
-    return bag
 
 
 @triton.jit
@@ -50,10 +38,11 @@ def _order_by_key(keys: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(
+    debug=True,
     do_not_specialize=[
-        "batch", "length", "id_count", "offset_count", "first_step", "padding",
-        "sample_stride", "feature_stride",
-    ]
+        "batch", "length", "id_count", "offset_count", "first_step", "sample_stride", "feature_stride",
+        "padding", "rows", "first_id",
+    ],
 )  # fmt: skip
 def entries_kernel(
     keys: tl.tensor,
@@ -71,13 +60,16 @@ def entries_kernel(
     id_count: tl.int32,
     offset_count: tl.int32,
     first_step: tl.int32,
-    padding: tl.tensor,
     sample_stride: tl.tensor,
     feature_stride: tl.tensor,
+    padding: tl.tensor,
+    rows: tl.tensor,
+    first_id: tl.tensor,
     KEY_OF: tl.constexpr,
     FIELDS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPED: tl.constexpr,
+    MEAN: tl.constexpr,
 ) -> None:
     entry = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
     position = tl.minimum(entry, id_count - 1)
@@ -90,7 +82,7 @@ def entries_kernel(
         bag = position // length
         sample, feature, start, end = bag // FIELDS, bag % FIELDS, bag * length, (bag + 1) * length
     else:
-        bag = _find_bags(offsets, position, offset_count, first_step)
+        bag = last_at_most(offsets, position, offset_count, first_step)
         counts &= bag < batch * FIELDS
         sample, feature = bag % batch, tl.minimum(bag // batch, FIELDS - 1)
         if field_features is not None:
@@ -101,17 +93,23 @@ def entries_kernel(
     group_ids = tl.load(ids + position).to(tl.int64)
     if padding is not None:
         counts &= group_ids != padding
+    if rows is not None:
+        group_ids, inside = number_rows(group_ids, rows, first_id)
+        tl.device_assert(inside | ~counts, MUST_NAME_A_ROW)
+        counts &= inside
     key = KEY_OF(group_ids, tl.maximum(feature, 0), constants)
     source = sample.to(tl.int64) * sample_stride + feature.to(tl.int64) * feature_stride
     source = tl.where(counts, source.to(sources.dtype.element_ty), -1)
 
     if weights is not None:
         factor = tl.load(weights + position).to(factors.dtype.element_ty)
-    elif factors is not None:
+    elif MEAN:
+        factor = tl.full([GROUP], 1, factors.dtype.element_ty)
+    if MEAN:
         if counted_before is not None:
             start = tl.load(counted_before + tl.minimum(tl.maximum(start, 0), id_count))
             end = tl.load(counted_before + tl.minimum(tl.maximum(end, 0), id_count))
-        factor = 1 / tl.maximum(end - start, 1).to(factors.dtype.element_ty)
+        factor /= tl.maximum(end - start, 1).to(factors.dtype.element_ty)
 
     if GROUPED:
         order = _order_by_key(key, GROUP)
@@ -171,14 +169,14 @@ def list_entries(
         ids.shape[-1],
         ids.numel(),
         offset_count,
-        (1 << offset_count.bit_length()) // 2,
-        lookup.padding_idx,
+        first_step_for(offset_count),
         strides[0] // unit,
         strides[1] // unit,
-        KEY_OF=SCHEMES[lookup.scheme].key_of,
+        **keying(lookup),
         FIELDS=field_count(bags, lookup),
         GROUP=GROUP,
         GROUPED=grouped,
+        MEAN=lookup.mode == "mean",
     )
     return entries
 

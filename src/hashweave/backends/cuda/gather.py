@@ -5,8 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends import offsets as offset_rules
-from hashweave.backends.cuda.addresses import SCHEMES, addressing, number_pieces, piece_columns, with_sign
+from hashweave.backends import value_checks
+from hashweave.backends.cuda.addresses import (
+    MUST_NAME_A_ROW,
+    addressing,
+    keying,
+    number_pieces,
+    number_rows,
+    piece_columns,
+    with_sign,
+)
 from hashweave.backends.cuda.launch import (
     TRITON_DTYPES,
     WARP,
@@ -19,11 +27,18 @@ from hashweave.backends.cuda.launch import (
     next_power_of_2,
     unfilled,
 )
+from hashweave.backends.cuda.search import first_step_for, last_at_most
 from hashweave.backends.lookup import Bags, Lookup, empty_results, field_count, sum_dtype
 
-MUST_START_AT_ZERO = tl.constexpr(f"hashweave: {offset_rules.MUST_START_AT_ZERO}")
-MUST_NOT_FALL = tl.constexpr(f"hashweave: {offset_rules.MUST_NOT_FALL}")
-MUST_STAY_INSIDE = tl.constexpr(f"hashweave: {offset_rules.MUST_STAY_INSIDE}")
+MUST_START_AT_ZERO = tl.constexpr(f"hashweave: {value_checks.MUST_START_AT_ZERO}")
+MUST_NOT_FALL = tl.constexpr(f"hashweave: {value_checks.MUST_NOT_FALL}")
+MUST_STAY_INSIDE = tl.constexpr(f"hashweave: {value_checks.MUST_STAY_INSIDE}")
+
+# A tile's loop lasts as long as its longest bag. So in a plain table's ragged bags, a first launch sums each
+# aligned block of ids that lies wholly inside one bag, and the second takes that sum in place of its ids.
+BLOCK = 128
+_NARROW_IDS, _NARROW_BAGS = 128, 4
+_FEWEST_BLOCKS = 8  # fewer do not repay a launch
 
 
 @triton.jit
@@ -42,7 +57,12 @@ def _bag_bounds(
     return tl.where(sound, start, 0).to(tl.int32), tl.where(sound, end - start, 0).to(tl.int32)
 
 
-@triton.jit(debug=True, do_not_specialize=["batch", "length", "id_count", "offset_count", "slots", "padding"])
+@triton.jit(
+    debug=True,
+    do_not_specialize=[
+        "batch", "length", "id_count", "offset_count", "first_step", "padding", "rows", "first_id", "slots",
+    ],
+)  # fmt: skip
 def gather_kernel(
     memory: tl.tensor,
     output: tl.tensor,
@@ -52,11 +72,16 @@ def gather_kernel(
     weights: tl.tensor,
     field_features: tl.tensor,
     constants: tl.tensor,
+    outer_offsets: tl.tensor,
+    block_sums: tl.tensor,
     batch: tl.int32,
     length: tl.int32,
     id_count: tl.int32,
     offset_count: tl.int32,
+    first_step: tl.int32,
     padding: tl.tensor,
+    rows: tl.tensor,
+    first_id: tl.tensor,
     slots: tl.tensor,
     scale: tl.float64,
     KEY_OF: tl.constexpr,
@@ -76,14 +101,22 @@ def gather_kernel(
     TILE_IDS: tl.constexpr,
     TILE_PIECES: tl.constexpr,
     RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OPEN_ENDED: tl.constexpr,
 ) -> None:
+    """With `outer_offsets`, the bags are blocks, and those that no outer bag holds whole are skipped."""
     # Bags are taken RUN samples of one field at a time: neighbours in `offsets`, and close in the output.
     item, piece = number_pieces(TILE_PIECES, PIECES)
     field = item // RUN % FIELDS
     sample = item // (RUN * FIELDS) * RUN + item % RUN
     live = sample < batch
     if offsets is None:
-        start, count = (sample * FIELDS + field) * length, tl.where(live, length, 0)
+        start = (sample * FIELDS + field) * length
+        if outer_offsets is not None:
+            after = last_at_most(outer_offsets, start, offset_count, first_step) + 1
+            end = tl.load(outer_offsets + after, after < offset_count, other=0)
+            live &= tl.where(after < offset_count, start + length <= end, OPEN_ENDED)
+        count = tl.where(live, length, 0)
     else:
         start, count = _bag_bounds(offsets, field * batch + sample, live, offset_count, id_count)
     feature = field
@@ -97,14 +130,32 @@ def gather_kernel(
     pooled = tl.zeros([TILE_PIECES, WIDTH], SUM)
     winner = tl.full([TILE_PIECES, WIDTH], -1, tl.int32)
     counted = tl.zeros([TILE_PIECES, TILE_IDS], tl.int32)
+    stray = tl.zeros([TILE_PIECES, TILE_IDS], tl.int1)
+    if block_sums is not None:
+        first_block = (start + BLOCK - 1) // BLOCK
+        blocks = tl.maximum((start + count) // BLOCK - first_block, 0)
+        count -= blocks * BLOCK
+        most, taken = tl.max(blocks), 0
+        while taken < most:
+            block = taken + tl.arange(0, TILE_IDS)[None, :]
+            at = ((first_block[:, None] + block).to(tl.int64) * DIM)[:, :, None] + columns[:, None, :]
+            summed = (block < blocks[:, None])[:, :, None] & exists[:, None, :]
+            pooled += tl.sum(tl.load(block_sums + at, summed, other=0), 1)
+            taken += TILE_IDS
     longest, done = tl.max(count), 0
     while done < longest:
         # [pieces, ids, elements]: in this order Triton keeps a bag's ids in one thread, where a sum is free.
         step = done + tl.arange(0, TILE_IDS)[None, :]
         position, present = start[:, None] + step, step < count[:, None]
+        if block_sums is not None:
+            position += tl.where(position >= first_block[:, None] * BLOCK, blocks[:, None] * BLOCK, 0)
         bag_ids = tl.load(ids + position, present, other=0).to(tl.int64)
         if padding is not None:
             present &= bag_ids != padding
+        if rows is not None:
+            bag_ids, inside = number_rows(bag_ids, rows, first_id)
+            stray |= present & ~inside
+            present &= inside
         keys = KEY_OF(bag_ids, feature[:, None], constants)
         code = CODE_OF(keys, (piece // CHUNK_PIECES)[:, None], constants, slots).to(CODE)
         code = tl.where(present, code, -1)[:, :, None]
@@ -122,6 +173,8 @@ def gather_kernel(
             pooled += tl.sum(vectors, 1)
             counted += present.to(tl.int32)
         done += TILE_IDS
+    if rows is not None:
+        tl.device_assert(~stray, MUST_NAME_A_ROW)
 
     target = ((sample.to(tl.int64) * FEATURES + feature) * DIM)[:, None] + columns
     writable = live[:, None] & exists
@@ -130,7 +183,10 @@ def gather_kernel(
     else:
         pooled *= scale
     if MODE == "mean":
-        pooled /= tl.maximum(tl.sum(counted, 1), 1).to(SUM)[:, None]
+        divisor = tl.sum(counted, 1)
+        if block_sums is not None:
+            divisor += blocks * BLOCK
+        pooled /= tl.maximum(divisor, 1).to(SUM)[:, None]
     # Streaming past the cache keeps the memory in it, which saves 8% on a large output.
     tl.store(output + target, pooled.to(output.dtype.element_ty), writable, eviction_policy="evict_first")
 
@@ -138,37 +194,76 @@ def gather_kernel(
 def _tile(pieces: Pieces, itemsize: int, mean_length: int, mode: str) -> dict[str, int]:
     """A thread has several loads in flight: of one bag if bags are long, else of several bags."""
     per_warp = pieces.per_warp(itemsize)
+    if pieces.per_vector == 1 and per_warp == WARP and mean_length >= WARP and mode != "max":
+        # A lane holds a whole vector, so a warp shares out one bag.
+        return {
+            "TILE_IDS": min(next_power_of_2(mean_length), _NARROW_IDS),
+            "TILE_PIECES": _NARROW_BAGS,
+            "RUN": 32,
+        }
     # Enough for each lane to hash a piece of its own. With fewer, lanes repeat hashes: twice the time.
     loads = min(max(WARP // per_warp, 2), 8)
     tile_ids = 1 if mode == "max" else min(next_power_of_2(mean_length), 8)
     return {"TILE_IDS": tile_ids, "TILE_PIECES": per_warp * WARPS * max(loads // tile_ids, 1), "RUN": 32}
 
 
-def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
-    output, winners = empty_results(bags, lookup, dtype, unfilled)
+def _pool(
+    memory: Tensor,
+    output: Tensor,
+    winners: Tensor | None,
+    bags: Bags,
+    lookup: Lookup,
+    *,
+    outer_offsets: Tensor | None = None,
+    block_sums: Tensor | None = None,
+) -> None:
     batch, fields, id_count = output.shape[0], field_count(bags, lookup), bags.ids.numel()
     pieces = cut_into_pieces(lookup)
     tile = _tile(pieces, memory.element_size(), id_count // max(batch * fields, 1), lookup.mode)
     items = ceil_div(batch, tile["RUN"]) * tile["RUN"] * fields
+    offsets = bags.offsets if outer_offsets is None else outer_offsets
+    offset_count = 0 if offsets is None else len(offsets)
     launch(
         gather_kernel,
         ceil_div(items * pieces.per_vector, tile["TILE_PIECES"]),
-        memory.contiguous(),
+        memory,
         output,
-        winners if lookup.mode == "max" else None,
-        *map(contiguous, bags),
+        winners,
+        *bags,
+        outer_offsets,
+        block_sums,
         batch,
         bags.ids.shape[-1],
         id_count,
-        0 if bags.offsets is None else len(bags.offsets),
-        lookup.padding_idx,
+        offset_count,
+        first_step_for(offset_count),
+        **keying(lookup),
         **addressing(lookup, memory.numel()),
         **pieces.constexprs(),
         **tile,
-        KEY_OF=SCHEMES[lookup.scheme].key_of,
         FEATURES=lookup.features,
         FIELDS=fields,
         MODE=lookup.mode,
         SUM=TRITON_DTYPES[sum_dtype(memory.dtype)],
+        BLOCK=BLOCK,
+        OPEN_ENDED=outer_offsets is not None and not lookup.include_last_offset,
     )
+
+
+def _sum_blocks(memory: Tensor, bags: Bags, lookup: Lookup) -> Tensor | None:
+    blocks = bags.ids.numel() // BLOCK
+    adds_up = lookup.mode == "sum" or (lookup.mode == "mean" and lookup.padding_idx is None)
+    if lookup.scheme != "table" or bags.offsets is None or blocks < _FEWEST_BLOCKS or not adds_up:
+        return None
+    sums = unfilled(memory, (blocks, lookup.dim), dtype=sum_dtype(memory.dtype))
+    as_blocks = bags._replace(ids=bags.ids[: blocks * BLOCK].view(blocks, BLOCK), offsets=None)
+    _pool(memory, sums, None, as_blocks, lookup._replace(mode="sum"), outer_offsets=bags.offsets)
+    return sums
+
+
+def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
+    output, winners = empty_results(bags, lookup, dtype, unfilled)
+    memory, bags = memory.contiguous(), Bags._make(map(contiguous, bags))
+    block_sums = _sum_blocks(memory, bags, lookup)
+    _pool(memory, output, winners if lookup.mode == "max" else None, bags, lookup, block_sums=block_sums)
     return output, winners

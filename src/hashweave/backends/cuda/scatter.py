@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from hashweave.backends.cuda.addresses import addressing, number_pieces, piece_columns, with_sign
-from hashweave.backends.cuda.entries import list_entries, load_shares
+from hashweave.backends.cuda.compact import cleared_rows, rank_rows, spread_rows
+from hashweave.backends.cuda.entries import Entries, list_entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch
 from hashweave.backends.cuda.ordered import add_in_order, sort_chunks
-from hashweave.backends.lookup import Bags, Lookup, slot_count
+from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 
 STRETCH = 16  # divides a group. On an H100, 4 takes 20% longer on large batches, and 32 on small ones
 
@@ -68,15 +69,10 @@ def scatter_kernel(
         source, key = next_source, next_key
 
 
-def scatter(
-    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
-) -> Tensor:
-    target = grad.new_zeros(numel, dtype=dtype)
-    in_order = torch.are_deterministic_algorithms_enabled()
-    entries = list_entries(grad, winners, dtype, bags, lookup, grouped=not in_order)
-    if in_order:
-        add_in_order(target, entries, *sort_chunks(entries, numel, bags, lookup), lookup)
-        return target
+def _add_entries(target: Tensor, entries: Entries, bags: Bags, lookup: Lookup) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        add_in_order(target, entries, *sort_chunks(entries, target.numel(), bags, lookup), lookup)
+        return
     pieces = cut_into_pieces(lookup)
     tile_pieces = pieces.per_warp(target.element_size()) * WARPS
     stretches = len(entries.keys) // STRETCH
@@ -87,30 +83,24 @@ def scatter(
         *entries,
         bags.constants,
         stretches,
-        **addressing(lookup, numel),
+        **addressing(lookup, target.numel()),
         **pieces.constexprs(),
         STRETCH=STRETCH,
         TILE_PIECES=tile_pieces,
     )
-    return target
 
 
-def scatter_sparse(
+def scatter(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
-) -> tuple[Tensor, Tensor]:
-    """The slots that were read, and the summed gradient of each.
-
-    Counting them would stall the host, so there is a row for every chunk. Spare rows hold zeros, and
-    name a slot that was read so that an optimizer touches no other.
-    """
-    entries = list_entries(grad, winners, dtype, bags, lookup, grouped=False)
-    codes, origins = sort_chunks(entries, numel, bags, lookup)
-    slots = codes >> 1  # the chunks that count in no row come first, at -1
-    ranks = (slots.diff(prepend=slots.new_full((1,), -1)) != 0).cumsum(0) - 1
-    count = min(len(slots), slot_count(lookup, numel))
-    first_of_rank = torch.searchsorted(ranks, torch.arange(count, device=grad.device)).clamp_(
-        max=len(slots) - 1
-    )
-    rows = grad.new_zeros((count, lookup.chunk), dtype=dtype)
-    add_in_order(rows, entries, 2 * ranks + (codes & 1), origins, lookup)
-    return slots[first_of_rank].clamp_(min=0).long(), rows
+) -> Tensor:
+    wide = sum_dtype(dtype)
+    grouped = not torch.are_deterministic_algorithms_enabled()
+    entries = list_entries(grad, winners, wide, bags, lookup, grouped=grouped)
+    if lookup.scheme == "table" and dtype != wide and len(entries.keys):  # only the rows read need wide sums
+        ranks = rank_rows(entries, numel // lookup.dim)
+        sums = cleared_rows(ranks[-1:], min(len(entries.keys), len(ranks) - 1), lookup.dim, wide)
+        _add_entries(sums, entries, bags._replace(constants=ranks), lookup._replace(scheme="ranked table"))
+        return spread_rows(sums, ranks, dtype)
+    target = grad.new_zeros(numel, dtype=wide)
+    _add_entries(target, entries, bags, lookup)
+    return target.to(dtype)

@@ -1,7 +1,9 @@
 """Plain PyTorch: the oracle for the kernels, and the backend of every other device."""
 
 from hashweave.backends.reference.gather import gather
-from hashweave.backends.reference.scatter import scatter, scatter_sparse
+from hashweave.backends.reference.renormalize import renormalize
+from hashweave.backends.reference.scatter import scatter, scatter_sparse, sum_by_slot
+from hashweave.backends.reference.step import step
 from hashweave.backends.reference.weights_gradient import weights_gradient
 
-__all__ = ["gather", "scatter", "scatter_sparse", "weights_gradient"]
+__all__ = ["gather", "renormalize", "scatter", "scatter_sparse", "step", "sum_by_slot", "weights_gradient"]

@@ -1,9 +1,12 @@
 """Address functions, on int64 tensors that stand for unsigned words."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import Lookup, chunk_count, slot_count
+from hashweave.schemes import lma, uma
 from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SPREAD, as_int64
 
 _LOW_HALF = 2**32 - 1
@@ -36,16 +39,84 @@ def robe_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) 
     return _multiply_high((keys ^ (chunk_index * as_int64(GOLDEN))) * as_int64(SPREAD), 2 * slots)
 
 
-SCHEMES = {"robe": (robe_key, robe_code)}
+def own_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    return ids
+
+
+def table_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
+    return 2 * keys
+
+
+def lma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    signed_ids, ids_at, spans_at = constants[lma.COUNT], constants[lma.IDS_AT], constants[lma.SPANS_AT]
+    own = robe_key(ids, features + lma.HEADER, constants)
+    own = torch.where((own > 0) & (own <= signed_ids), ~own, own)
+    row, end = constants[spans_at + 2 * features], constants[spans_at + 2 * features + 1]
+    for bit in reversed(range(constants.shape[0].bit_length())):
+        probe = torch.minimum(row + 2**bit, end)
+        row = torch.where((probe < end) & (constants[ids_at + probe] <= ids), probe, row)
+    return torch.where((row < end) & (constants[ids_at + row] == ids), row + 1, own)
+
+
+def lma_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
+    bands, has_signature = constants[lma.BANDS], (keys > 0) & (keys <= constants[lma.COUNT])
+    at = constants[lma.BANDS_AT] + (keys - 1) * bands + chunk_index % bands
+    words = torch.where(has_signature, constants[torch.where(has_signature, at, 0)], keys)
+    return robe_code(words, chunk_index, constants, slots)
+
+
+def uma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    return ids + constants[uma.ID_OFFSET]
+
+
+def uma_signature(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    return constants[constants[uma.SIGNATURES_AT] + ids]
+
+
+def _uma_hash(keys: Tensor, chunk_index: Tensor, constants: Tensor) -> Tensor:
+    bits, fields = constants[uma.KEY_BITS], constants[uma.FIELDS]
+    picked = torch.zeros_like(keys + chunk_index)
+    for field in range(uma.MOST_KEY_BITS):
+        in_use = fields > field
+        shift = constants[torch.where(in_use, uma.HEADER + chunk_index * fields + field, 0)] * in_use
+        picked = picked | (((keys >> shift) & ((1 << bits) - 1)) * in_use) << (bits * field * in_use)
+    keys = torch.where(fields > 0, picked, keys)
+    return (keys * constants[3] + chunk_index * constants[2] + constants[1]) % constants[0]
+
+
+def uma_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
+    return 2 * (_uma_hash(keys, chunk_index, constants) % slots)
+
+
+def uma_sign_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
+    word = _uma_hash(keys, chunk_index, constants) * uma.SIGN_FACTOR + uma.SIGN_TERM
+    word = (word % uma.SIGN_MODULUS + (word < 0) * (2**64 % uma.SIGN_MODULUS)) % uma.SIGN_MODULUS
+    for shift in (32, 16, 8, 4, 2, 1):
+        word = word ^ (word >> shift)
+    return ~word & 1
+
+
+SCHEMES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "robe": (robe_key, robe_code),
+    "table": (own_key, table_code),
+    "lma": (lma_key, lma_code),
+    "uma": (uma_key, uma_code),
+    "uma signs": (uma_key, uma_sign_code),
+    "uma lma": (uma_signature, uma_code),
+    "uma lma signs": (uma_signature, uma_sign_code),
+}
 
 
 def locate(
-    ids: Tensor, features: Tensor, constants: Tensor, lookup: Lookup, numel: int
+    ids: Tensor, features: Tensor, constants: Tensor | None, lookup: Lookup, numel: int
 ) -> tuple[Tensor, Tensor]:
     """The address of every element of the ids' vectors, and its sign. Both are int64 [..., dim]."""
     chunk_index = torch.arange(chunk_count(lookup), device=ids.device)
     key_of, code_of = SCHEMES[lookup.scheme]
-    keys = key_of(ids.long(), features, constants)
+    ids = ids.long()
+    if lookup.rows is not None:
+        ids = (ids - lookup.first_id).clamp(0, lookup.rows - 1)  # the callers check those that count
+    keys = key_of(ids, features, constants)
     codes = code_of(keys[..., None], chunk_index, constants, slot_count(lookup, numel))
     column = torch.arange(lookup.dim, device=ids.device)
     codes = codes[..., column // lookup.chunk]

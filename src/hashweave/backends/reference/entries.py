@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import Bags, Lookup, batch_size, field_count
-from hashweave.backends.offsets import check_offsets
 from hashweave.backends.reference.addresses import locate
+from hashweave.backends.value_checks import check_ids, check_offsets
 
 
 class Entries(NamedTuple):
@@ -38,6 +38,8 @@ def list_entries(bags: Bags, lookup: Lookup, numel: int) -> Entries:
     ids = bags.ids.reshape(-1).long()
     spare_row = batch_size(bags, lookup) * lookup.features
     rows = _output_rows(bags, lookup, spare_row)
+    if lookup.rows is not None:
+        check_ids(torch.where(rows < spare_row, ids, lookup.first_id), lookup.rows, lookup.first_id)
     if lookup.padding_idx is not None:
         rows = torch.where(ids == lookup.padding_idx, spare_row, rows)
     counts = rows.new_zeros(spare_row + 1).index_add(0, rows, torch.ones_like(rows))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hashweave.backends.lookup import Bags, Lookup
+from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 from hashweave.backends.reference.entries import entry_gradients, list_entries
 
 
@@ -27,15 +27,22 @@ def _contributions(
 def scatter(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> Tensor:
-    addresses, values = _contributions(grad, winners, numel, dtype, bags, lookup)
-    return values.new_zeros(numel).index_add_(0, addresses, values)
+    addresses, values = _contributions(grad, winners, numel, sum_dtype(dtype), bags, lookup)
+    return values.new_zeros(numel).index_add_(0, addresses, values).to(dtype)
+
+
+def sum_by_slot(
+    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
+) -> tuple[Tensor, Tensor]:
+    addresses, values = _contributions(grad, winners, numel, sum_dtype(dtype), bags, lookup)
+    slots, ranks = torch.unique(addresses // lookup.chunk, return_inverse=True)
+    rows = values.new_zeros(len(slots), lookup.chunk)
+    rows.view(-1).index_add_(0, ranks * lookup.chunk + addresses % lookup.chunk, values)
+    return slots, rows
 
 
 def scatter_sparse(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
-    addresses, values = _contributions(grad, winners, numel, dtype, bags, lookup)
-    slots, ranks = torch.unique(addresses // lookup.chunk, return_inverse=True)
-    rows = values.new_zeros(len(slots), lookup.chunk)
-    rows.view(-1).index_add_(0, ranks * lookup.chunk + addresses % lookup.chunk, values)
-    return slots, rows
+    slots, rows = sum_by_slot(grad, winners, numel, dtype, bags, lookup)
+    return slots, rows.to(dtype)

@@ -1,4 +1,4 @@
-"""The rules for offsets, and the errors that name a broken one."""
+"""The rules for the values of offsets and ids, and the errors that name a broken one."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 MUST_START_AT_ZERO = "offsets must start at 0"
 MUST_NOT_FALL = "offsets must not decrease"
 MUST_STAY_INSIDE = "offsets must not pass the end of the ids"
+MUST_NAME_A_ROW = "an id is out of range"
 
 
 def check_offsets(offsets: Tensor, id_count: int) -> None:
@@ -23,3 +24,16 @@ def check_offsets(offsets: Tensor, id_count: int) -> None:
         raise ValueError(f"{MUST_NOT_FALL}, but offsets[{at}] is {before} and the next is {after}")
     elif len(offsets) and offsets[-1] > id_count:
         raise ValueError(f"{MUST_STAY_INSIDE}, but the last is {int(offsets[-1])}, with {id_count} ids")
+
+
+def check_ids(ids: Tensor, rows: int, first_id: int = 0) -> None:
+    """Raises IndexError, or asserts on the device, unless every id names one of the rows."""
+    numbers = ids.long() - first_id
+    outside = (numbers < 0) | (numbers >= rows)
+    if ids.device.type != "cpu" or torch.compiler.is_compiling():
+        torch._assert_async(~outside.any(), MUST_NAME_A_ROW)
+    elif outside.any():
+        raise IndexError(
+            f"{MUST_NAME_A_ROW}: {int(ids[outside][0])} is not among the table's {rows} ids, "
+            f"{first_id} to {first_id + rows - 1}"
+        )

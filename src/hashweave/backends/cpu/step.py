@@ -1,0 +1,176 @@
+"""The optimizers' step. Threads share out the spans of all tensors: their rows, or else blocks."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+from hashweave.backends import rule as at
+from hashweave.backends.cpu.bags import flat, share
+from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.pointers import pointer_like, read, read_weight, write_weight
+from hashweave.backends.cpu.threads import run
+from hashweave.backends.cpu.vectors import prefetch_row
+from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
+
+_BLOCK = 4096
+_ROWS_AHEAD = 12
+_INT16, _NO_SLOTS = np.empty(0, np.int16), np.empty(0, np.int64)
+
+
+class _Form(NamedTuple):
+    """What a kernel is compiled for."""
+
+    width: int
+    by_rows: bool
+    sparse: bool
+    rowwise: bool
+    decoupled: bool
+    nesterov: bool
+    split: bool
+    has_first: bool
+    has_second: bool
+    has_peak: bool
+    measures: bool = False  # LAMB's first pass moves the moments alone, and takes norms
+    measured: bool = False  # its second moves the weights alone
+
+
+@njit(fastmath={"reassoc"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _sum_of_squares(values: np.ndarray, count: int) -> float:
+    total = 0.0
+    for index in range(np.uint64(count)):
+        total += np.float64(values[index]) * np.float64(values[index])
+    return total
+
+
+def _step_kernel(form: _Form) -> Kernel:
+    width, by_rows, sparse, rowwise, decoupled, nesterov, split, has_first, has_second, has_peak = form[:-2]
+    measures, measured = form[-2:]
+
+    def step_kernel(
+        part: int, parts: int, pointers: np.ndarray, sizes: np.ndarray, first_spans: np.ndarray,
+        coefficients: np.ndarray, slots: np.ndarray, squares: np.ndarray, weight_like: np.ndarray,
+        grad_like: np.ndarray, low_like: np.ndarray,
+    ) -> None:  # fmt: skip
+        low, high = share(part, parts, first_spans[-1])
+        real = coefficients.dtype.type
+        kept_weights, kept_steps = np.empty(width, real), np.empty(width, real)
+        for tensor in range(len(sizes)):
+            address, c = pointers[tensor], coefficients[tensor]
+            weights, grads = pointer_like(address[0], weight_like), pointer_like(address[1], grad_like)
+            low_bits, firsts = pointer_like(address[2], low_like), pointer_like(address[3], c)
+            seconds, peaks = pointer_like(address[4], c), pointer_like(address[5], c)
+            unscale, lr, decay, eps = c[at.UNSCALE], c[at.LR], c[at.DECAY], c[at.EPS]
+            keep_first, take_first, fix_first = c[at.KEEP_FIRST], c[at.TAKE_FIRST], c[at.FIX_FIRST]
+            keep_second, take_second, fix_second = c[at.KEEP_SECOND], c[at.TAKE_SECOND], c[at.FIX_SECOND]
+            first_span, size = first_spans[tensor], sizes[tensor]
+            for span in range(max(low, first_span), min(high, first_spans[tensor + 1])):
+                row, source = slots[span] if sparse else span - first_span, (span - first_span) * width
+                start, count = row * width, width if by_rows else min(width, size - source)
+                if sparse and span + _ROWS_AHEAD < high:
+                    ahead = slots[span + _ROWS_AHEAD]
+                    prefetch_row(weights, ahead * width, width)
+                    if split:
+                        prefetch_row(low_bits, ahead * width, width)
+                    if has_first:
+                        prefetch_row(firsts, ahead * width, width)
+                    if has_second:
+                        prefetch_row(seconds, ahead * (1 if rowwise else width), 1 if rowwise else width)
+
+                if rowwise:
+                    for column in range(count):
+                        weight = read_weight(weights, low_bits, start + column)
+                        kept_steps[column] = real(read(grads, source + column)) * unscale + decay * weight
+                    seconds[row] += real(_sum_of_squares(kept_steps, count) / width)
+                    rate = lr / (np.sqrt(seconds[row]) + eps)
+                    for column in range(count):
+                        weight = read_weight(weights, low_bits, start + column)
+                        write_weight(weights, low_bits, start + column, weight - rate * kept_steps[column])
+                    continue
+
+                for column in range(count):
+                    place = start + column
+                    weight = read_weight(weights, low_bits, place)
+                    if measured:
+                        change = firsts[place] * fix_first / (np.sqrt(seconds[place]) * fix_second + eps)
+                    else:
+                        grad = real(read(grads, source + column)) * unscale
+                        change = grad = grad if decoupled else grad + decay * weight
+                        if has_first:
+                            firsts[place] = first = keep_first * firsts[place] + take_first * grad
+                            change = grad + keep_first * first if nesterov else first * fix_first
+                        if has_second:
+                            seconds[place] = second = keep_second * seconds[place] + take_second * grad * grad
+                            if has_peak:
+                                peaks[place] = second = peaks[place] if peaks[place] > second else second
+                            change /= np.sqrt(second) * fix_second + eps
+                    if decoupled:
+                        change += decay * weight
+                    if measures:
+                        kept_weights[column], kept_steps[column] = weight, change
+                    else:
+                        write_weight(weights, low_bits, place, weight - lr * change)
+                if measures:
+                    squares[span, 0] = _sum_of_squares(kept_weights, count)
+                    squares[span, 1] = _sum_of_squares(kept_steps, count)
+
+    return step_kernel
+
+
+def _coefficients(rule: Rule, count: int, scale: float) -> list[float]:
+    c = [1.0] * at.COEFFICIENTS
+    c[at.UNSCALE] = (-1 if rule.maximize else 1) / scale
+    c[at.LR] = float(rule.lr) / (1 + (count - 1) * rule.lr_decay)
+    c[at.DECAY], c[at.EPS] = rule.weight_decay, rule.eps
+    c[at.KEEP_FIRST], c[at.KEEP_SECOND] = rule.beta1, rule.beta2
+    if rule.is_adam:
+        c[at.TAKE_FIRST], c[at.TAKE_SECOND] = 1 - rule.beta1, 1 - rule.beta2
+    elif count > 1:
+        c[at.TAKE_FIRST] = 1 - rule.dampening
+    if rule.bias_correction:
+        c[at.FIX_FIRST], c[at.FIX_SECOND] = 1 / (1 - rule.beta1**count), (1 - rule.beta2**count) ** -0.5
+    return c
+
+
+def _trusts(squares: np.ndarray, first_spans: np.ndarray, max_weight_norm: float) -> np.ndarray:
+    weight_norms, lengths = np.sqrt(np.add.reduceat(squares, first_spans[:-1])).T
+    with np.errstate(all="ignore"):
+        trusts = np.minimum(weight_norms, max_weight_norm) / lengths
+    return np.where((weight_norms == 0) | (lengths == 0), 1, trusts)
+
+
+def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scaling) -> None:
+    if scaling.found_inf is not None and scaling.found_inf:
+        return
+    sample, width = tensors[0], row_width(rule, tensors[0], slots)
+    form = _Form(
+        width or _BLOCK, width is not None, slots is not None, rule.name == "rowwise", rule.is_adam,
+        rule.nesterov, *(part is not None for part in sample[2:6]),
+    )  # fmt: skip
+    torch._foreach_add_([tensor.step for tensor in tensors], 1)
+    counts, scale = (
+        [int(tensor.step) for tensor in tensors],
+        1 if scaling.scale is None else float(scaling.scale),
+    )
+    by_count = {count: _coefficients(rule, count, scale or math.nan) for count in set(counts)}
+    real = np.float64 if sum_dtype(sample.weight.dtype) == torch.float64 else np.float32
+    coefficients: np.ndarray = np.array([by_count[count] for count in counts], real)
+    sizes = np.array([tensor.grad.numel() for tensor in tensors])
+    first_spans = np.concatenate([[0], np.cumsum(-(-sizes // form.width))])
+    squares = np.empty((first_spans[-1] if rule.name == "lamb" else 0, 2))
+    arguments = (
+        np.array([addresses(tensor) for tensor in tensors]), sizes, first_spans, coefficients,
+        _NO_SLOTS if slots is None else flat(slots), squares,
+        flat(sample.weight.new_empty(0)), flat(sample.grad.new_empty(0)), _INT16,
+    )  # fmt: skip
+    elements = int(sizes.sum())
+    if rule.name == "lamb":
+        run(_step_kernel, (form._replace(measures=True),), elements, *arguments, fused=False)
+        coefficients[:, at.LR] *= _trusts(squares, first_spans, rule.max_weight_norm)
+        form = form._replace(measured=True)
+    # Unfused, since the compiler would fuse other products for split weights than for whole ones.
+    run(_step_kernel, (form,), elements, *arguments, fused=False)

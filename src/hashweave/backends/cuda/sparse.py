@@ -1,0 +1,135 @@
+"""Gradients as rows of the slots that were read. Counting those would stall the host, so some are spare."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hashweave.backends.cuda.addresses import number_pieces, piece_columns
+from hashweave.backends.cuda.compact import cleared_rows
+from hashweave.backends.cuda.entries import Entries, list_entries, load_shares
+from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
+from hashweave.backends.cuda.ordered import add_in_order, sort_chunks
+from hashweave.backends.lookup import Bags, Lookup, slot_count, sum_dtype
+
+CODES_PER_PROGRAM = 1024
+_STORES_PER_THREAD = 4
+
+
+@triton.jit(do_not_specialize=["count", "room"])
+def ranks_kernel(
+    codes: tl.tensor,
+    starts: tl.tensor,
+    ranked: tl.tensor,
+    slots: tl.tensor,
+    count: tl.int64,
+    room: tl.int64,
+    PER_PROGRAM: tl.constexpr,
+) -> None:
+    """Without `ranked`, counts the runs that start in each program. With it, `starts` has been summed."""
+    program = tl.program_id(0)
+    at = program.to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
+    code = tl.load(codes + at, at < count, other=-1)
+    begins = (code >= 0) & (code >> 1 != tl.load(codes + at - 1, (at > 0) & (at < count), other=-1) >> 1)
+    if ranked is None:
+        tl.store(starts + program, tl.sum(begins.to(tl.int32)))
+        tl.store(slots + at, -1, at < room)
+    else:
+        rank = tl.load(starts + program - 1, program > 0, other=0) + tl.cumsum(begins.to(tl.int32)) - 1
+        tl.store(ranked + at, tl.where(code >= 0, 2 * rank + (code & 1), -1), at < count)
+        tl.store(slots + rank, code >> 1, begins)
+
+
+def _sum_entries(
+    entries: Entries, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup, *, clear_spares: bool
+) -> tuple[Tensor, Tensor]:
+    codes, origins = sort_chunks(entries, numel, bags, lookup)
+    room, programs = min(len(codes), slot_count(lookup, numel)), ceil_div(len(codes), CODES_PER_PROGRAM)
+    slots, ranked = (
+        unfilled(codes, (room,), dtype=torch.int64),
+        unfilled(codes, codes.shape, dtype=codes.dtype),
+    )
+    starts = unfilled(codes, (programs,), dtype=torch.int64)
+    launch(ranks_kernel, programs, codes, starts, None, slots, len(codes), room, CODES_PER_PROGRAM)
+    launch(
+        ranks_kernel, programs, codes, starts.cumsum_(0), ranked, slots, len(codes), room, CODES_PER_PROGRAM
+    )
+    if clear_spares:
+        rows = codes.new_zeros((room, lookup.chunk), dtype=dtype)
+    else:
+        rows = cleared_rows(starts[-1:], room, lookup.chunk, dtype)
+    add_in_order(rows, entries, ranked, origins, lookup)
+    return slots, rows
+
+
+def sum_by_slot(
+    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
+) -> tuple[Tensor, Tensor]:
+    """Each slot that was read, once, and its summed gradient. Spare rows are undefined, at slot -1."""
+    entries = list_entries(grad, winners, sum_dtype(dtype), bags, lookup, grouped=False)
+    return _sum_entries(entries, numel, sum_dtype(dtype), bags, lookup, clear_spares=False)
+
+
+@triton.jit(do_not_specialize=["entry_count"])
+def shares_kernel(
+    target: tl.tensor,
+    grad: tl.tensor,
+    winners: tl.tensor,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    positions: tl.tensor,
+    UNIT: tl.constexpr,
+    entry_count: tl.int32,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK_PIECES: tl.constexpr,
+    PIECES: tl.constexpr,
+    TILE_PIECES: tl.constexpr,
+) -> None:
+    entry, piece = number_pieces(TILE_PIECES, PIECES)
+    _, columns, exists = piece_columns(piece, DIM, DIM, WIDTH, CHUNK_PIECES)
+    live = entry < entry_count
+    source = tl.load(sources + entry, live, other=-1)
+    values = load_shares(
+        grad, winners, factors, positions, UNIT, entry, source, columns, exists, target.dtype.element_ty
+    )
+    tl.store(target + ((entry.to(tl.int64) * DIM)[:, None] + columns), values, live[:, None] & exists)
+
+
+def _list_shares(entries: Entries, count: int, dtype: torch.dtype, lookup: Lookup) -> Tensor:
+    rows, pieces = unfilled(entries.keys, (count, lookup.dim), dtype=dtype), cut_into_pieces(lookup)
+    tile = pieces.per_warp(dtype.itemsize) * WARPS * _STORES_PER_THREAD
+    launch(
+        shares_kernel,
+        ceil_div(count * pieces.per_vector, tile),
+        rows,
+        entries.grad,
+        entries.winners,
+        *entries[3:],
+        count,
+        lookup.dim,
+        **pieces.constexprs(),
+        TILE_PIECES=tile,
+    )
+    return rows
+
+
+def scatter_sparse(
+    grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
+) -> tuple[Tensor, Tensor]:
+    """Spare rows hold zeros, and name a slot that was read so that an optimizer touches no other."""
+    entries = list_entries(grad, winners, sum_dtype(dtype), bags, lookup, grouped=False)
+    if lookup.scheme == "table" and dtype == sum_dtype(dtype):
+        # A row for each id. An optimizer sorts them anyway, and in this dtype it loses nothing by adding.
+        count = min(len(entries.keys), bags.ids.numel())
+        slots, rows = entries.keys[:count], _list_shares(entries, count, dtype, lookup)
+        if lookup.padding_idx is None and not lookup.include_last_offset:
+            return slots, rows
+        slots = torch.where(entries.sources[:count] < 0, -1, slots)
+    else:
+        slots, rows = _sum_entries(entries, numel, sum_dtype(dtype), bags, lookup, clear_spares=True)
+    if len(slots):
+        read = slots.max()
+        harmless = (lookup.padding_idx or 0) if lookup.scheme == "table" else 0
+        slots = torch.where(slots < 0, torch.where(read < 0, harmless, read), slots)
+    return slots, rows.to(dtype)

@@ -1,0 +1,86 @@
+"""The optimizers' rules, each as it is usually written."""
+
+import torch
+from torch import Tensor
+
+from hashweave.backends.reference.split import join, split
+from hashweave.backends.rule import Rule, Scaling, Trained, row_width
+
+
+def _sgd(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
+    grad = tensor.grad + rule.weight_decay * weight
+    if tensor.first is None:
+        return grad
+    tensor.first.copy_(rule.beta1 * tensor.first + (1 if count == 1 else 1 - rule.dampening) * grad)
+    return grad + rule.beta1 * tensor.first if rule.nesterov else tensor.first
+
+
+def _adagrad(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
+    assert tensor.second is not None
+    grad = tensor.grad + rule.weight_decay * weight
+    tensor.second.add_(grad.square().mean(1, keepdim=True) if rule.name == "rowwise" else grad.square())
+    return grad / (tensor.second.sqrt() + rule.eps) / (1 + (count - 1) * rule.lr_decay)
+
+
+def _adamw(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
+    assert tensor.first is not None and tensor.second is not None
+    first = tensor.first.copy_(rule.beta1 * tensor.first + (1 - rule.beta1) * tensor.grad)
+    second = tensor.second.copy_(rule.beta2 * tensor.second + (1 - rule.beta2) * tensor.grad.square())
+    if tensor.peak is not None:
+        second = tensor.peak.copy_(torch.maximum(tensor.peak, second))
+    if rule.bias_correction:
+        first, second = first / (1 - rule.beta1**count), second / (1 - rule.beta2**count)
+    return first / (second.sqrt() + rule.eps) + rule.weight_decay * weight
+
+
+def _lamb(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
+    direction = _adamw(rule, weight, tensor, count)
+    weight_norm, length = weight.square().sum().sqrt(), direction.square().sum().sqrt()
+    trust = weight_norm.clamp(max=rule.max_weight_norm) / length
+    return direction * torch.where((weight_norm == 0) | (length == 0), 1, trust)
+
+
+_DIRECTIONS = {"sgd": _sgd, "adagrad": _adagrad, "rowwise": _adagrad, "adamw": _adamw, "lamb": _lamb}
+
+
+def _move(rule: Rule, tensor: Trained, scaling: Scaling) -> None:
+    weight = tensor.weight if tensor.low_bits is None else join(tensor.weight, tensor.low_bits)
+    grad = tensor.grad.to(weight.dtype) / (1 if scaling.scale is None else float(scaling.scale))
+    tensor = tensor._replace(grad=-grad if rule.maximize else grad)
+    weight = weight - float(rule.lr) * _DIRECTIONS[rule.name](rule, weight, tensor, int(tensor.step))
+    if tensor.low_bits is not None:
+        weight, low_bits = split(weight)
+        tensor.low_bits.copy_(low_bits)
+    tensor.weight.copy_(weight)
+
+
+def _move_rows(rule: Rule, tensor: Trained, slots: Tensor | None, width: int, scaling: Scaling) -> None:
+    rows = tensor.weight.numel() // width  # a flat memory may end in part of one
+
+    def per_row(name: str) -> bool:
+        return rule.name == "rowwise" and name == "second"
+
+    whole = {
+        name: part.view(rows, 1) if per_row(name) else part.view(-1)[: rows * width].view(rows, width)
+        for name, part in tensor._asdict().items()
+        if part is not None and name not in ("grad", "step")
+    }
+    chosen = slice(None) if slots is None else slots
+    parts = {name: part[chosen] for name, part in whole.items()}
+    _move(rule, tensor._replace(grad=tensor.grad.view(-1, width), **parts), scaling)
+    if slots is not None:
+        for name, part in parts.items():
+            whole[name][slots] = part
+
+
+def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scaling) -> None:
+    """Steps tensors of like dtypes. With `slots` there is one, and its gradient is those distinct rows."""
+    if scaling.found_inf is not None and scaling.found_inf:
+        return
+    for tensor in tensors:
+        tensor.step.add_(1)
+        width = row_width(rule, tensor, slots)
+        if width is None:
+            _move(rule, tensor, scaling)
+        else:
+            _move_rows(rule, tensor, slots, width, scaling)

@@ -1,0 +1,77 @@
+"""Opens the embeddings of apd10/universal_memory_allocation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hashweave.arguments import integer
+from hashweave.memory import Memory
+from hashweave.nn.embedding import HashedEmbeddingBag
+from hashweave.ops.checks import check_tensor
+from hashweave.schemes.uma import Uma
+
+_DEFAULT_KEY_BITS, _DEFAULT_KEYS_TO_USE = 4, 8
+
+
+def _flat_integers(name: str, values: Any) -> Tensor:
+    tensor = torch.as_tensor(values, device="cpu").detach()
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1:
+        raise TypeError(f"{name} must be flat int64 or int32 values, not {tensor.dtype} {list(tensor.shape)}")
+    return tensor.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+
+
+def _memory_holding(weight: Tensor | Memory | None) -> Memory | None:
+    if weight is None or isinstance(weight, Memory):
+        return weight
+    check_tensor("hashed_weight", weight)
+    if weight.dim() != 1:
+        raise ValueError(f"hashed_weight must have one dimension, not shape {list(weight.shape)}")
+    memory = Memory(numel=len(weight), dtype=weight.dtype, device="meta")
+    # The original's tables share one Parameter, and layers made from that go on sharing it.
+    memory.weight = (
+        weight if isinstance(weight, torch.nn.Parameter) else torch.nn.Parameter(weight.detach().clone())
+    )
+    return memory
+
+
+def uma_embedding_bag(
+    hashed_weight: Tensor | Memory | None,
+    random_numbers: Any,
+    embedding_dim: int,
+    *,
+    chunk: int = 1,
+    mode: str = "sum",
+    id_offset: int = 0,
+    signature: Any = None,
+    key_bits: int = _DEFAULT_KEY_BITS,
+    keys_to_use: int = _DEFAULT_KEYS_TO_USE,
+    static_sign: bool = False,
+) -> HashedEmbeddingBag:
+    """A bag with the original library's addressing. It adds no scale and no sign.
+
+    Args:
+        hashed_weight: the flat weights. A Parameter or a Memory is shared, and another tensor is copied.
+            None with `static_sign`.
+        random_numbers: the original layer's, whose first is the modulus.
+        id_offset: added to every id, as the original does to tell tables apart.
+        signature: for LMA, an int64 for each id. Other ids are then out of range.
+        key_bits, keys_to_use: a chunk hashes so many fields of the signature, of so many bits each.
+        static_sign: every value is +1 or -1, and nothing is learned.
+    """
+    if (hashed_weight is None) != bool(static_sign):
+        raise ValueError("hashed_weight must be None with static_sign=True, and only then")
+    if signature is None and (key_bits, keys_to_use) != (_DEFAULT_KEY_BITS, _DEFAULT_KEYS_TO_USE):
+        raise ValueError("key_bits and keys_to_use cut up a signature, but signature is None")
+    scheme = Uma(
+        tuple(_flat_integers("random_numbers", random_numbers).tolist()),
+        integer("chunk", chunk),
+        integer("id_offset", id_offset),
+        integer("key_bits", key_bits),
+        integer("keys_to_use", keys_to_use),
+        bool(static_sign),
+        None if signature is None else _flat_integers("signature", signature),
+    )
+    layer = HashedEmbeddingBag(_memory_holding(hashed_weight), embedding_dim, scheme=scheme, mode=mode)
+    # With no weights to follow, the layer goes where the original's other tensors are.
+    return layer.to(random_numbers.device) if static_sign and isinstance(random_numbers, Tensor) else layer

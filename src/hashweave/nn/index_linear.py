@@ -1,0 +1,111 @@
+"""A linear layer on sparse inputs, as Torch7's IndexLinear."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from hashweave.arguments import check_float_dtype, int64, positive
+from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
+from hashweave.ops.checks import check_tensor
+from hashweave.ops.lookup import look_up
+from hashweave.ops.normalize import normalized_values
+
+
+class IndexLinear(torch.nn.Module):
+    """`y[b] = bias + the sum, over row b's entries, of value * weight[key + key_offset]`.
+
+    It is called with `(keys, values, offsets)`, where `offsets` holds each row's start, or with a CSR tensor.
+
+    Args:
+        normalize: each value becomes `clamp(value / max_abs[key], -1, 1) + shift[key]`. In training,
+            `max_abs` first rises to the largest finite |value| seen for the key. `shift` is learned.
+        key_offset: added to every key. -1 suits keys that count from 1.
+        sparse: gives `weight` and `shift` sparse gradients.
+    """
+
+    bias: Parameter | None
+    shift: Parameter
+    max_abs: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        normalize: bool = False,
+        key_offset: int = 0,
+        sparse: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features = positive("in_features", in_features)
+        self.out_features = positive("out_features", out_features)
+        self.key_offset, self.sparse = int64("key_offset", key_offset), bool(sparse)
+        check_float_dtype("dtype", dtype or torch.get_default_dtype())
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.weight = Parameter(torch.empty(self.in_features, self.out_features, **place))
+        self.register_parameter("bias", Parameter(torch.empty(self.out_features, **place)) if bias else None)
+        self.register_parameter(
+            "shift", Parameter(torch.empty(self.in_features, **place)) if normalize else None
+        )
+        self.register_buffer("max_abs", torch.empty(self.in_features, **place) if normalize else None)
+        self.reset_parameters()
+
+    @property
+    def normalize(self) -> bool:
+        return self.shift is not None
+
+    def reset_parameters(self) -> None:
+        bound = self.in_features**-0.5  # as torch.nn.Linear
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+        if self.normalize:
+            torch.nn.init.zeros_(self.shift)
+            torch.nn.init.zeros_(self.max_abs)
+
+    def _csr_parts(self, csr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        widths = sorted({self.in_features, self.in_features - self.key_offset})
+        if csr.dim() != 2 or csr.dense_dim() or csr.shape[1] not in widths:
+            raise ValueError(
+                f"a CSR input must be [batch, {' or '.join(map(str, widths))}], not {list(csr.shape)}"
+            )
+        return csr.col_indices(), csr.values(), csr.crow_indices()[:-1]
+
+    def _bags(self, keys: Any, values: Any, offsets: Any) -> Bags:
+        layout = getattr(keys, "layout", torch.strided)
+        if (layout == torch.strided) == (values is None) or (values is None) != (offsets is None):
+            raise TypeError("IndexLinear takes (keys, values, offsets), or one CSR tensor alone")
+        if layout == torch.sparse_csr:
+            keys, values, offsets = self._csr_parts(keys)
+        elif layout != torch.strided:
+            raise TypeError(f"a sparse input must be CSR, not {layout}: call .to_sparse_csr()")
+        for name, tensor in (("keys", keys), ("values", values), ("offsets", offsets)):
+            check_tensor(name, tensor)
+        check_float_dtype("values", values.dtype)
+        if keys.dim() != 1 or values.shape != keys.shape:
+            raise ValueError(
+                f"keys and values must be flat and alike, not {list(keys.shape)} and {list(values.shape)}"
+            )
+        return Bags(keys, offsets, values, None, None)
+
+    def forward(self, keys: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        weight, bias, bags = self.weight, self.bias, self._bags(keys, values, offsets)
+        lookup = table_lookup(*weight.shape, sparse=bool(self.sparse), first_id=-self.key_offset)
+        if self.normalize:
+            bags = bags._replace(
+                weights=normalized_values(self.shift, self.max_abs, self.training, bags, lookup)
+            )
+        if bias is None:
+            return look_up(weight, bags, lookup, weight.dtype).squeeze(1)
+        return (look_up(weight, bags, lookup, sum_dtype(weight.dtype)).squeeze(1) + bias).to(weight.dtype)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, "
+            f"normalize={self.normalize}, key_offset={self.key_offset}, sparse={self.sparse}"
+        )

@@ -1,0 +1,95 @@
+"""torch's Embedding and EmbeddingBag, with their arguments and state, on hashweave's kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from hashweave.arguments import FLOAT_DTYPES
+from hashweave.backends import warn_once
+from hashweave.backends.lookup import Bags, table_lookup
+from hashweave.ops.lookup import look_up
+from hashweave.ops.prepare import check_mode, single_ids, table_bags
+from hashweave.ops.renormalize import limit_norms
+
+
+def _obstacle(ids: Any, weight: Any) -> str | None:
+    """What the kernels lack for a call that torch's own layer can take."""
+    if isinstance(ids, torch.fx.Proxy) or isinstance(weight, torch.fx.Proxy) or torch.jit.is_tracing():
+        return "tracing by torch.fx or torch.jit"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func and forward-mode derivatives"
+    if getattr(ids, "is_nested", False):
+        return "nested tensors"
+    if hasattr(ids, "__tensor_flatten__") or hasattr(weight, "__tensor_flatten__"):
+        return "tensor subclasses"
+    if weight.dtype not in FLOAT_DTYPES or weight.dim() != 2 or weight.numel() == 0:
+        return "a weight that is empty, or no matrix of floats"
+    return None
+
+
+def _needs_torch(ids: Any, weight: Any) -> bool:
+    obstacle = _obstacle(ids, weight)
+    if obstacle is not None and not torch.compiler.is_compiling():
+        warn_once(f"hashweave has no kernels for {obstacle}, so torch's own embedding runs")
+    return obstacle is not None
+
+
+def _read(layer: "Embedding | EmbeddingBag", weight: Tensor, bags: Bags, **settings: Any) -> Tensor:
+    """torch lets its layers' settings change at any time, so they are read at each call."""
+    rows, dim = weight.shape
+    padding_idx = layer.padding_idx
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"padding_idx is {padding_idx}, but the table has {rows} rows")
+    lookup = table_lookup(
+        rows,
+        dim,
+        padding_idx=None if padding_idx is None else int(padding_idx) % rows,
+        sparse=bool(layer.sparse),
+        by_frequency=bool(layer.scale_grad_by_freq),
+        **settings,
+    )
+    if layer.max_norm is not None:
+        limit_norms(weight, layer.max_norm, layer.norm_type, bags, lookup)
+    return look_up(weight, bags, lookup, weight.dtype)
+
+
+class Embedding(torch.nn.Embedding):
+    """`torch.nn.Embedding`, with a faster backward that sums 16-bit gradients in float32."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this test alone)
+            if not _needs_torch(input, weight):
+                vectors = _read(self, weight, single_ids(input, None), reads_padding=True)
+                return vectors.view(input.shape + weight.shape[1:])
+        return functional.embedding(
+            input,
+            weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+        )
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, with a faster backward. docs/api.md lists where it corrects torch."""
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        weight = self.weight
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not _needs_torch(input, weight):
+                check_mode(self.mode)
+                bags = table_bags(input, offsets, per_sample_weights, None)
+                closed = bool(self.include_last_offset) and offsets is not None
+                return _read(self, weight, bags, mode=self.mode, include_last_offset=closed).squeeze(1)
+        return functional.embedding_bag(
+            input, weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode,
+            self.sparse, per_sample_weights, self.include_last_offset, self.padding_idx,
+        )  # fmt: skip

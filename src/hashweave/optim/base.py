@@ -1,0 +1,205 @@
+"""What the optimizers share: the step, split bfloat16 weights, and loading."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from hashweave import backends
+from hashweave.backends.reference.split import join, split
+from hashweave.backends.rule import Rule, Scaling, Trained
+from hashweave.ops.step import Update, apply_updates, kernels_beside, sparse_rows, sum_repeats
+from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
+from hashweave.optim.settings import check_group, check_parameter, is_capturing
+from hashweave.optim.state import LOW_BITS, STEP, Moments, fits, restored, room_for
+
+Group = dict[str, Any]
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+class FusedOptimizer(torch.optim.Optimizer, ABC):
+    _step_supports_amp_scaling = (
+        True  # GradScaler then leaves `grad_scale` and `found_inf` here, on the device
+    )
+    _rowwise = False
+
+    @abstractmethod
+    def _rule(self, group: Group) -> Rule: ...
+
+    @abstractmethod
+    def _moments(self, group: Group) -> Moments: ...
+
+    def _check_group(self, group: Group) -> None:
+        check_group(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_group(self.param_groups[-1])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def _group_of(self, parameter: Tensor) -> Group | None:
+        return next((g for g in self.param_groups if any(parameter is held for held in g["params"])), None)
+
+    def _state_part(self, parameter: Tensor, name: str | None, start: float = 0) -> Tensor | None:
+        if name is None:
+            return None
+        state = self.state[parameter]
+        value = state.get(name)
+        if value is not None and fits(name, value, parameter, self._rowwise):
+            return value
+        if is_capturing(parameter):
+            raise RuntimeError(
+                "take one step before capturing a CUDA graph, or each replay would reset the state"
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            if value is None:
+                state[name] = room_for(name, parameter, self._rowwise).fill_(start)
+            else:  # the model has been moved or cast
+                state[name] = restored(name, value, parameter, self._rowwise)
+        return state[name]
+
+    def _trained(self, parameter: Tensor, grad: Tensor, moments: Moments) -> Trained:
+        is_split = parameter.dtype == torch.bfloat16
+        if not is_split:
+            self.state[parameter].pop(LOW_BITS, None)
+        step = self._state_part(parameter, STEP)
+        assert step is not None
+        return Trained(
+            parameter,
+            grad.float() if grad.dtype == torch.float16 else grad,
+            self._state_part(parameter, LOW_BITS if is_split else None),
+            self._state_part(parameter, moments.first),
+            self._state_part(parameter, moments.second, moments.second_start),
+            self._state_part(parameter, moments.peak),
+            step,
+        )
+
+    def _update(self, parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> Update:
+        check_parameter(parameter)
+        if not grad.is_sparse:
+            return Update(self._trained(parameter, grad, moments))
+        slots, rows = sparse_rows(grad, whole_rows=self._rowwise)
+        slots, rows = sum_repeats(slots, rows, parameter.numel(), kernels_beside(parameter, on_reference))
+        return Update(self._trained(parameter, rows, moments), slots)
+
+    def _checked_rule(self, group: Group, updates: list[Update]) -> Rule:
+        rule = self._rule(group)
+        lr_is_live = isinstance(rule.lr, Tensor) and rule.lr.is_cuda
+        if "initial_lr" in group and not lr_is_live and updates and is_capturing(updates[0].tensor.weight):
+            raise RuntimeError(
+                "a CUDA graph would keep this learning rate whatever the scheduler does: "
+                "pass lr=torch.tensor(..., device='cuda')"
+            )
+        return rule
+
+    def _scaling(self) -> Scaling:
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        return Scaling(scale, found_inf if isinstance(found_inf, Tensor) else None)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        on_reference, planned = backends.override.reference, []
+        with torch.no_grad():
+            for group in self.param_groups:  # all of them first, so that an error leaves no step half taken
+                check_not_enrolled(self, group["params"])
+                moments = self._moments(group)
+                updates = [
+                    self._update(parameter, parameter.grad, moments, on_reference)
+                    for parameter in group["params"]
+                    if parameter.grad is not None and parameter.numel()
+                ]
+                planned.append((self._checked_rule(group, updates), updates))
+            for rule, updates in planned:
+                apply_updates(rule, updates, self._scaling(), on_reference)
+        return loss
+
+    def full_precision(self, parameter: Tensor) -> Tensor:
+        """A copy of the exact value: for a bfloat16 parameter, the float32 number that it stands for."""
+        if self._group_of(parameter) is None:
+            raise ValueError("this tensor is not among the optimizer's parameters")
+        value, low_bits = parameter.detach(), self.state.get(parameter, {}).get(LOW_BITS)
+        if value.dtype != torch.bfloat16:
+            return value.clone()
+        return value.float() if low_bits is None else join(value, low_bits.to(value.device))
+
+    def to_bfloat16(self, model: Model) -> Model:
+        """As `model.bfloat16()`, but the bits that this optimizer's parameters lose go into its state.
+
+        Trainable parameters that it does not hold are left as they are, for their own optimizer to convert.
+        """
+        held = {parameter for group in self.param_groups for parameter in group["params"]}
+        others: set[Tensor] = {
+            parameter for parameter in model.parameters() if parameter.requires_grad
+        } - held
+        held &= set(model.parameters())
+        if not held:
+            raise ValueError("none of the model's parameters is among this optimizer's")
+        if unfit := {parameter.dtype for parameter in held} - {torch.float32, torch.bfloat16}:
+            raise TypeError(f"to_bfloat16 keeps float32 values exactly, but the model has {unfit.pop()} ones")
+        others |= {parameter.grad for parameter in others if parameter.grad is not None}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if tensor in held and tensor.dtype == torch.float32:
+                rounded, self.state[tensor][LOW_BITS] = split(tensor.detach())
+                return rounded
+            return tensor.bfloat16() if tensor.is_floating_point() and tensor not in others else tensor
+
+        return model._apply(convert)
+
+    def step_in_backward(self, layer: torch.nn.Module) -> Enrolment:
+        """From now on each backward steps the embeddings and IndexLinears in `layer`, and leaves no gradient.
+
+        Returns a handle, whose `remove()` undoes this.
+        """
+        if "_backward_steps" not in vars(self):
+            self._backward_steps = BackwardSteps(self)
+        return self._backward_steps.enrol(layer)
+
+    def _restored_state(self, saved: dict[str, Any], parameter: Tensor, group: Group) -> dict[str, Any]:
+        known = {"momentum_buffer", STEP, LOW_BITS, *self._moments(self.defaults | group)[:3]}
+        state = {
+            name: restored(name, value, parameter, self._rowwise) if name in known else value
+            for name, value in saved.items()
+            if value is not None
+        }
+        if "momentum_buffer" in state and STEP not in state:  # from torch's SGD, which counts no steps
+            state[STEP] = restored(STEP, 1, parameter, False)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, which would however cast the state to each parameter's dtype."""
+        states: dict[Tensor, dict[str, Any]] = {}
+
+        def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = saved["param_groups"]
+            if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+                return saved  # torch names this error
+            for group, own in zip(groups, self.param_groups, strict=True):
+                if foreign := [name for name in self._own_settings() if name not in group]:
+                    raise ValueError(f"the state_dict is another kind of optimizer's: it lacks {foreign}")
+                for key, parameter in zip(group["params"], own["params"], strict=True):
+                    if key in saved["state"]:
+                        states[parameter] = self._restored_state(saved["state"][key], parameter, group)
+            return saved | {"state": {}, "param_groups": [self.defaults | group for group in groups]}
+
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _own_settings(self) -> list[str]:
+        return [
+            name
+            for name in ("momentum", "lr_decay", "betas", "amsgrad", "bias_correction")
+            if name in self.defaults
+        ]

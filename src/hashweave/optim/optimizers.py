@@ -1,0 +1,170 @@
+"""Each optimizer's arguments, and the rule and moments that follow from them."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from hashweave.backends.rule import Rule, Trained
+from hashweave.memory import check_rows_are_slots
+from hashweave.ops.step import Update
+from hashweave.optim.base import FusedOptimizer, Group
+from hashweave.optim.state import Moments
+
+
+def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
+
+
+def _rule(name: str, group: Group, **own: Any) -> Rule:
+    return Rule(name, group["lr"], float(group["weight_decay"]), bool(group.get("maximize")), **own)
+
+
+def _adam_rule(name: str, group: Group, **own: Any) -> Rule:
+    beta1, beta2 = map(float, group["betas"])
+    return _rule(name, group, beta1=beta1, beta2=beta2, eps=float(group["eps"]), **own)
+
+
+class SGD(FusedOptimizer):
+    """`torch.optim.SGD`. With a sparse gradient, weight decay and momentum reach only the rows touched."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _rule(self, group: Group) -> Rule:
+        momentum, dampening = float(group["momentum"]), float(group["dampening"])
+        return _rule("sgd", group, beta1=momentum, dampening=dampening, nesterov=bool(group["nesterov"]))
+
+    def _moments(self, group: Group) -> Moments:
+        return Moments(first="momentum_buffer" if group["momentum"] else None)
+
+
+class Adagrad(FusedOptimizer):
+    """`torch.optim.Adagrad`. With a sparse gradient, weight decay reaches only the rows touched."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _rule(self, group: Group) -> Rule:
+        name = "rowwise" if self._rowwise else "adagrad"
+        return _rule(name, group, eps=float(group["eps"]), lr_decay=float(group["lr_decay"]))
+
+    def _moments(self, group: Group) -> Moments:
+        return Moments(second="sum", second_start=float(group["initial_accumulator_value"]))
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad with one accumulator for each row, which grows by the mean of the row's squared gradients.
+
+    A row is an index of the first dimension. A `Memory` needs `width` = chunk = align.
+    """
+
+    _rowwise = True
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        for parameter in group["params"]:
+            check_rows_are_slots(parameter)
+
+    def _trained(self, parameter: Tensor, grad: Tensor, moments: Moments) -> Trained:
+        check_rows_are_slots(parameter)  # a layer may have been added or loaded since
+        return super()._trained(parameter, grad, moments)
+
+
+class AdamW(FusedOptimizer):
+    """`torch.optim.AdamW`. A sparse gradient moves only its own rows, their moments and their decay."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _rule(self, group: Group) -> Rule:
+        return _adam_rule("adamw", group, bias_correction=True)
+
+    def _moments(self, group: Group) -> Moments:
+        return Moments("exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None)
+
+
+class Lamb(FusedOptimizer):
+    """LAMB (You and others, 2020): AdamW's direction `u`, scaled for each tensor by `|w| / |u|`.
+
+    Args:
+        bias_correction: corrects the moments for their start at 0, as Adam does.
+        max_weight_norm: caps `|w|` in that ratio.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        *,
+        bias_correction: bool = True,
+        max_weight_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        for name in ("eps", "max_weight_norm"):
+            if group[name] is not None and not group[name] > 0:
+                raise ValueError(f"{name} must be above 0, not {group[name]}")
+
+    def _rule(self, group: Group) -> Rule:
+        limit = math.inf if group["max_weight_norm"] is None else float(group["max_weight_norm"])
+        return _adam_rule(
+            "lamb", group, bias_correction=bool(group["bias_correction"]), max_weight_norm=limit
+        )
+
+    def _moments(self, group: Group) -> Moments:
+        return Moments("exp_avg", "exp_avg_sq")
+
+    def _update(self, parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> Update:
+        if grad.is_sparse:
+            raise ValueError(
+                "Lamb takes no sparse gradient, since its norms span the whole tensor: "
+                "build the layer with sparse=False, or give it another optimizer"
+            )
+        return super()._update(parameter, grad, moments, on_reference)

@@ -1,0 +1,147 @@
+import copy
+
+import pytest
+import torch
+
+import hashweave as hw
+from tests.support import assert_matches
+
+KEYS = 13
+
+
+def by_definition(layer, keys, values, offsets):
+    """In float64. Returns the output, and the leaves by name."""
+    leaves = {
+        name: value.detach().cpu().double().requires_grad_() for name, value in layer.named_parameters()
+    }
+    scaled = leaves["values"] = values.detach().double().requires_grad_()
+    keys = keys.long() + layer.key_offset
+    if layer.normalize:
+        limits = layer.max_abs.cpu().double()[keys]
+        quotients = scaled / limits.where(limits > 0, torch.inf)
+        scaled = quotients.clamp(-1, 1) + leaves["shift"][keys]
+    samples = torch.searchsorted(offsets, torch.arange(len(keys)), right=True) - 1
+    output = torch.zeros(len(offsets), layer.out_features).double()
+    return output.index_add(0, samples, scaled[:, None] * leaves["weight"][keys]) + leaves.get(
+        "bias", 0
+    ), leaves
+
+
+def assert_follows_definition(layer, keys, values, offsets):
+    device, dtype = layer.weight.device, layer.weight.dtype
+    own_values = values.detach().to(device).requires_grad_()
+    layer.zero_grad()
+    output = layer(keys.to(device), own_values, offsets.to(device))
+    expected, leaves = by_definition(layer, keys, values, offsets)
+    assert output.dtype == dtype
+    assert_matches(output, expected)
+    grad = torch.randn(output.shape).to(dtype)
+    output.backward(grad.to(device))
+    expected.backward(grad.double())
+    assert_matches(own_values.grad, leaves["values"].grad)
+    for name, value in layer.named_parameters():
+        assert value.grad.is_sparse == (layer.sparse and name != "bias")
+        assert_matches(value.grad, leaves[name].grad)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "settings"),
+    [
+        (1, {}),
+        (5, {"normalize": True, "key_offset": -1}),
+        (5, {"bias": False, "sparse": False, "key_offset": 2**40}),
+        (16, {"normalize": True, "sparse": False, "dtype": torch.float64}),
+        (136, {"dtype": torch.bfloat16}),
+    ],
+    ids=str,
+)
+def test_output_and_gradients(device, outputs, settings):
+    layer = hw.nn.IndexLinear(KEYS, outputs, device=device, **settings)
+    if layer.normalize:
+        layer.shift.data.normal_()
+    for training, lengths in [
+        (True, [3, 0, 4]),
+        (False, [9, 30]),
+        (True, [0]),
+        (True, []),
+        (True, [40, 1, 0]),
+    ]:
+        lengths = torch.tensor(lengths, dtype=torch.int64)
+        keys = torch.randint(KEYS, (int(lengths.sum()),)) - layer.key_offset
+        values = (3 * torch.randn(keys.shape)).to(layer.weight.dtype)
+        assert_follows_definition(layer.train(training), keys, values, lengths.cumsum(0) - lengths)
+
+
+def test_a_row_of_50_000_entries_among_rows_of_3(device):
+    layer = hw.nn.IndexLinear(KEYS, 1, bias=False, device=device)
+    layer.weight.data = torch.arange(1.0, KEYS + 1, device=device)[:, None]
+    interpreted = device == "cpu" and hw.backends.kernels_for("cpu").__name__.endswith("cuda")
+    lengths = torch.tensor([3, 3, 5000 if interpreted else 50_000, 3])
+    keys = torch.randint(KEYS, (int(lengths.sum()),))
+    output = layer(
+        keys.to(device), torch.ones(len(keys), device=device), (lengths.cumsum(0) - lengths).to(device)
+    )
+    output.sum().backward()
+    assert output[:, 0].tolist() == [int((row + 1).sum()) for row in keys.split(lengths.tolist())]
+    assert layer.weight.grad.to_dense()[:, 0].tolist() == keys.bincount().tolist()
+
+
+def test_max_abs_rises_in_training_alone(device):
+    layer = hw.nn.IndexLinear(4, 1, normalize=True, device=device)
+
+    def limits_after(keys, values):
+        layer(*(torch.tensor(part, device=device) for part in (keys, values, [0])))
+        return layer.max_abs.tolist()
+
+    assert limits_after([0, 1, 0, 2], [1.0, -2, -3, 0]) == [3, 2, 0, 0]
+    assert limits_after([0, 1, 2, 3], [1.0, 4, torch.inf, torch.nan]) == [3, 4, 0, 0]
+    layer.eval()
+    assert limits_after([0, 3], [9.0, 9]) == [3, 4, 0, 0]
+    assert list(layer.state_dict()) == ["weight", "bias", "shift", "max_abs"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_csr_input_and_its_gradient(device):
+    layer = hw.nn.IndexLinear(KEYS, 5, device=device)
+    dense = (torch.randn(6, KEYS) * (torch.rand(6, KEYS) < 0.3)).to(device)
+    dense[-1] = 0
+    csr = dense.to_sparse_csr().requires_grad_()
+    output = layer(csr)
+    assert_matches(output, dense.double() @ layer.weight.double() + layer.bias)
+    output.sum().backward()
+    assert_matches(csr.grad.to_dense(), (dense != 0) * layer.weight.double().sum(1))
+
+
+def test_compiles_whole(real_device):
+    eager = hw.nn.IndexLinear(KEYS, 5, normalize=True, sparse=False, device=real_device)
+    twin = copy.deepcopy(eager)
+    inputs = [
+        part.to(real_device) for part in (torch.randint(KEYS, (9,)), torch.randn(9), torch.tensor([0, 4]))
+    ]
+    for call in (eager, torch.compile(twin, fullgraph=True, backend="aot_eager")):
+        call(*inputs).square().sum().backward()
+    torch.testing.assert_close(twin.max_abs, eager.max_abs)
+    torch.testing.assert_close([p.grad for p in twin.parameters()], [p.grad for p in eager.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        (lambda: ([1, 0], [1.0, 1], [0]), "0 is not among the table's 13 ids, 1 to 13"),
+        (lambda: ([1, 14], [1.0, 1], [0]), "14 is not among"),
+        (lambda: ([1, 2], [1.0, 1], [0, 3]), "pass the end"),
+        (lambda: ([1, 2], [1.0], [0]), "keys and values must be flat and alike"),
+        (lambda: ([1, 2], [1, 1], [0]), "values must be float32"),
+        (lambda: ([1.0, 2], [1.0, 1], [0]), "must be int32 or int64"),
+        (lambda: ([1, 2], [1.0, 1]), "or one CSR tensor alone"),
+        (lambda: (torch.ones(2, KEYS),), "or one CSR tensor alone"),
+        (lambda: (torch.ones(2, KEYS).to_sparse(),), "to_sparse_csr"),
+        (lambda: (torch.ones(2, 5).to_sparse_csr(),), r"must be \[batch, 13 or 14\]"),
+    ],
+)
+def test_bad_input_is_refused_and_changes_nothing(inputs, cause):
+    layer = hw.nn.IndexLinear(KEYS, 1, normalize=True, key_offset=-1)
+    with pytest.raises((TypeError, ValueError, IndexError), match=cause):
+        layer(*map(torch.as_tensor, inputs()))
+    assert not layer.max_abs.any()
