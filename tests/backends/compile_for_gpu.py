@@ -6,8 +6,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import hashweave as hw
 from hashweave import backends
 from tests.backends.test_agreement import SETTINGS, skewed_inputs
+from tests.optim.support import ADAMW, LAMB, MOMENTUM, ROWWISE, sparse_gradient
 
 
 class AbsentGpu:
@@ -22,6 +24,34 @@ class AbsentGpu:
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
+
+
+def run_other_layers():
+    ids, offsets = torch.zeros(2048, dtype=torch.int64), torch.tensor([0, 7])
+    signatures = hw.schemes.minhash_signatures([[0], [0]])
+    for layer in (
+        hw.nn.EmbeddingBag(9, 256, max_norm=1, dtype=torch.bfloat16),
+        hw.nn.EmbeddingBag(9, 1, mode="sum", max_norm=1, norm_type=3, sparse=True),
+        hw.nn.HashedEmbeddingBag(hw.Memory("1kB"), 8, scheme=hw.schemes.Lma(signatures)),
+        hw.compat.uma_embedding_bag(torch.ones(9), [7] * 51, 4, chunk=2),
+        hw.compat.uma_embedding_bag(None, [7] * 51, 4, signature=[1], static_sign=True),
+    ):
+        if (output := layer(ids, offsets)).requires_grad:
+            output.sum().backward()
+
+
+def run_optimizers():
+    for kind, dtype, width, sparse in (
+        (ADAMW, torch.bfloat16, 8, False),
+        (LAMB, torch.float32, 8, False),
+        (ROWWISE, torch.bfloat16, 1500, False),
+        (MOMENTUM, torch.float64, 1, True),
+    ):
+        weight = torch.nn.Parameter(torch.ones(3, width, dtype=dtype))
+        weight.grad = (sparse_gradient(weight.shape, [1, 1]) if sparse else torch.ones(3, width)).to(dtype)
+        optimizer = kind([weight])
+        optimizer.grad_scale = optimizer.found_inf = torch.ones(())
+        optimizer.step()
 
 
 def print_ptx(capability):
@@ -48,4 +78,7 @@ def print_ptx(capability):
         for in_order in (False, True):
             torch.use_deterministic_algorithms(in_order)
             setting.layer("cpu")(ids, offsets, weights).sum().backward()
+    torch.use_deterministic_algorithms(False)
+    run_other_layers()
+    run_optimizers()
     print(json.dumps({name: list(variants.values()) for name, variants in compiled.items()}))

@@ -20,5 +20,6 @@ def test_every_triton_kernel_compiles(capability):
     # Speed rests on these, and a small edit can lose them.
     assert re.search(r"ld\.global\S*\.v4\.b32", ptx["gather_kernel"][0])
     assert "__assertfail" in ptx["gather_kernel"][0]
+    assert re.search(r"st\.global\S*\.v4\.b32", ptx["step_kernel"][0])
     if capability == 90:
         assert re.search(r"(atom|red)\.global\.gpu\.relaxed\.add\.v4\.f32", ptx["scatter_kernel"][0])

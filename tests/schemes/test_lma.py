@@ -6,7 +6,6 @@ from hashweave.schemes import Lma, Robe, Signatures, minhash_signatures
 from hashweave.schemes.hashing import GOLDEN, SPREAD, mix, table_salt
 from tests.support import assert_matches_oracle
 
-PINNED = None
 SIGNATURES = Signatures(
     torch.tensor([-4, 8, 2**62]), torch.tensor([[1, -2, 3, 4, 5], [1, -2, 3, 0, 5], [7] * 5]).int()
 )
@@ -43,7 +42,8 @@ def test_the_kernels_read_the_documented_addresses(device):
 
     expected = [[element(minhashes, j) for j in range(12)] for minhashes in SIGNATURES.minhashes.tolist()]
     assert layer(SIGNATURES.ids.to(device)).tolist() == expected
-    assert layer.addresses(SIGNATURES.ids.to(device))[:, ::4].tolist() == PINNED
+    pinned = [[712, 940, 636], [712, 164, 636], [788, 36, 956]]
+    assert layer.addresses(SIGNATURES.ids.to(device))[:, ::4].tolist() == pinned
 
 
 @pytest.mark.parametrize("signatures", [SIGNATURES, minhash_signatures([])], ids=repr)

@@ -11,10 +11,10 @@ from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, forward_lookup
 from hashweave.ops.checks import check_counts, check_lookup
 
-# Every operator ends with the fields of Bags, then those of Lookup.
+# Every operator ends with the fields of Bags, then those of Lookup. torch.compile reserves the name "mode".
 _SHARED_ARGUMENTS = (
     "Tensor ids, Tensor? offsets, Tensor? weights, Tensor? field_features, Tensor? constants, "
-    "str scheme, int dim, int chunk, int align, bool signed, float scale, int features, str mode, "
+    "str scheme, int dim, int chunk, int align, bool signed, float scale, int features, str pooling, "
     "int? padding_idx, bool include_last_offset, bool sparse, SymInt? rows, int first_id, "
     "bool reads_padding, bool by_frequency"
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hashweave.backends import rule as at
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.jit import Kernel, helper
 from hashweave.backends.cpu.pointers import pointer_like, read, read_weight, write_weight
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import prefetch_row
@@ -45,6 +45,11 @@ def _sum_of_squares(values: np.ndarray, count: int) -> float:
     for index in range(np.uint64(count)):
         total += np.float64(values[index]) * np.float64(values[index])
     return total
+
+
+@helper
+def _decay(rate: float, weight: float) -> float:
+    return rate * weight if rate else rate  # 0 times an infinite weight is NaN
 
 
 def _step_kernel(form: _Form) -> Kernel:
@@ -84,7 +89,7 @@ def _step_kernel(form: _Form) -> Kernel:
                 if rowwise:
                     for column in range(count):
                         weight = read_weight(weights, low_bits, start + column)
-                        kept_steps[column] = real(read(grads, source + column)) * unscale + decay * weight
+                        kept_steps[column] = real(read(grads, source + column)) * unscale + _decay(decay, weight)
                     seconds[row] += real(_sum_of_squares(kept_steps, count) / width)
                     rate = lr / (np.sqrt(seconds[row]) + eps)
                     for column in range(count):
@@ -99,7 +104,7 @@ def _step_kernel(form: _Form) -> Kernel:
                         change = firsts[place] * fix_first / (np.sqrt(seconds[place]) * fix_second + eps)
                     else:
                         grad = real(read(grads, source + column)) * unscale
-                        change = grad = grad if decoupled else grad + decay * weight
+                        change = grad = grad if decoupled else grad + _decay(decay, weight)
                         if has_first:
                             firsts[place] = first = keep_first * firsts[place] + take_first * grad
                             change = grad + keep_first * first if nesterov else first * fix_first
@@ -109,7 +114,7 @@ def _step_kernel(form: _Form) -> Kernel:
                                 peaks[place] = second = peaks[place] if peaks[place] > second else second
                             change /= np.sqrt(second) * fix_second + eps
                     if decoupled:
-                        change += decay * weight
+                        change += _decay(decay, weight)
                     if measures:
                         kept_weights[column], kept_steps[column] = weight, change
                     else:

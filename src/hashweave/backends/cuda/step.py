@@ -68,16 +68,17 @@ def step_kernel(
         peaks += offset_of(entry, tensor_count, column.PEAK, ALIGNED)
     if squares is not None:
         squares += 2 * tl.program_id(0).to(tl.int64)
-    runs = tl.load(c + SKIP) == 0
+    if tl.load(c + SKIP) != 0:
+        return
 
     if WIDTH is None:
         at = program * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
-        if runs & ((program + 1) * TILE_COLUMNS <= size):  # only a tile without a mask gets wide accesses
+        if (program + 1) * TILE_COLUMNS <= size:  # only a tile without a mask gets wide accesses
             step_tile(
                 weights, grads + at, low_bits, firsts, seconds, peaks, c, squares, at,
                 tl.full([TILE_COLUMNS], True, tl.int1), DECOUPLED, NESTEROV, MEASURED,
             )  # fmt: skip
-        elif runs:
+        else:
             step_tile(
                 weights, grads + at, low_bits, firsts, seconds, peaks, c, squares, at, at < size,
                 DECOUPLED, NESTEROV, MEASURED,
@@ -85,10 +86,10 @@ def step_kernel(
     else:
         source = program * TILE_ROWS + tl.arange(0, TILE_ROWS)
         if slots is None:
-            row, is_row = source, runs & (source < size)
+            row, is_row = source, source < size
         else:
             row = tl.load(slots + source, source < slot_count, other=-1)
-            is_row = runs & (row >= 0) & (row < row_count)
+            is_row = (row >= 0) & (row < row_count)
         starts, grad_rows = (row * WIDTH)[:, None], grads + (source * WIDTH)[:, None]
         if ROWWISE:
             _step_rowwise(weights, grad_rows, low_bits, seconds + row, c, starts, is_row, WIDTH, TILE_COLUMNS)

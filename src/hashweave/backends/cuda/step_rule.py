@@ -36,12 +36,18 @@ def store_weight(
 
 
 @triton.jit
+def _decay(weight: tl.tensor, c: tl.tensor) -> tl.tensor:
+    rate = tl.load(c + DECAY)
+    return rate * tl.where(rate == 0, 0, weight)  # 0 times an infinite weight is NaN
+
+
+@triton.jit
 def load_grad(
     grads: tl.tensor, weight: tl.tensor, c: tl.tensor, live: tl.tensor, DECOUPLED: tl.constexpr
 ) -> tl.tensor:
     grad = tl.load(grads, live, other=0).to(weight.dtype) * tl.load(c + UNSCALE)
     if not DECOUPLED:
-        grad += tl.load(c + DECAY) * weight
+        grad += _decay(weight, c)
     return grad
 
 
@@ -92,7 +98,7 @@ def step_tile(
                 peak = tl.where(peak > second, peak, second)
             change /= denominator(peak, c)
     if DECOUPLED:
-        change += tl.load(c + DECAY) * weight
+        change += _decay(weight, c)
 
     if squares is None:
         store_weight(weights, low_bits, at, weight - tl.load(c + LR) * change, live)

@@ -47,12 +47,12 @@ def coefficients_kernel(
     """Also counts the step. Without bias correction, the logarithms are those of 0."""
     tensor = tl.program_id(0) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
     live = tensor < tensor_count
-    skip = tl.full([], 0, tl.int1)
+    skip = tl.full([], 0, tl.int32)
     if found_inf is not None:
-        skip = tl.load(found_inf) != 0
+        skip = (tl.load(found_inf) != 0).to(tl.int32)
     step = steps + tl.load(table + STEP * tensor_count + tensor, live, other=0)
     before = tl.load(step, live, other=0)
-    tl.store(step, before + 1, live & ~skip)
+    tl.store(step, before + 1 - skip, live)
 
     rate, unscale, count = _float64(lr), _float64(sign), (before + 1).to(tl.float64)
     if lr_tensor is not None:
@@ -60,7 +60,7 @@ def coefficients_kernel(
     if scale is not None:
         unscale /= tl.load(scale).to(tl.float64)
     c = coefficients + tensor * at.COEFFICIENTS
-    tl.store(c + at.SKIP, tl.where(skip, 1.0, 0.0), live)
+    tl.store(c + at.SKIP, skip, live)
     tl.store(c + at.UNSCALE, unscale, live)
     tl.store(c + at.LR, rate / (1 + (count - 1) * _float64(lr_decay)), live)
     tl.store(c + at.DECAY, _float64(weight_decay), live)

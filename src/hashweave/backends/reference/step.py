@@ -7,8 +7,12 @@ from hashweave.backends.reference.split import join, split
 from hashweave.backends.rule import Rule, Scaling, Trained, row_width
 
 
+def _decay(rule: Rule, weight: Tensor) -> Tensor | float:
+    return rule.weight_decay * weight if rule.weight_decay else 0.0  # 0 times an infinite weight is NaN
+
+
 def _sgd(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
-    grad = tensor.grad + rule.weight_decay * weight
+    grad = tensor.grad + _decay(rule, weight)
     if tensor.first is None:
         return grad
     tensor.first.copy_(rule.beta1 * tensor.first + (1 if count == 1 else 1 - rule.dampening) * grad)
@@ -17,7 +21,7 @@ def _sgd(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
 
 def _adagrad(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
     assert tensor.second is not None
-    grad = tensor.grad + rule.weight_decay * weight
+    grad = tensor.grad + _decay(rule, weight)
     tensor.second.add_(grad.square().mean(1, keepdim=True) if rule.name == "rowwise" else grad.square())
     return grad / (tensor.second.sqrt() + rule.eps) / (1 + (count - 1) * rule.lr_decay)
 
@@ -30,7 +34,7 @@ def _adamw(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
         second = tensor.peak.copy_(torch.maximum(tensor.peak, second))
     if rule.bias_correction:
         first, second = first / (1 - rule.beta1**count), second / (1 - rule.beta2**count)
-    return first / (second.sqrt() + rule.eps) + rule.weight_decay * weight
+    return first / (second.sqrt() + rule.eps) + _decay(rule, weight)
 
 
 def _lamb(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
