@@ -11,14 +11,23 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
 
-import contenders
+import hashed
+import optimizers
+import plain
 import report
 import torch
-from contenders import Contender
-from timing import device_time, wall_times
-from workloads import BATCHES, WORKLOADS, Workload
+from contenders import Contender, WrongResultError
+from timing import copy_bandwidth, time_alike
 
 import hashweave as hw
+
+SUITES = {
+    "bags": hashed.bags,
+    "embeddings": plain.embeddings,
+    "index-linear": plain.index_linears,
+    "optimizers": optimizers.steps,
+    "growth": hashed.growth,
+}
 
 
 def describe_machine(device: str) -> dict[str, str]:
@@ -34,69 +43,56 @@ def describe_machine(device: str) -> dict[str, str]:
     return {"hardware": hardware, "versions": ", ".join(versions)}
 
 
-def list_contenders(device: str) -> list[type[Contender]]:
-    kinds = [contenders.Hashweave, contenders.HashweaveOnHashedIds, contenders.Torch]
-    if device == "cuda":
-        kinds.insert(2, contenders.HashweaveDeterministic)
-    elif importlib.util.find_spec("fbgemm_gpu"):
-        kinds.append(contenders.Fbgemm)
-    else:
-        print("FBGEMM is left out: install the package's `bench` extra to time it.", file=sys.stderr)
-    return kinds
-
-
-def prepare(kind: type[Contender], workload: Workload, rows: list[torch.Tensor]) -> Contender:
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(kind.deterministic)
-    contender = kind(workload, rows)
-    try:
-        contender.check()
-    except contenders.WrongResultError as error:
-        sys.exit(f"{kind.name} is wrong on {workload.name}, so no time is recorded: {error}")
-    return contender
-
-
-def time_all(entrants: list[Contender], method: str) -> list[float]:
-    if entrants[0].device == "cpu":
-        return wall_times([getattr(contender, method) for contender in entrants])
-    times = []
+def measure(workload: str, entrants: list[Contender], device: str) -> list[report.Row]:
     for contender in entrants:
         torch.use_deterministic_algorithms(contender.deterministic)
-        times.append(device_time(getattr(contender, method)))
-    return times
-
-
-def measure(workload: Workload, device: str, kinds: list[type[Contender]]) -> list[report.Row]:
-    rows = [workload.draw_rows(seed, device) for seed in range(BATCHES)]
-    entrants = [prepare(kind, workload, rows) for kind in kinds]
+        try:
+            contender.check()
+        except WrongResultError as error:
+            sys.exit(f"{contender.name} is wrong on {workload}, so no time is recorded: {error}")
+    torch.use_deterministic_algorithms(False)
     with torch.no_grad():
-        forwards = time_all(entrants, "forward")
-    results = []
-    for kind, forward, step in zip(kinds, forwards, time_all(entrants, "step"), strict=True):
-        print(f"{workload.name:10} {kind.name:25} {forward:8.4g} / {step:.4g} ms", flush=True)
-        names = {"device": device, "workload": workload.name, "contender": kind.name}
-        results.append(
-            names | {"forward_ms": f"{forward:.4g}", "step_ms": f"{step:.4g}"} | describe_machine(device)
+        forwards = (
+            time_alike(entrants, "forward", device) if entrants[0].has_forward else [None] * len(entrants)
         )
+    results = []
+    for contender, forward, step in zip(
+        entrants, forwards, time_alike(entrants, "step", device), strict=True
+    ):
+        moved = contender.bytes_moved if device == "cuda" else None
+        figures = {
+            "workload": workload,
+            "contender": contender.name,
+            "forward_ms": f"{forward:.4g}" if forward else "",
+            "step_ms": f"{step:.4g}",
+            "share_of_copy": f"{moved / step / copy_bandwidth():.3f}" if moved else "",
+        }
+        print(*figures.values(), sep="\t", flush=True)
+        results.append(figures | describe_machine(device))
     return results
 
 
-def run(device: str) -> list[report.Row]:
-    kinds, results = list_contenders(device), []
-    for workload in WORKLOADS[device]:
-        results += measure(workload, device, kinds)
+def run(suite: str, device: str) -> list[report.Row]:
+    torch.manual_seed(0)
+    results = []
+    for workload, entrants in SUITES[suite](device):
+        results += [{"device": device, "suite": suite} | row for row in measure(workload, entrants, device)]
+        entrants.clear()
         gc.collect()  # the next workload's tables may not fit beside these
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=list(WORKLOADS), help="without it, only the tables are remade")
-    device = parser.parse_args().device
-    if device == "cuda" and not torch.cuda.is_available():
+    parser.add_argument("--device", choices=["cuda", "cpu"], help="without it, only the tables are remade")
+    parser.add_argument("--suite", choices=list(SUITES), action="append", help="by default, all")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")
-    if device:
-        report.replace_results(device, run(device))
+    if arguments.suite and not arguments.device:
+        parser.error("--suite needs --device")
+    for suite in (arguments.suite or SUITES) if arguments.device else ():
+        report.replace_results(run(suite, arguments.device))
     report.remake_tables()
 
 

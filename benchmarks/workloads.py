@@ -21,10 +21,11 @@ class Workload:
     bag_length: int
     dim: int
     chunk: int
+    memory_bytes: int | None = None  # by default, a share of the tables
 
     @property
     def memory_numel(self) -> int:
-        return sum(self.tables) * self.dim // COMPRESSION
+        return self.memory_bytes // 4 if self.memory_bytes else sum(self.tables) * self.dim // COMPRESSION
 
     def offsets(self, device: str) -> Tensor:
         return torch.arange(len(self.tables) * self.batch + 1, device=device) * self.bag_length

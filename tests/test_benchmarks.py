@@ -23,7 +23,7 @@ def test_the_docs_tables_come_from_the_results(modules):
 def test_a_wrong_result_fails_its_check(modules, real_device, kind):
     contenders = modules("contenders")
     workload = modules("workloads").Workload("tiny", (3, 50_000), batch=20, bag_length=2, dim=16, chunk=4)
-    contender = getattr(contenders, kind)(workload, [workload.draw_rows(0, real_device)])
+    contender = getattr(modules("hashed"), kind)(workload, [workload.draw_rows(0, real_device)])
     contender.check()
     contender.weight.register_hook(lambda grad: grad * 1.01)
     with pytest.raises(contenders.WrongResultError, match="the gradient"):

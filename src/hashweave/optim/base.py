@@ -137,9 +137,7 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         Trainable parameters that it does not hold are left as they are, for their own optimizer to convert.
         """
         held = {parameter for group in self.param_groups for parameter in group["params"]}
-        others: set[Any] = {
-            parameter for parameter in model.parameters() if parameter.requires_grad
-        } - held
+        others: set[Any] = {parameter for parameter in model.parameters() if parameter.requires_grad} - held
         held &= set(model.parameters())
         if not held:
             raise ValueError("none of the model's parameters is among this optimizer's")

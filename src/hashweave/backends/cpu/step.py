@@ -89,7 +89,9 @@ def _step_kernel(form: _Form) -> Kernel:
                 if rowwise:
                     for column in range(count):
                         weight = read_weight(weights, low_bits, start + column)
-                        kept_steps[column] = real(read(grads, source + column)) * unscale + _decay(decay, weight)
+                        kept_steps[column] = real(read(grads, source + column)) * unscale + _decay(
+                            decay, weight
+                        )
                     seconds[row] += real(_sum_of_squares(kept_steps, count) / width)
                     rate = lr / (np.sqrt(seconds[row]) + eps)
                     for column in range(count):
