@@ -112,16 +112,17 @@ def test_csr_input_and_its_gradient(device):
     assert_matches(csr.grad.to_dense(), (dense != 0) * layer.weight.double().sum(1))
 
 
-def test_compiles_whole(real_device):
-    eager = hw.nn.IndexLinear(KEYS, 5, normalize=True, sparse=False, device=real_device)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_compiles(real_device, sparse):
+    eager = hw.nn.IndexLinear(KEYS, 5, normalize=True, sparse=sparse, device=real_device)
     twin = copy.deepcopy(eager)
     inputs = [
         part.to(real_device) for part in (torch.randint(KEYS, (9,)), torch.randn(9), torch.tensor([0, 4]))
     ]
-    for call in (eager, torch.compile(twin, fullgraph=True, backend="aot_eager")):
+    for call in (eager, torch.compile(twin, fullgraph=not sparse, backend="aot_eager")):
         call(*inputs).square().sum().backward()
     torch.testing.assert_close(twin.max_abs, eager.max_abs)
-    torch.testing.assert_close([p.grad for p in twin.parameters()], [p.grad for p in eager.parameters()])
+    torch.testing.assert_close(*([p.grad.to_dense() for p in layer.parameters()] for layer in (twin, eager)))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

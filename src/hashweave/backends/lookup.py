@@ -15,7 +15,10 @@ NORM_MARGIN = 1e-7  # added to a row's norm before `max_norm` is divided by it
 
 
 class Lookup(NamedTuple):
-    """The settings of a lookup. Kernels are specialised on them, so none varies with the batch."""
+    """The settings of a lookup. Kernels are specialised on them, so none varies with the batch.
+
+    Layers build these tuples anew: in torch 2.11, a result of `_replace` cannot outlive a graph break.
+    """
 
     scheme: str  # a name in each backend's SCHEMES
     dim: int
@@ -24,10 +27,10 @@ class Lookup(NamedTuple):
     signed: bool
     scale: float
     features: int
-    mode: str
-    padding_idx: int | None
-    include_last_offset: bool
-    sparse: bool
+    mode: str = "sum"
+    padding_idx: int | None = None
+    include_last_offset: bool = False
+    sparse: bool = False
     rows: int | None = None  # if given, `id - first_id` must be a row's number, and is what the scheme sees
     first_id: int = 0
     reads_padding: bool = False  # the padding id gives its vector, and lacks only a gradient
@@ -46,8 +49,7 @@ class Bags(NamedTuple):
 
 def table_lookup(rows: int, dim: int, **settings: Any) -> Lookup:
     """A plain table: the scheme whose one chunk is the row that the id names."""
-    plain = Lookup("table", dim, dim, dim, False, 1.0, 1, "sum", None, False, False, rows)
-    return plain._replace(**settings) if settings else plain
+    return Lookup("table", dim, dim, dim, False, 1.0, 1, rows=rows, **settings)
 
 
 def forward_lookup(lookup: Lookup) -> Lookup:

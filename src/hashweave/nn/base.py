@@ -157,7 +157,10 @@ class HashedTables(torch.nn.Module):
     def _materialize(self, num_embeddings: int, feature: int) -> Tensor:
         if integer("num_embeddings", num_embeddings) < 0:
             raise ValueError(f"num_embeddings must not be negative, and is {num_embeddings}")
-        weight, lookup = self._weight(), self._lookup._replace(features=1, mode="sum")
+        weight, own = self._weight(), self._lookup
+        lookup = make_lookup(
+            self._scheme, own.dim, padding_idx=own.padding_idx, scale=own.scale, sparse=own.sparse
+        )
         constants = self._constants_beside(weight)
         if lookup.scheme == "robe":
             constants = constants[feature : feature + 1]

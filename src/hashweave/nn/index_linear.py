@@ -97,9 +97,8 @@ class IndexLinear(torch.nn.Module):
         weight, bias, bags = self.weight, self.bias, self._bags(keys, values, offsets)
         lookup = table_lookup(*weight.shape, sparse=bool(self.sparse), first_id=-self.key_offset)
         if self.normalize:
-            bags = bags._replace(
-                weights=normalized_values(self.shift, self.max_abs, self.training, bags, lookup)
-            )
+            scaled = normalized_values(self.shift, self.max_abs, self.training, bags, lookup)
+            bags = Bags(bags.ids, bags.offsets, scaled, None, None)
         if bias is None:
             return look_up(weight, bags, lookup, weight.dtype).squeeze(1)
         return (look_up(weight, bags, lookup, sum_dtype(weight.dtype)).squeeze(1) + bias).to(weight.dtype)

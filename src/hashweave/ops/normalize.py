@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hashweave.backends.lookup import Bags, Lookup, sum_dtype
+from hashweave.backends.lookup import Bags, Lookup, sum_dtype, table_lookup
 from hashweave.backends.value_checks import check_offsets
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.lookup import look_up
@@ -13,7 +13,8 @@ from hashweave.ops.prepare import single_ids
 def normalized_values(shift: Tensor, max_abs: Tensor, training: bool, bags: Bags, lookup: Lookup) -> Tensor:
     """`clamp(value / max_abs[key], -1, 1) + shift[key]`. Bad input is refused before `max_abs` changes."""
     assert bags.offsets is not None and bags.weights is not None
-    dtype, lookup = sum_dtype(shift.dtype), lookup._replace(dim=1, chunk=1, align=1)
+    dtype = sum_dtype(shift.dtype)
+    lookup = table_lookup(len(shift), 1, sparse=lookup.sparse, first_id=lookup.first_id)
     check_lookup(shift, bags, lookup)
     if training and shift.is_cpu:  # on a GPU, the assert ends the process
         check_offsets(bags.offsets, bags.ids.shape[0])

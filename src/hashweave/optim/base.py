@@ -13,7 +13,7 @@ from hashweave.backends.rule import Rule, Scaling, Trained
 from hashweave.ops.step import Update, apply_updates, kernels_beside, sparse_rows, sum_repeats
 from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
 from hashweave.optim.settings import check_group, check_parameter, is_capturing
-from hashweave.optim.state import LOW_BITS, STEP, Moments, fits, restored, room_for
+from hashweave.optim.state import LOW_BITS, Moments, ready_parts, restored_state
 
 Group = dict[str, Any]
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -23,7 +23,6 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
     _step_supports_amp_scaling = (
         True  # GradScaler then leaves `grad_scale` and `found_inf` here, on the device
     )
-    _rowwise = False
 
     @abstractmethod
     def _rule(self, group: Group) -> Rule: ...
@@ -45,45 +44,15 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
     def _group_of(self, parameter: Tensor) -> Group | None:
         return next((g for g in self.param_groups if any(parameter is held for held in g["params"])), None)
 
-    def _state_part(self, parameter: Tensor, name: str | None, start: float = 0) -> Tensor | None:
-        if name is None:
-            return None
-        state = self.state[parameter]
-        value = state.get(name)
-        if value is not None and fits(name, value, parameter, self._rowwise):
-            return value
-        if is_capturing(parameter):
-            raise RuntimeError(
-                "take one step before capturing a CUDA graph, or each replay would reset the state"
-            )
-        with torch.inference_mode(False), torch.no_grad():
-            if value is None:
-                state[name] = room_for(name, parameter, self._rowwise).fill_(start)
-            else:  # the model has been moved or cast
-                state[name] = restored(name, value, parameter, self._rowwise)
-        return state[name]
-
     def _trained(self, parameter: Tensor, grad: Tensor, moments: Moments) -> Trained:
-        is_split = parameter.dtype == torch.bfloat16
-        if not is_split:
-            self.state[parameter].pop(LOW_BITS, None)
-        step = self._state_part(parameter, STEP)
-        assert step is not None
-        return Trained(
-            parameter,
-            grad.float() if grad.dtype == torch.float16 else grad,
-            self._state_part(parameter, LOW_BITS if is_split else None),
-            self._state_part(parameter, moments.first),
-            self._state_part(parameter, moments.second, moments.second_start),
-            self._state_part(parameter, moments.peak),
-            step,
-        )
+        grad = grad.float() if grad.dtype == torch.float16 else grad
+        return Trained(parameter, grad, *ready_parts(self.state[parameter], parameter, moments))
 
     def _update(self, parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> Update:
         check_parameter(parameter)
         if not grad.is_sparse:
             return Update(self._trained(parameter, grad, moments))
-        slots, rows = sparse_rows(grad, whole_rows=self._rowwise)
+        slots, rows = sparse_rows(grad, whole_rows=moments.rowwise)
         slots, rows = sum_repeats(slots, rows, parameter.numel(), kernels_beside(parameter, on_reference))
         return Update(self._trained(parameter, rows, moments), slots)
 
@@ -162,17 +131,6 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             self._backward_steps = BackwardSteps(self)
         return self._backward_steps.enrol(layer)
 
-    def _restored_state(self, saved: dict[str, Any], parameter: Tensor, group: Group) -> dict[str, Any]:
-        known = {"momentum_buffer", STEP, LOW_BITS, *self._moments(self.defaults | group)[:3]}
-        state = {
-            name: restored(name, value, parameter, self._rowwise) if name in known else value
-            for name, value in saved.items()
-            if value is not None
-        }
-        if "momentum_buffer" in state and STEP not in state:  # from torch's SGD, which counts no steps
-            state[STEP] = restored(STEP, 1, parameter, False)
-        return state
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, which would however cast the state to each parameter's dtype."""
         states: dict[Tensor, dict[str, Any]] = {}
@@ -186,7 +144,9 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                     raise ValueError(f"the state_dict is another kind of optimizer's: it lacks {foreign}")
                 for key, parameter in zip(group["params"], own["params"], strict=True):
                     if key in saved["state"]:
-                        states[parameter] = self._restored_state(saved["state"][key], parameter, group)
+                        states[parameter] = restored_state(
+                            saved["state"][key], parameter, self._moments(group)
+                        )
             return saved | {"state": {}, "param_groups": [self.defaults | group for group in groups]}
 
         with (

@@ -73,8 +73,7 @@ class Adagrad(FusedOptimizer):
         super().__init__(params, _settings(locals()))
 
     def _rule(self, group: Group) -> Rule:
-        name = "rowwise" if self._rowwise else "adagrad"
-        return _rule(name, group, eps=float(group["eps"]), lr_decay=float(group["lr_decay"]))
+        return _rule("adagrad", group, eps=float(group["eps"]), lr_decay=float(group["lr_decay"]))
 
     def _moments(self, group: Group) -> Moments:
         return Moments(second="sum", second_start=float(group["initial_accumulator_value"]))
@@ -86,7 +85,11 @@ class RowwiseAdagrad(Adagrad):
     A row is an index of the first dimension. A `Memory` needs `width` = chunk = align.
     """
 
-    _rowwise = True
+    def _rule(self, group: Group) -> Rule:
+        return super()._rule(group)._replace(name="rowwise")
+
+    def _moments(self, group: Group) -> Moments:
+        return super()._moments(group)._replace(rowwise=True)
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import sum_dtype
+from hashweave.optim.settings import is_capturing
 
 LOW_BITS, STEP = "low_bits", "step"
 
@@ -17,43 +18,74 @@ class Moments(NamedTuple):
     second: str | None = None
     peak: str | None = None
     second_start: float = 0.0
+    rowwise: bool = False
 
 
-def _shape_and_dtype(name: str, parameter: Tensor, rowwise: bool) -> tuple[torch.Size, torch.dtype]:
-    if name == STEP:
-        return torch.Size(), torch.int64
-    if name == LOW_BITS:
-        return parameter.shape, torch.int16
-    return parameter.shape[:1] if rowwise else parameter.shape, sum_dtype(parameter.dtype)
+Part = tuple[str | None, tuple[int, ...], torch.dtype, float]  # a name, shape, dtype and first value
 
 
-def room_for(name: str, parameter: Tensor, rowwise: bool) -> Tensor:
-    """In the parameter's own layout, so that kernels can treat both as flat."""
-    shape, dtype = _shape_and_dtype(name, parameter, rowwise)
-    if shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=dtype)
-    return parameter.new_empty(shape, dtype=dtype)
+def _parts(parameter: Tensor, moments: Moments) -> tuple[Part, ...]:
+    """In the order of Trained's fields."""
+    shape, dtype = parameter.shape, parameter.dtype
+    wide = sum_dtype(dtype)
+    return (
+        (LOW_BITS if dtype == torch.bfloat16 else None, shape, torch.int16, 0),
+        (moments.first, shape, wide, 0),
+        (moments.second, shape[:1] if moments.rowwise else shape, wide, moments.second_start),
+        (moments.peak, shape, wide, 0),
+        (STEP, (), torch.int64, 0),
+    )
 
 
-def fits(name: str, value: Tensor, parameter: Tensor, rowwise: bool) -> bool:
-    return (value.shape, value.dtype) == _shape_and_dtype(
-        name, parameter, rowwise
-    ) and value.device == parameter.device
-
-
-def restored(name: str, value: Any, parameter: Tensor, rowwise: bool) -> Tensor:
-    """A copy of saved or outdated state, in the form that the parameter now needs."""
-    value, room = torch.as_tensor(value), room_for(name, parameter, rowwise)
-    if value.shape != room.shape:
+@torch.inference_mode(False)
+@torch.no_grad()
+def _made(part: Part, value: Any, parameter: Tensor) -> Tensor:
+    """New state, or a copy of `value`. It has the parameter's layout, so that kernels treat both as flat."""
+    name, shape, dtype, start = part
+    if is_capturing(parameter):
+        raise RuntimeError(
+            "take one step before capturing a CUDA graph, or each replay would reset the state"
+        )
+    like = shape == parameter.shape
+    room = torch.empty_like(parameter, dtype=dtype) if like else parameter.new_empty(shape, dtype=dtype)
+    if value is None:
+        return room.fill_(start)
+    value = torch.as_tensor(value)
+    if value.shape != shape:
         raise ValueError(
             f"the state's {name} is {list(value.shape)}, but a parameter of {list(parameter.shape)} "
-            f"needs {list(room.shape)}"
+            f"needs {list(shape)}"
         )
-    if name == LOW_BITS and value.dtype != torch.int16:
+    if name == LOW_BITS and value.dtype != dtype:
         raise ValueError(f"the state's {name} must be int16, not {value.dtype}. Was the state_dict cast?")
-    if name == LOW_BITS and parameter.dtype != torch.bfloat16:
+    return room.copy_(value)
+
+
+def ready_parts(state: dict[str, Any], parameter: Tensor, moments: Moments) -> list[Any]:
+    """Kernels trust these tensors. So one is made anew if it is missing, or the model was moved or cast."""
+    device, ready = parameter.device, []
+    for part in _parts(parameter, moments):
+        name, shape, dtype, _ = part
+        value = None
+        if name is not None:
+            value = state.get(name)
+            if value is None or value.dtype != dtype or value.shape != shape or value.device != device:
+                value = state[name] = _made(part, value, parameter)
+        ready.append(value)
+    if ready[0] is None:
+        state.pop(LOW_BITS, None)
+    return ready
+
+
+def restored_state(saved: dict[str, Any], parameter: Tensor, moments: Moments) -> dict[str, Any]:
+    if LOW_BITS in saved and parameter.dtype != torch.bfloat16:
         raise ValueError(
             f"the state holds the low bits of a bfloat16 parameter, but this one is {parameter.dtype}. "
             "Convert the model with optimizer.to_bfloat16(model) before loading it and the optimizer"
         )
-    return room.copy_(value.detach())
+    state = {name: value for name, value in saved.items() if value is not None}
+    if "momentum_buffer" in state:
+        moments = moments._replace(first="momentum_buffer")  # also while the momentum is 0
+        state.setdefault(STEP, 1)  # torch's SGD counts no steps
+    parts = (part for part in _parts(parameter, moments) if part[0] in state)
+    return state | {str(part[0]): _made(part, state[str(part[0])], parameter) for part in parts}

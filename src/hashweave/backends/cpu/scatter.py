@@ -19,6 +19,7 @@ from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count, sum_dtype
 
+_CACHED_BYTES = 16 * 2**20  # copies of a larger memory push each other out of the cache
 _BLOCK = 1024
 _PREFETCH_AHEAD = 16
 
@@ -107,6 +108,7 @@ def scatter(
         return target
     target, threads = allocate(grad, (numel,), dtype=sum_dtype(dtype)), torch.get_num_threads()
     # Copies take half the time of ranges where clearing and adding them is the smaller part of the work.
-    if lookup.mode != "max" and 2 * (threads - 1) * numel <= bags.ids.numel() * lookup.dim:
+    repays = 2 * (threads - 1) * numel <= bags.ids.numel() * lookup.dim and target.nbytes <= _CACHED_BYTES
+    if lookup.mode != "max" and repays:
         return scatter_in_copies(target, threads, grad, bags, lookup).to(dtype)
     return _fill(target, winners, list_entries(grad, numel, target.dtype, bags, lookup), lookup).to(dtype)

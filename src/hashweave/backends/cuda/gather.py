@@ -37,6 +37,7 @@ MUST_STAY_INSIDE = tl.constexpr(f"hashweave: {value_checks.MUST_STAY_INSIDE}")
 # A tile's loop lasts as long as its longest bag. So in a plain table's ragged bags, a first launch sums each
 # aligned block of ids that lies wholly inside one bag, and the second takes that sum in place of its ids.
 BLOCK = 128
+_TABLE_LOADS = 4
 _NARROW_IDS, _NARROW_BAGS = 128, 4
 _FEWEST_BLOCKS = 8  # fewer do not repay a launch
 
@@ -191,9 +192,9 @@ def gather_kernel(
     tl.store(output + target, pooled.to(output.dtype.element_ty), writable, eviction_policy="evict_first")
 
 
-def _tile(pieces: Pieces, itemsize: int, mean_length: int, mode: str) -> dict[str, int]:
+def _tile(pieces: Pieces, itemsize: int, mean_length: int, lookup: Lookup) -> dict[str, int]:
     """A thread has several loads in flight: of one bag if bags are long, else of several bags."""
-    per_warp = pieces.per_warp(itemsize)
+    per_warp, mode = pieces.per_warp(itemsize), lookup.mode
     if pieces.per_vector == 1 and per_warp == WARP and mean_length >= WARP and mode != "max":
         # A lane holds a whole vector, so a warp shares out one bag.
         return {
@@ -202,7 +203,7 @@ def _tile(pieces: Pieces, itemsize: int, mean_length: int, mode: str) -> dict[st
             "RUN": 32,
         }
     # Enough for each lane to hash a piece of its own. With fewer, lanes repeat hashes: twice the time.
-    loads = min(max(WARP // per_warp, 2), 8)
+    loads = _TABLE_LOADS if lookup.scheme == "table" else min(max(WARP // per_warp, 2), 8)
     tile_ids = 1 if mode == "max" else min(next_power_of_2(mean_length), 8)
     return {"TILE_IDS": tile_ids, "TILE_PIECES": per_warp * WARPS * max(loads // tile_ids, 1), "RUN": 32}
 
@@ -219,7 +220,7 @@ def _pool(
 ) -> None:
     batch, fields, id_count = output.shape[0], field_count(bags, lookup), bags.ids.numel()
     pieces = cut_into_pieces(lookup)
-    tile = _tile(pieces, memory.element_size(), id_count // max(batch * fields, 1), lookup.mode)
+    tile = _tile(pieces, memory.element_size(), id_count // max(batch * fields, 1), lookup)
     items = ceil_div(batch, tile["RUN"]) * tile["RUN"] * fields
     offsets = bags.offsets if outer_offsets is None else outer_offsets
     offset_count = 0 if offsets is None else len(offsets)
