@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.pages import on_huge_pages
 from hashweave.optim.settings import is_capturing
 
 LOW_BITS, STEP = "low_bits", "step"
@@ -48,6 +49,7 @@ def _made(part: Part, value: Any, parameter: Tensor) -> Tensor:
         )
     like = shape == parameter.shape
     room = torch.empty_like(parameter, dtype=dtype) if like else parameter.new_empty(shape, dtype=dtype)
+    on_huge_pages(room)
     if value is None:
         return room.fill_(start)
     value = torch.as_tensor(value)

@@ -10,7 +10,6 @@ from torch import Tensor
 from hashweave.backends.cpu.addresses import code_of, key_of
 from hashweave.backends.cpu.bags import Shape, bag_arguments, bag_bounds, flat, shape_of, share_samples
 from hashweave.backends.cpu.jit import Kernel, helper
-from hashweave.backends.cpu.pages import allocate
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import (
@@ -23,6 +22,7 @@ from hashweave.backends.cpu.vectors import (
     stream_scaled,
 )
 from hashweave.backends.lookup import Bags, Lookup, empty_results, slot_count, sum_dtype
+from hashweave.backends.pages import allocate
 
 # A larger output skips the cache. At 16 MiB, its reader lost more by that than the forward gained.
 _STREAMED_BYTES = 20 * 2**20

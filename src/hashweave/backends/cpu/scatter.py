@@ -12,12 +12,12 @@ from torch import Tensor
 from hashweave.backends.cpu.bags import flat, share
 from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
-from hashweave.backends.cpu.pages import allocate
 from hashweave.backends.cpu.ranks import rank_slots
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count, sum_dtype
+from hashweave.backends.pages import allocate
 
 _CACHED_BYTES = 16 * 2**20  # copies of a larger memory push each other out of the cache
 _BLOCK = 1024
