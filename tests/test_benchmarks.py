@@ -3,6 +3,7 @@ import importlib
 import pytest
 import torch
 
+import hashweave as hw
 from tests.support import ROOT
 
 
@@ -35,3 +36,21 @@ def test_ids_follow_the_power_law(modules):
     shares = workload.draw_rows(0, "cpu")[0].bincount().sort(descending=True).values / 200_000
     law = torch.arange(1, 11) ** -1.05
     torch.testing.assert_close(shares, law / law.sum(), rtol=0.05, atol=0)
+
+
+def test_wrong_plain_layers_and_steps_fail_their_checks(modules, monkeypatch):
+    plain, optimizers, error = modules("plain"), modules("optimizers"), modules("contenders").WrongResultError
+    monkeypatch.setattr(plain, "KEYS", 50)
+    monkeypatch.setattr(optimizers, "ELEMENTS", 2**10)
+    workload, ids = modules("workloads").Workload("tiny", (50,), 20, 1, 5, 5), [torch.randint(50, (20,))]
+    table = plain.Table(hw.nn, workload, torch.randn(50, 5), ids)
+    for contender in (table, plain.SparseLinear(5, ids, torch.tensor([0, 7]))):
+        contender.check()
+        contender.layer.weight.register_hook(lambda grad: grad * 1.01)
+        with pytest.raises(error, match="the gradient"):
+            contender.check()
+    _, (stepper, *_) = next(optimizers.steps("cpu"))
+    stepper.check()
+    stepper.change *= 1.01
+    with pytest.raises(error, match="change"):
+        stepper.check()

@@ -59,3 +59,17 @@ def test_huge_output(request, roomy_device, in_order):
     (actual,) = torch.autograd.grad(output, layer.memory.weight, grad)
     assert actual.any()
     assert torch.equal(actual, torch.autograd.grad(tail, layer.memory.weight, grad[-3:].clone())[0])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_huge_table_and_its_step(roomy_device, sparse):
+    rows = HUGE // 256
+    table = torch.zeros(rows, 256, dtype=torch.bfloat16, device=roomy_device)
+    table[-1], table[1] = 1, 1 / 64
+    layer = hw.nn.Embedding.from_pretrained(table, freeze=False, max_norm=8, sparse=sparse)
+    output = layer(torch.tensor([rows - 1, 1, rows - 1], device=roomy_device))
+    assert output[:, -1].tolist() == [0.5, 1 / 64, 0.5]
+    output.sum().backward()
+    hw.optim.SGD(layer.parameters(), lr=1).step()
+    assert (table[-1, -1], table[1, 0]) == (-1.5, -63 / 64)
+    assert sum(int(part.count_nonzero()) for part in table.split(2**18)) == 2 * 256

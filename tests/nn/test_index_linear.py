@@ -146,3 +146,12 @@ def test_bad_input_is_refused_and_changes_nothing(inputs, cause):
     with pytest.raises((TypeError, ValueError, IndexError), match=cause):
         layer(*map(torch.as_tensor, inputs()))
     assert not layer.max_abs.any()
+
+
+@pytest.mark.parametrize("long_row", [0, 500, 999])
+def test_threads_share_uneven_rows_without_a_gap(long_row):
+    lengths = torch.randint(4, (1000,))
+    lengths[long_row] = 30_000
+    keys = torch.randint(3000, (int(lengths.sum()),))
+    layer = hw.nn.IndexLinear(3000, 16, dtype=torch.float64, sparse=long_row == 500)
+    assert_follows_definition(layer, keys, torch.randn(len(keys)).double(), lengths.cumsum(0) - lengths)

@@ -207,3 +207,30 @@ def test_bad_arguments(call, cause):
 def test_asking_for_another_implementation_warns():
     with pytest.warns(UserWarning, match="always fused"):
         hw.optim.AdamW(one(), foreach=True)
+
+
+def test_thousands_of_repeats_and_of_distinct_rows(device):
+    slots = torch.cat([torch.randint(900, (1100,)), torch.full((1100,), 450)])
+    (weight,) = parameters_like([torch.zeros(1000)], device)
+    grad = torch.sparse_coo_tensor(slots[None], torch.ones(2200), (1000,), check_invariants=True)
+    take_step(SGD([weight], lr=1), [weight], [grad])
+    assert (-weight).tolist() == slots.bincount(minlength=1000).tolist()
+
+
+@pytest.mark.parametrize("kind", [ROWWISE, LAMB], ids=str)
+def test_the_thread_count_changes_no_bit(kind):
+    start, grad, threads, results = (
+        torch.randn(30_000, 5),
+        torch.randn(30_000, 5),
+        torch.get_num_threads(),
+        [],
+    )
+    for count in (1, 2):
+        held = parameters_like([start], "cpu")
+        torch.set_num_threads(count)
+        try:
+            take_step(kind(held), held, [grad])
+        finally:
+            torch.set_num_threads(threads)
+        results.append(held)
+    assert_same_bits(*results)

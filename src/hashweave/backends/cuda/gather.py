@@ -37,8 +37,6 @@ MUST_STAY_INSIDE = tl.constexpr(f"hashweave: {value_checks.MUST_STAY_INSIDE}")
 # A tile's loop lasts as long as its longest bag. So in a plain table's ragged bags, a first launch sums each
 # aligned block of ids that lies wholly inside one bag, and the second takes that sum in place of its ids.
 BLOCK = 128
-_TABLE_LOADS = 4
-_NARROW_IDS, _NARROW_BAGS = 128, 4
 _FEWEST_BLOCKS = 8  # fewer do not repay a launch
 
 
@@ -196,14 +194,10 @@ def _tile(pieces: Pieces, itemsize: int, mean_length: int, lookup: Lookup) -> di
     """A thread has several loads in flight: of one bag if bags are long, else of several bags."""
     per_warp, mode = pieces.per_warp(itemsize), lookup.mode
     if pieces.per_vector == 1 and per_warp == WARP and mean_length >= WARP and mode != "max":
-        # A lane holds a whole vector, so a warp shares out one bag.
-        return {
-            "TILE_IDS": min(next_power_of_2(mean_length), _NARROW_IDS),
-            "TILE_PIECES": _NARROW_BAGS,
-            "RUN": 32,
-        }
+        return {"TILE_IDS": WARP, "TILE_PIECES": WARPS, "RUN": 32}  # a vector to a lane, and a bag to a warp
     # Enough for each lane to hash a piece of its own. With fewer, lanes repeat hashes: twice the time.
-    loads = _TABLE_LOADS if lookup.scheme == "table" else min(max(WARP // per_warp, 2), 8)
+    # A table has no hash to share, and with 8 its forward takes a fifth longer.
+    loads = 2 if lookup.scheme == "table" else min(max(WARP // per_warp, 2), 8)
     tile_ids = 1 if mode == "max" else min(next_power_of_2(mean_length), 8)
     return {"TILE_IDS": tile_ids, "TILE_PIECES": per_warp * WARPS * max(loads // tile_ids, 1), "RUN": 32}
 

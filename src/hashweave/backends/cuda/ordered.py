@@ -17,7 +17,7 @@ from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slo
 
 # A round that does not fill the GPU takes as long as one thread does, so its stretches are shorter.
 _LONG_STRETCH, _SHORT_STRETCH = 16, 7
-_FILLS_THE_GPU = 2**20  # chunks
+_FILLS_THE_GPU = 2**19  # chunks
 _CODES_PER_PROGRAM = 512
 
 

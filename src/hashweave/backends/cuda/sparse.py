@@ -45,15 +45,13 @@ def _sum_entries(
 ) -> tuple[Tensor, Tensor]:
     codes, origins = sort_chunks(entries, numel, bags, lookup)
     room, programs = min(len(codes), slot_count(lookup, numel)), ceil_div(len(codes), CODES_PER_PROGRAM)
-    slots, ranked = (
-        unfilled(codes, (room,), dtype=torch.int64),
+    slots, starts = (unfilled(codes, (length,), dtype=torch.int64) for length in (room, programs))
+    ranked, shared = (
         unfilled(codes, codes.shape, dtype=codes.dtype),
+        (slots, len(codes), room, CODES_PER_PROGRAM),
     )
-    starts = unfilled(codes, (programs,), dtype=torch.int64)
-    launch(ranks_kernel, programs, codes, starts, None, slots, len(codes), room, CODES_PER_PROGRAM)
-    launch(
-        ranks_kernel, programs, codes, starts.cumsum_(0), ranked, slots, len(codes), room, CODES_PER_PROGRAM
-    )
+    launch(ranks_kernel, programs, codes, starts, None, *shared)
+    launch(ranks_kernel, programs, codes, starts.cumsum_(0), ranked, *shared)
     if clear_spares:
         rows = codes.new_zeros((room, lookup.chunk), dtype=dtype)
     else:

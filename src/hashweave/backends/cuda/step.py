@@ -21,9 +21,8 @@ from hashweave.backends.cuda.step_scalars import apply_trust, begin_step
 from hashweave.backends.cuda.tensor_table import find_tensor, make_table, offset_of
 from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
 
-BLOCK = 1024
-LAMB_BLOCK = 2048
-ROWS_TILE = 1024
+_BLOCK, _LAMB_BLOCK = 1024, 2048  # elements to a program; LAMB ends each with two sums
+_ROWS_TILE, _MOST_ROWS = 1024, 256
 _ALIGNED_BYTES = 16
 
 
@@ -142,10 +141,10 @@ def _step_alike(
 ) -> None:
     sample = placed[0][0]
     width = row_width(rule, sample, slots)
-    tile_rows, tile_columns = 1, LAMB_BLOCK if rule.name == "lamb" else BLOCK
+    tile_rows, tile_columns = 1, _LAMB_BLOCK if rule.name == "lamb" else _BLOCK
     if width is not None:
-        tile_columns = min(next_power_of_2(width), ROWS_TILE)
-        tile_rows = ROWS_TILE // tile_columns
+        tile_columns = min(next_power_of_2(width), _ROWS_TILE)
+        tile_rows = min(_ROWS_TILE // tile_columns, _MOST_ROWS)
     # The count of sparse rows stays out of the table, which can then be reused.
     sizes = [tensor.weight.numel() // (width or 1) if slots is None else 0 for tensor, _ in placed]
     per_program = tile_columns if width is None else tile_rows
