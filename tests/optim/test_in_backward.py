@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import pytest
@@ -114,7 +115,11 @@ def test_a_backward_for_something_else_takes_no_step(enrolled):
 def test_remove_and_copies_go_back_to_gradients(enrolled):
     layer, _, handle, ids = enrolled
     twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    torch.save(dict(layer.named_parameters()), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).keys() == {"weight"}
+    early = layer(ids).sum()
     handle.remove()
+    early.backward()
     for twin in (layer, *twins):
         twin(ids).sum().backward()
         assert twin.weight.grad.any()
@@ -178,11 +183,37 @@ def test_what_would_be_wrong_is_refused(enrolled, use, cause):
 
 
 def test_a_grad_scaler_is_refused(enrolled):
-    layer, optimizer, _, ids = enrolled
+    layer, optimizer, handle, ids = enrolled
     scaler = torch.amp.GradScaler(ids.device.type)
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.scale(layer(ids).sum()).backward()
+    assert not layer.weight.any()
+    with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer)
+    handle.remove()
+    layer(ids).sum().backward()
+    optimizer.step()  # which the scaler no longer affects
+    assert counts(layer) == [1, 2, 1, 0, 2, 0]
+
+
+def test_a_gradient_that_bypasses_the_kernels_is_stepped_too(real_device):
+    layer = hw.nn.IndexLinear(6, 5, device=real_device)
+    layer.bias.requires_grad_(False)
+    SGD(layer.parameters(), lr=1).step_in_backward(layer)
+    assert not layer.bias.requires_grad
+    expected = [parameter.detach() - 1 for parameter in layer.parameters()]
+    (layer.weight.sum() + layer.bias.requires_grad_().sum()).backward()
+    assert_same_bits(list(layer.parameters()), expected)
+    assert layer.weight.grad is None
+
+
+def test_a_lookup_of_padding_alone_moves_no_row(device):
+    layer = hw.nn.Embedding.from_pretrained(
+        torch.ones(6, 5, device=device), False, padding_idx=2, sparse=True
+    )
+    MOMENTUM(layer.parameters()).step_in_backward(layer)
+    sum(layer(torch.tensor(ids, device=device)).sum() for ids in ([2, 2], [4])).backward()
+    assert (layer.weight[:, 0] != 1).nonzero().tolist() == [[4]]
 
 
 def test_several_ranks_are_refused_at_once_and_later(enrolled, monkeypatch):

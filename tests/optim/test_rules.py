@@ -234,3 +234,39 @@ def test_the_thread_count_changes_no_bit(kind):
             torch.set_num_threads(threads)
         results.append(held)
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_views_of_one_buffer_at_every_offset(device, dtype):
+    weights, grads = torch.zeros(90, dtype=dtype, device=device), torch.arange(90, device=device).to(dtype)
+    sizes = [2, 6, 1, 3, 4, 8, 16, 18, 32]
+    held = [torch.nn.Parameter(part) for part in weights.split(sizes)]
+    for parameter, grad in zip(held, grads.split(sizes), strict=True):
+        parameter.grad = grad
+    SGD(held, lr=1).step()
+    assert torch.equal(weights, -grads)
+
+
+def test_gradients_that_are_flags_and_no_data(device):
+    held = parameters_like([torch.ones(3), torch.ones(1)], device)
+    held[0].grad = torch._efficientzerotensor(3, device=device)
+    held[1].grad = torch._neg_view(torch.ones(1, device=device))
+    SGD(held, lr=1).step()
+    assert torch.cat(held).tolist() == [1, 1, 1, 2]
+
+
+def test_a_parameter_that_shrank_since_its_backward_is_refused():
+    (weight,), buffer = one(), torch.zeros(3, 5)
+    weight.grad, weight.data = torch.ones(3, 5), buffer[:1]
+    with pytest.raises(ValueError, match=r"\[1, 5\] on cpu, but its gradient is \[3, 5\]"):
+        SGD([weight]).step()
+    assert not buffer.any()
+
+
+def test_two_parameters_on_one_storage_both_step(real_device):
+    shared = torch.zeros(2**17, device=real_device)
+    held = [torch.nn.Parameter(shared), torch.nn.Parameter(shared)]
+    optimizer = SGD(held, lr=1)
+    for _ in range(50):
+        take_step(optimizer, held, [torch.ones(2**17)] * 2)
+    assert shared.eq(-100).all()

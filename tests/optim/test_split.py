@@ -171,3 +171,13 @@ def test_two_optimizers_convert_one_model():
     assert_same_bits([first.full_precision(memory.weight), second.full_precision(model[3].weight)], exact)
     with pytest.raises(ValueError, match="not among"):
         first.full_precision(model[3].weight)
+
+
+def test_a_float32_run_goes_on_in_bfloat16():
+    whole = parameters_like([torch.randn(8, 5)], "cpu")
+    original = ADAMW(whole)
+    take_step(original, whole, [torch.ones(8, 5)])
+    resumed, held = converted(ADAMW, whole, "cpu")
+    assert resumed.state[held[0]].keys() == {"low_bits", "exp_avg", "exp_avg_sq", "step"}
+    resumed.load_state_dict(original.state_dict())
+    assert_same_bits(everything(resumed, held), everything(original, whole))

@@ -27,4 +27,4 @@ class Receiver(Protocol):
 
 
 def receiver_of(parameter: Tensor) -> Receiver | None:
-    return getattr(parameter, RECEIVER, None)
+    return getattr(parameter, RECEIVER, None) or None

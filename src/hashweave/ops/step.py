@@ -24,15 +24,20 @@ def kernels_beside(tensor: Tensor, on_reference: bool) -> ModuleType:
     return backends.reference if on_reference else backends.kernels_for(tensor.device.type)
 
 
-def sum_repeats(slots: Tensor, rows: Tensor, numel: int, kernels: ModuleType) -> tuple[Tensor, Tensor]:
+def sum_repeats(
+    slots: Tensor, rows: Tensor, numel: int, kernels: ModuleType, spare: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Each slot once, with the sum of its rows in full precision, the same on every run."""
     width = rows.shape[1]
-    if slots.is_cpu and (slots[1:] > slots[:-1]).all():
+    if slots.is_cpu and spare is None and (slots[1:] > slots[:-1]).all():
         check_ids(torch.cat([slots[:1], slots[-1:]]), numel // width)
         return slots.contiguous(), rows.contiguous()
     bags = Bags(slots[:, None, None], None, None, None, None)
     check_counts(bags)
-    no_winners, lookup = slots.new_empty(0, dtype=torch.int32), table_lookup(numel // width, width)
+    no_winners, lookup = (
+        slots.new_empty(0, dtype=torch.int32),
+        table_lookup(numel // width, width, padding_idx=spare),
+    )
     return kernels.sum_by_slot(rows[:, None], no_winners, numel, rows.dtype, bags, lookup)
 
 
@@ -41,12 +46,13 @@ def sum_contributions(
 ) -> tuple[Tensor, Tensor]:
     """The distinct slots that some lookups read, and their gradients."""
     numel, dtype = parameter.numel(), sum_dtype(parameter.dtype)
-    scatter = kernels.sum_by_slot if len(parts) == 1 else kernels.scatter_sparse
-    sums = [scatter(part.grad, part.winners, numel, dtype, part.bags, part.lookup) for part in parts]
+    sums = [
+        kernels.sum_by_slot(part.grad, part.winners, numel, dtype, part.bags, part.lookup) for part in parts
+    ]
     if len(parts) == 1:
         return sums[0]
     slots, rows = (torch.cat(column) for column in zip(*sums, strict=True))
-    return sum_repeats(slots, rows, numel, kernels)
+    return sum_repeats(slots, rows, numel, kernels, spare=-1)
 
 
 def sparse_rows(grad: Tensor, *, whole_rows: bool) -> tuple[Tensor, Tensor]:
@@ -69,6 +75,8 @@ def sparse_rows(grad: Tensor, *, whole_rows: bool) -> tuple[Tensor, Tensor]:
 
 def _in_one_layout(tensor: Trained, by_rows: bool, copies: list[tuple[Tensor, Tensor]]) -> Trained:
     """Notes in `copies` what it had to copy, and what must thus be copied back."""
+    if tensor.grad._is_zerotensor() or tensor.grad.is_neg():  # flags, which a kernel would not see
+        tensor = tensor._replace(grad=torch.empty_like(tensor.grad).copy_(tensor.grad))
     parts = [part for part in tensor[:6] if part is not None]
     if all(map(Tensor.is_contiguous, parts)):
         return tensor
@@ -92,11 +100,12 @@ def apply_updates(rule: Rule, updates: list[Update], scaling: Scaling, on_refere
     """One launch for each sparse gradient, and one for all dense gradients of a kind."""
     copies: list[tuple[Tensor, Tensor]] = []
     launches: dict[object, tuple[list[Trained], Tensor | None]] = {}
+    starts = set()
     for index, (tensor, slots) in enumerate(updates):
-        width = row_width(rule, tensor, slots)
-        kind = (
-            (tensor.weight.device, tensor.weight.dtype, tensor.grad.dtype, width) if slots is None else index
-        )
+        weight, width = tensor.weight, row_width(rule, tensor, slots)
+        alone = slots is not None or weight.data_ptr() in starts  # two parameters on one storage would race
+        starts.add(weight.data_ptr())
+        kind = index if alone else (weight.device, weight.dtype, tensor.grad.dtype, width)
         launches.setdefault(kind, ([], slots))[0].append(_in_one_layout(tensor, width is not None, copies))
     for tensors, slots in launches.values():
         weight = tensors[0].weight

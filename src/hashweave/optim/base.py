@@ -50,6 +50,11 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
 
     def _update(self, parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> Update:
         check_parameter(parameter)
+        if grad.shape != parameter.shape or grad.device != parameter.device:
+            raise ValueError(
+                f"a parameter is {list(parameter.shape)} on {parameter.device}, "
+                f"but its gradient is {list(grad.shape)} on {grad.device}"
+            )
         if not grad.is_sparse:
             return Update(self._trained(parameter, grad, moments))
         slots, rows = sparse_rows(grad, whole_rows=moments.rowwise)
@@ -70,25 +75,33 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         return Scaling(scale, found_inf if isinstance(found_inf, Tensor) else None)
 
+    def _step_all(self) -> None:
+        on_reference, planned = backends.override.reference, []
+        for group in self.param_groups:  # all of them first, so that an error leaves no step half taken
+            check_not_enrolled(self, group["params"])
+            moments = self._moments(group)
+            updates = [
+                self._update(parameter, parameter.grad, moments, on_reference)
+                for parameter in group["params"]
+                if parameter.grad is not None and parameter.numel()
+            ]
+            planned.append((self._checked_rule(group, updates), updates))
+        for rule, updates in planned:
+            apply_updates(rule, updates, self._scaling(), on_reference)
+
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        on_reference, planned = backends.override.reference, []
-        with torch.no_grad():
-            for group in self.param_groups:  # all of them first, so that an error leaves no step half taken
-                check_not_enrolled(self, group["params"])
-                moments = self._moments(group)
-                updates = [
-                    self._update(parameter, parameter.grad, moments, on_reference)
-                    for parameter in group["params"]
-                    if parameter.grad is not None and parameter.numel()
-                ]
-                planned.append((self._checked_rule(group, updates), updates))
-            for rule, updates in planned:
-                apply_updates(rule, updates, self._scaling(), on_reference)
+        try:
+            with torch.no_grad():
+                self._step_all()
+        except BaseException:
+            for name in ("grad_scale", "found_inf"):  # GradScaler would leave them for every later step
+                vars(self).pop(name, None)
+            raise
         return loss
 
     def full_precision(self, parameter: Tensor) -> Tensor:
@@ -120,7 +133,13 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                 return rounded
             return tensor.bfloat16() if tensor.is_floating_point() and tensor not in others else tensor
 
-        return model._apply(convert)
+        model._apply(convert)
+        # The rest of the state too: torch's distributed checkpoints load only what a non-empty state has.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter in held and parameter.requires_grad:
+                    ready_parts(self.state[parameter], parameter, self._moments(group))
+        return model
 
     def step_in_backward(self, layer: torch.nn.Module) -> Enrolment:
         """From now on each backward steps the embeddings and IndexLinears in `layer`, and leaves no gradient.
@@ -144,9 +163,10 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                     raise ValueError(f"the state_dict is another kind of optimizer's: it lacks {foreign}")
                 for key, parameter in zip(group["params"], own["params"], strict=True):
                     if key in saved["state"]:
-                        states[parameter] = restored_state(
-                            saved["state"][key], parameter, self._moments(group)
-                        )
+                        state = restored_state(saved["state"][key], parameter, self._moments(group))
+                        # A float32 run's state has no low bits, and leaves those that to_bfloat16 kept.
+                        own_bits = self.state.get(parameter, {}).get(LOW_BITS)
+                        states[parameter] = state if own_bits is None else {LOW_BITS: own_bits} | state
             return saved | {"state": {}, "param_groups": [self.defaults | group for group in groups]}
 
         with (

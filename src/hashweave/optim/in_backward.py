@@ -5,6 +5,8 @@ gradient still needs its old value, so the result is that of an ordinary step.
 """
 
 import functools
+import gc
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +26,24 @@ if TYPE_CHECKING:
     from hashweave.optim.base import FusedOptimizer, Group
 
 _SEVERAL_RANKS = "there are several ranks, and no gradient for them to average"
-_SCALED = "a GradScaler's gradients must be unscaled and checked before any step"
+_SCALED = "scaled gradients must be unscaled and checked before any step"
 
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(f"step_in_backward would give wrong weights: {reason}")
+
+
+def _a_scaler_is_in_use() -> bool:
+    """Nothing in a backward shows that its loss was scaled, so this searches the process. It is slow."""
+
+    def found() -> bool:
+        scalers = (value for value in gc.get_objects() if issubclass(type(value), torch.amp.GradScaler))
+        return any(getattr(scaler, "_scale", None) is not None for scaler in scalers)
+
+    if not found():
+        return False
+    gc.collect()
+    return found()
 
 
 def check_not_enrolled(optimizer: "FusedOptimizer", parameters: Iterable[Tensor]) -> None:
@@ -39,7 +54,7 @@ def check_not_enrolled(optimizer: "FusedOptimizer", parameters: Iterable[Tensor]
             if receiver.optimizer is not optimizer:
                 raise _refusal("another optimizer steps this parameter in the backward; remove() its handle")
             if hasattr(optimizer, "found_inf"):
-                raise _refusal(f"{_SCALED}. The last backward has already applied scaled ones")
+                raise _refusal(f"a GradScaler's {_SCALED}. The last backward may have applied some")
 
 
 def _check_layout(group: "Group", chunk: int, align: int, sparse: bool) -> None:
@@ -64,7 +79,7 @@ def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, tuple[int, int,
 
 def _wait_for_the_end(parameter: Tensor) -> None:
     receiver = receiver_of(parameter)
-    if isinstance(receiver, BackwardSteps):
+    if isinstance(receiver, BackwardSteps) and parameter.grad is not None:
         receiver.queue(parameter, None)
 
 
@@ -84,12 +99,13 @@ class Enrolment:
 class BackwardSteps:
     def __init__(self, optimizer: "FusedOptimizer") -> None:
         self.optimizer = optimizer
-        self._task = -1
+        self._task, self._has_stepped = -1, False
         self._pending: dict[Tensor, list[Contribution]] = {}
         self._streams: set[torch.cuda.Stream] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the parameter is not this optimizer's
+        # A copy of the parameter is not this optimizer's. `weights_only=True` can load this stand-in.
+        return OrderedDict, ()
 
     def enrol(self, layer: torch.nn.Module) -> Enrolment:
         optimizer = self.optimizer
@@ -114,10 +130,12 @@ class BackwardSteps:
         if all(layout is None for _, layout in held):
             raise ValueError("the layer's weights are not among this optimizer's parameters")
         hooks = []
-        for parameter, layout in held:
+        for parameter, _ in held:
             setattr(parameter, RECEIVER, self)
-            if layout is None and parameter.requires_grad:
-                hooks.append(parameter.register_post_accumulate_grad_hook(_wait_for_the_end))
+            # For a gradient that no lookup hands over, such as a bias's. A frozen parameter may thaw later.
+            trains = parameter.requires_grad
+            hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_wait_for_the_end))
+            parameter.requires_grad_(trains)
         return Enrolment(self, [parameter for parameter, _ in held], hooks)
 
     def expect(self) -> Callable[[Any, Contribution], bool]:
@@ -130,6 +148,8 @@ class BackwardSteps:
         return functools.partial(self._take, reason)
 
     def _take(self, reason: str | None, node: Any, contribution: Contribution) -> bool:
+        if receiver_of(node.variable) is not self:
+            return False
         try:
             if not torch._C._will_engine_execute_node(node):
                 return True  # this backward is for other inputs
@@ -137,7 +157,8 @@ class BackwardSteps:
             return False  # torch.autograd.grad asks for the gradient itself
         if torch.is_grad_enabled():
             reason = "create_graph=True needs the weights as they were"
-        if node.variable._backward_hooks or node.variable._post_accumulate_grad_hooks:
+        later_hooks = set((node.variable._post_accumulate_grad_hooks or {}).values()) - {_wait_for_the_end}
+        if node.variable._backward_hooks or later_hooks:
             reason = "the parameter has gradient hooks, which would never see a gradient"
         if reason is not None:
             raise _refusal(reason)
@@ -181,6 +202,9 @@ class BackwardSteps:
         self._task, self._pending, self._streams = -1, {}, set()
         if has_other_ranks():
             raise _refusal(_SEVERAL_RANKS)
+        if not self._has_stepped and _a_scaler_is_in_use():
+            raise _refusal(f"a GradScaler is in use in this process, and {_SCALED}")
+        self._has_stepped = self.optimizer._opt_called = True  # the latter tells LR schedulers
         pairs = [(stream, torch.cuda.current_stream(stream.device)) for stream in streams]
         pairs = [(theirs, ours) for theirs, ours in pairs if theirs != ours]
         for theirs, ours in pairs:

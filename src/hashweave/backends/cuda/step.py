@@ -23,7 +23,7 @@ from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
 
 _BLOCK, _LAMB_BLOCK = 1024, 2048  # elements to a program; LAMB ends each with two sums
 _ROWS_TILE, _MOST_ROWS = 1024, 256
-_ALIGNED_BYTES = 16
+_ALIGNED_BYTES = 32  # four elements of the widest dtype
 
 
 @triton.jit(do_not_specialize=["tensor_count", "first_step", "slot_count", "row_count"])

@@ -16,7 +16,7 @@ from hashweave.backends.cuda.search import first_step_for, last_at_most
 FIRST_PROGRAM, SIZE, WEIGHT, GRAD, LOW_BITS, FIRST, SECOND, PEAK, STEP = map(tl.constexpr, range(9))
 
 _RECENT_TABLES = 256
-_recent: OrderedDict[tuple[torch.device, tuple[int, ...]], Tensor] = OrderedDict()
+_recent: OrderedDict[tuple[torch.device, tuple[int, ...]], tuple[Tensor, object]] = OrderedDict()
 _captured: list[Tensor] = []  # never freed: a CUDA graph reads them at each replay
 
 
@@ -30,8 +30,11 @@ def _upload(words: tuple[int, ...], device: torch.device) -> Tensor:
     """Addresses seldom change between steps, so most calls copy nothing."""
     on_gpu = device.type == "cuda"
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
-    table = _recent.pop((device, words), None)
-    if table is None:
+    stream = torch.cuda.current_stream(device) if on_gpu else None
+    table, own_stream = _recent.pop((device, words), (None, None))
+    # Another stream's copy may still be queued, except that a capture begins by waiting for all.
+    if table is None or not (capturing or own_stream == stream):
+        own_stream = stream
         staged = torch.tensor(words, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         table = staged.to(device, non_blocking=True)
         if capturing:  # it is filled only by a replay, so it serves no other call
@@ -39,7 +42,7 @@ def _upload(words: tuple[int, ...], device: torch.device) -> Tensor:
             return table
     if capturing:
         _captured.append(table)
-    _recent[device, words] = table
+    _recent[device, words] = table, own_stream
     if len(_recent) > _RECENT_TABLES:
         _recent.popitem(last=False)
     return table
