@@ -13,6 +13,8 @@ from hashweave.ops.prepare import (
     is_traced,
     lasting_copy,
     make_lookup,
+    per_bag,
+    reshaped,
     shared_constants,
     single_ids,
     table_bags,
@@ -67,7 +69,7 @@ def embedding(
     """What `hashweave.nn.HashedEmbedding` computes. The scheme must have a seed."""
     lookup = make_lookup(scheme, embedding_dim, padding_idx=padding_idx, scale=scale, sparse=sparse)
     weight, constants = _weight_and_constants(input, memory, scheme, lookup)
-    return look_up(weight, single_ids(input, constants), lookup).view(*input.shape, lookup.dim)
+    return reshaped(look_up(weight, single_ids(input, constants), lookup), *input.shape, lookup.dim)
 
 
 def embedding_bag(
@@ -95,4 +97,4 @@ def embedding_bag(
         sparse=sparse,
     )
     weight, constants = _weight_and_constants(input, memory, scheme, lookup)
-    return look_up(weight, table_bags(input, offsets, per_sample_weights, constants), lookup).squeeze(1)
+    return per_bag(look_up(weight, table_bags(input, offsets, per_sample_weights, constants), lookup))

@@ -155,3 +155,27 @@ def test_threads_share_uneven_rows_without_a_gap(long_row):
     keys = torch.randint(3000, (int(lengths.sum()),))
     layer = hw.nn.IndexLinear(3000, 16, dtype=torch.float64, sparse=long_row == 500)
     assert_follows_definition(layer, keys, torch.randn(len(keys)).double(), lengths.cumsum(0) - lengths)
+
+
+def test_max_abs_survives_a_cast_to_16_bits():
+    layer = hw.nn.IndexLinear(2, 1, normalize=True)
+    layer.max_abs.copy_(limits := torch.tensor([1e5, 1e-9]))
+    assert torch.equal(layer.half().max_abs, limits)
+    assert hw.nn.IndexLinear(2, 1, normalize=True, dtype=torch.float16).max_abs.dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_compiles_on_csr_and_whole_for_inference(real_device):
+    layer, csr = (
+        hw.nn.IndexLinear(KEYS, 5, device=real_device),
+        torch.randn(4, KEYS, device=real_device).relu().to_sparse_csr(),
+    )
+    expected = layer(csr)
+    torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(csr), expected)
+    parts = [part.clone() for part in (csr.col_indices(), csr.values(), csr.crow_indices()[:-1])]
+    with torch.no_grad():
+        whole = torch.compile(lambda *parts: layer(*parts), fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(whole(*parts), expected)
+    torch.testing.assert_close(
+        torch.export.export(layer, tuple(parts), strict=True).module()(*parts), expected
+    )

@@ -118,6 +118,7 @@ def test_a_16_bit_gradient_in_order(device, deterministic):
     )
 
 
+@pytest.mark.filterwarnings("ignore:hashweave copies")
 def test_a_transposed_table_is_renormalized_in_place(device):
     table = torch.randn(5, ROWS, device=device).T
     expected = torch.nn.functional.normalize(table[:4], dim=1) / 10
@@ -237,3 +238,21 @@ def test_what_the_kernels_lack_still_works_and_warns(use):
 def test_torchscript(kind):
     layer, ids = kind(ROWS, 5), torch.randint(ROWS, (4, 3))
     torch.testing.assert_close(torch.jit.script(layer)(ids), layer(ids))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hw.nn.Embedding(ROWS, 5),
+        lambda: hw.nn.EmbeddingBag(ROWS, 5),
+        lambda: hw.nn.HashedEmbedding(hw.Memory("1kB"), 8),
+        lambda: hw.nn.HashedEmbeddingBag(hw.Memory("1kB"), 8),
+    ],
+)
+def test_outputs_can_be_changed_in_place(make):
+    layer, ids, position = make(), torch.randint(ROWS, (4, 3)), torch.zeros((), requires_grad=True)
+    with torch.no_grad():
+        frozen = layer(ids)
+    frozen += position
+    (frozen + layer(ids).detach_()).sum().backward()
+    assert position.grad == frozen.numel()

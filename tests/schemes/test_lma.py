@@ -96,7 +96,7 @@ def test_the_state_dict_holds_the_signatures():
         hw.Memory(numel=400, width=4), dict(zip(saved.features, "bcab", strict=True)), 22
     )
     loaded.load_state_dict(saved.state_dict())
-    assert loaded.scheme == saved.scheme
+    assert len({loaded.scheme, saved.scheme}) == 1
     assert torch.equal(loaded(ids), saved(ids))
 
 

@@ -27,7 +27,18 @@ def test_every_form_and_batching_gives_the_same(monkeypatch):
     expected = minhash_signatures(ids, max_ids=25)
     monkeypatch.setattr(minhash, "_SLICE", 7)
     ragged = (ids.flatten().int(), torch.arange(50) * 3)
-    for samples in (ids, ids.numpy(), ids.tolist(), iter(ids), iter(ids.split(11)), ragged, [ragged]):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(ids), batch_size=16)
+    for samples in (
+        ids,
+        ids.numpy(),
+        ids.tolist(),
+        iter(ids),
+        iter(ids.split(11)),
+        ragged,
+        [ragged],
+        [list(ragged)],
+        loader,
+    ):
         assert minhash_signatures(samples, max_ids=25) == expected
     assert minhash_signatures(ids, max_ids=25, seed=1) != expected
 
@@ -58,6 +69,9 @@ def test_memory_does_not_grow_with_the_data():
         (torch.rand(3, 2), "must be integers"),
         (torch.arange(3), r"\[samples, length\]"),
         ([1, 2, 3], "samples must be"),
+        (([5, 6, 5], [0, 2]), "as tensors"),
+        ([[torch.ones(2, 3).long(), torch.ones(2).long()]], "holds 2 tensors"),
+        ([[[[1]]]], "3 dimensions"),
         ([["a"]], "must be integers"),
         ((torch.arange(3), torch.tensor([0, 4])), "offsets must"),
         ((torch.arange(3), torch.tensor([1, 2])), "offsets must"),

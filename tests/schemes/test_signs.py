@@ -66,3 +66,10 @@ def test_per_sample_weights_still_learn(device):
 def test_bad_arguments(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+def test_a_meta_layer_comes_to_life_by_assignment():
+    with torch.device("meta"):
+        loaded = signs(19)
+    loaded.load_state_dict(signs(19, seed=3).state_dict(), assign=True)
+    assert torch.equal(loaded.to("cpu").materialize(4), signs(19, seed=3).materialize(4))

@@ -16,6 +16,7 @@ _DEFAULT_KEY_BITS, _DEFAULT_KEYS_TO_USE = 4, 8
 
 def _flat_integers(name: str, values: Any) -> Tensor:
     tensor = torch.as_tensor(values, device="cpu").detach()
+    tensor = tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor
     if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1:
         raise TypeError(f"{name} must be flat int64 or int32 values, not {tensor.dtype} {list(tensor.shape)}")
     return tensor.to(torch.int64, copy=True, memory_format=torch.contiguous_format)

@@ -15,7 +15,14 @@ from hashweave.memory import Memory
 from hashweave.nn.addressing_state import pack_state, unpack_state
 from hashweave.ops.checks import check_lookup, check_memory, has_other_ranks
 from hashweave.ops.lookup import look_up
-from hashweave.ops.prepare import check_memory_suits, is_traced, lasting_copy, make_lookup, single_ids
+from hashweave.ops.prepare import (
+    check_memory_suits,
+    is_traced,
+    lasting_copy,
+    make_lookup,
+    per_bag,
+    single_ids,
+)
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
@@ -138,6 +145,8 @@ class HashedTables(torch.nn.Module):
                 stacklevel=2,
             )
         self._claim_seed(getattr(scheme, "seed", 0))
+        if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device
+            self._fixed_memory = torch.empty(0, dtype=self._fixed_memory.dtype, device=state.device)
         self._configure(scheme, lookup)
         if self._constants.shape == self._host_constants.shape:
             self._constants.copy_(self._host_constants)  # a CUDA graph may point here
@@ -166,9 +175,8 @@ class HashedTables(torch.nn.Module):
             constants = constants[feature : feature + 1]
         elif feature:
             constants = self._scheme._constants(lookup.dim, (self._tables[feature],)).to(weight.device)
-        return look_up(
-            weight, single_ids(torch.arange(num_embeddings, device=weight.device), constants), lookup
-        ).squeeze(1)
+        bags = single_ids(torch.arange(num_embeddings, device=weight.device), constants)
+        return per_bag(look_up(weight, bags, lookup))
 
     def extra_repr(self) -> str:
         defaults = {"mode": "sum", "padding_idx": None, "scale": 1.0, "sparse": False}

@@ -5,7 +5,7 @@ from torch import Tensor
 from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
 from hashweave.ops.lookup import look_up
-from hashweave.ops.prepare import single_ids, table_bags
+from hashweave.ops.prepare import per_bag, reshaped, single_ids, table_bags
 from hashweave.schemes.base import Scheme
 
 _UNNAMED_TABLE = ("",)
@@ -47,7 +47,7 @@ class HashedEmbedding(_HashedTable):
     def forward(self, input: Tensor) -> Tensor:
         weight = self._weight()
         vectors = look_up(weight, single_ids(input, self._constants_beside(weight)), self._lookup)
-        return vectors.view(*input.shape, self._lookup.dim)
+        return reshaped(vectors, *input.shape, self._lookup.dim)
 
 
 class HashedEmbeddingBag(_HashedTable):
@@ -94,4 +94,4 @@ class HashedEmbeddingBag(_HashedTable):
     ) -> Tensor:
         weight = self._weight()
         bags = table_bags(input, offsets, per_sample_weights, self._constants_beside(weight))
-        return look_up(weight, bags, self._lookup).squeeze(1)
+        return per_bag(look_up(weight, bags, self._lookup))

@@ -1,6 +1,7 @@
 """A linear layer on sparse inputs, as Torch7's IndexLinear."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.lookup import look_up
 from hashweave.ops.normalize import normalized_values
+from hashweave.ops.prepare import per_bag
 
 
 class IndexLinear(torch.nn.Module):
@@ -52,6 +54,7 @@ class IndexLinear(torch.nn.Module):
         self.register_parameter(
             "shift", Parameter(torch.empty(self.in_features, **place)) if normalize else None
         )
+        place["dtype"] = sum_dtype(self.weight.dtype)
         self.register_buffer("max_abs", torch.empty(self.in_features, **place) if normalize else None)
         self.reset_parameters()
 
@@ -68,13 +71,22 @@ class IndexLinear(torch.nn.Module):
             torch.nn.init.zeros_(self.shift)
             torch.nn.init.zeros_(self.max_abs)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = self.max_abs
+        super()._apply(fn, recurse)
+        if self.normalize and self.max_abs.itemsize < 4:  # in float16 a limit could turn infinite, or 0
+            self.max_abs = exact.to(self.max_abs.device, torch.float32)
+        return self
+
+    @torch._disable_dynamo
     def _csr_parts(self, csr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         widths = sorted({self.in_features, self.in_features - self.key_offset})
         if csr.dim() != 2 or csr.dense_dim() or csr.shape[1] not in widths:
             raise ValueError(
                 f"a CSR input must be [batch, {' or '.join(map(str, widths))}], not {list(csr.shape)}"
             )
-        return csr.col_indices(), csr.values(), csr.crow_indices()[:-1]
+        # Copies, since torch.compile fails on views of a sparse tensor.
+        return csr.col_indices().clone(), csr.values().clone(), csr.crow_indices()[:-1].clone()
 
     def _bags(self, keys: Any, values: Any, offsets: Any) -> Bags:
         layout = getattr(keys, "layout", torch.strided)
@@ -100,7 +112,7 @@ class IndexLinear(torch.nn.Module):
             scaled = normalized_values(self.shift, self.max_abs, self.training, bags, lookup)
             bags = Bags(bags.ids, bags.offsets, scaled, None, None)
         if bias is None:
-            return look_up(weight, bags, lookup, weight.dtype).squeeze(1)
+            return per_bag(look_up(weight, bags, lookup, weight.dtype))
         return (look_up(weight, bags, lookup, sum_dtype(weight.dtype)).squeeze(1) + bias).to(weight.dtype)
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from hashweave.arguments import FLOAT_DTYPES
 from hashweave.backends import warn_once
 from hashweave.backends.lookup import Bags, table_lookup
 from hashweave.ops.lookup import look_up
-from hashweave.ops.prepare import check_mode, single_ids, table_bags
+from hashweave.ops.prepare import check_mode, per_bag, reshaped, single_ids, table_bags
 from hashweave.ops.renormalize import limit_norms
 
 
@@ -43,6 +43,8 @@ def _read(layer: "Embedding | EmbeddingBag", weight: Tensor, bags: Bags, **setti
     padding_idx = layer.padding_idx
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise ValueError(f"padding_idx is {padding_idx}, but the table has {rows} rows")
+    if not weight.is_contiguous() and not torch.compiler.is_compiling():
+        warn_once("hashweave copies an embedding's weight at every call, unless you make it contiguous")
     lookup = table_lookup(
         rows,
         dim,
@@ -64,7 +66,7 @@ class Embedding(torch.nn.Embedding):
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this test alone)
             if not _needs_torch(input, weight):
                 vectors = _read(self, weight, single_ids(input, None), reads_padding=True)
-                return vectors.view(input.shape + weight.shape[1:])
+                return reshaped(vectors, *input.shape, weight.shape[1])
         return functional.embedding(
             input,
             weight,
@@ -88,7 +90,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
                 check_mode(self.mode)
                 bags = table_bags(input, offsets, per_sample_weights, None)
                 closed = bool(self.include_last_offset) and offsets is not None
-                return _read(self, weight, bags, mode=self.mode, include_last_offset=closed).squeeze(1)
+                return per_bag(_read(self, weight, bags, mode=self.mode, include_last_offset=closed))
         return functional.embedding_bag(
             input, weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode,
             self.sparse, per_sample_weights, self.include_last_offset, self.padding_idx,

@@ -155,7 +155,8 @@ def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | Non
     """The pooled vectors, [batch, features, dim], with their gradients wired. `dtype` overrides autocast."""
     dtype, on_reference = _autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
     # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
-    needs_eager = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
+    special = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
+    needs_eager = special and memory.requires_grad and torch.is_grad_enabled()
     if on_reference:
         check_lookup(memory, bags, lookup)
         if not needs_eager:
@@ -163,7 +164,7 @@ def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | Non
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError(f"hashweave's kernels do not support torch.func: {_USE_THE_REFERENCE}")
     apply: Callable[..., Any] = _EagerGather.apply
-    if torch.compiler.is_dynamo_compiling() and needs_eager:
+    if torch.compiler.is_dynamo_compiling() and needs_eager and not torch.compiler.is_exporting():
         apply = torch.compiler.disable(apply)
     elif torch.compiler.is_compiling():
         apply = gather

@@ -22,7 +22,7 @@ def normalized_values(shift: Tensor, max_abs: Tensor, training: bool, bags: Bags
     rows, values = (bags.ids.long() - lookup.first_id).clamp(0, len(shift) - 1), bags.weights.to(dtype)
     if training:
         # One infinite value would otherwise silence its key for good.
-        sizes = values.detach().abs().nan_to_num(0, 0).clamp(max=torch.finfo(max_abs.dtype).max)
+        sizes = values.detach().abs().nan_to_num(0, 0)
         max_abs.scatter_reduce_(0, rows, sizes.to(max_abs.dtype), "amax")
     limits = max_abs[rows].to(dtype)
     unseen = limits == 0

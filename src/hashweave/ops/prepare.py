@@ -83,6 +83,16 @@ def single_ids(ids: Tensor, constants: Tensor | None) -> Bags:
     return Bags(ids.reshape(-1, 1, 1), None, None, None, constants)
 
 
+def reshaped(result: Tensor, *shape: int) -> Tensor:
+    """A fresh result in another shape. As a view, it would refuse some changes in place."""
+    return torch.ops.aten._unsafe_view.default(result, shape)
+
+
+def per_bag(result: Tensor) -> Tensor:
+    """[bags, 1, dim] as [bags, dim]."""
+    return reshaped(result, result.shape[0], result.shape[2])
+
+
 def check_bag_tensors(ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> None:
     check_tensor("the ids", ids)
     if offsets is not None:

@@ -20,9 +20,9 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class FusedOptimizer(torch.optim.Optimizer, ABC):
-    _step_supports_amp_scaling = (
-        True  # GradScaler then leaves `grad_scale` and `found_inf` here, on the device
-    )
+    # GradScaler then leaves `grad_scale` and `found_inf` here, on the device, and does not wait for them.
+    _step_supports_amp_scaling = True
+    _opt_called: bool
 
     @abstractmethod
     def _rule(self, group: Group) -> Rule: ...

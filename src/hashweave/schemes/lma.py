@@ -52,6 +52,9 @@ class Lma(Scheme):
         if min(counts) < needed:
             raise ValueError(f"hashes_per_chunk is {needed}, but a signature has only {min(counts)} hashes")
 
+    def __hash__(self) -> int:
+        return hash((frozenset(self._by_table("").items()), self.chunk, self.seed))
+
     def _by_table(self, only_table: str) -> Mapping[str, Signatures]:
         return self.signatures if isinstance(self.signatures, Mapping) else {only_table: self.signatures}
 

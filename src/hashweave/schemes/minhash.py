@@ -1,6 +1,5 @@
 """MinHash signatures of ids, built from a sample of data in one pass."""
 
-import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from hashweave.arguments import int64, positive
 from hashweave.schemes.hashing import GOLDEN, mix, mix_all
 
 _SLICE = 2**17  # ids handled at a time
+_FORMS = "samples must be ids [samples, length], (ids, offsets), or an iterable of those or of lists of ids"
 
 Occurrences = tuple[np.ndarray, np.ndarray]  # ids, and the number of the sample in which each stands
 
@@ -61,27 +61,39 @@ def _integers(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _is_ragged_batch(item: Any) -> bool:
-    return (
-        isinstance(item, tuple)
-        and len(item) == 2
-        and all(isinstance(part, Tensor | np.ndarray) and part.ndim == 1 for part in item)
-    )
+def _dimensions(item: Any) -> list[int] | None:
+    """Of each part, if the item is a list or tuple of arrays."""
+    if isinstance(item, list | tuple) and item and isinstance(item[0], Tensor | np.ndarray) and item[0].ndim:
+        return [getattr(part, "ndim", -1) for part in item]
+    return None
 
 
 def _ids_and_starts(item: Any) -> tuple[np.ndarray, np.ndarray]:
-    if _is_ragged_batch(item):
+    parts = _dimensions(item)  # a DataLoader gives its batches as lists
+    if parts == [1, 1]:
         ids, starts = _integers("ids", item[0]), _integers("offsets", item[1])
         if starts[:1].any() or (np.diff(starts, append=len(ids)) < 0).any() or (len(ids) and not len(starts)):
             raise ValueError("offsets must start at 0, and neither decrease nor pass the end of the ids")
         return ids, starts
-    if isinstance(item, numbers.Number) or getattr(item, "ndim", 1) not in (1, 2):
-        raise ValueError(
-            "samples must be ids [samples, length], a tuple (ids, offsets), or an iterable of those or of "
-            "lists of ids"
-        )
-    ids = np.atleast_2d(_integers("ids", list(item) if isinstance(item, set | frozenset) else item))
+    if parts not in (None, [2]):
+        raise ValueError(f"{_FORMS}, but one item holds {len(item)} tensors")
+    ids = _integers("ids", item[0] if parts else list(item) if isinstance(item, set | frozenset) else item)
+    if ids.ndim not in (1, 2):
+        raise ValueError(f"{_FORMS}, but one item has {ids.ndim} dimensions")
+    ids = np.atleast_2d(ids)
     return ids.reshape(-1), np.arange(len(ids)) * ids.shape[1]
+
+
+def _as_items(samples: Any) -> Iterable[Any]:
+    if isinstance(samples, Tensor | np.ndarray):
+        if samples.ndim != 2:
+            raise ValueError(f"{_FORMS}, not ids of shape {list(samples.shape)}")
+        return [samples]
+    if not isinstance(samples, tuple) or len(samples) != 2 or _dimensions(samples) == [2, 2]:
+        return samples
+    if _dimensions(samples) != [1, 1]:
+        raise ValueError(f"{_FORMS}. Give (ids, offsets) as tensors, and two samples in a list")
+    return [samples]
 
 
 def _slices(items: Iterable[Any]) -> Iterator[Occurrences]:
@@ -155,10 +167,7 @@ def minhash_signatures(
     salts = [mix(mix(seed) + (index + 1) * GOLDEN) for index in range(positive("num_hashes", num_hashes))]
     tally = _Tally(salts, positive("max_ids", max_ids))
     padding_idx = None if padding_idx is None else int64("padding_idx", padding_idx)
-    is_one_batch = isinstance(samples, Tensor | np.ndarray) or _is_ragged_batch(samples)
-    if getattr(samples, "ndim", 2) != 2:
-        raise ValueError(f"ids must be [samples, length], not {list(samples.shape)}: or pass (ids, offsets)")
-    for ids, sample_numbers in _slices([samples] if is_one_batch else samples):
+    for ids, sample_numbers in _slices(_as_items(samples)):
         counted = slice(None) if padding_idx is None else ids != padding_idx
         tally.add(ids[counted], sample_numbers[counted])
     kept = tally.counts >= min_count
