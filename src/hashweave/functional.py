@@ -7,6 +7,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hashweave.backends.lookup import Lookup
 from hashweave.memory import Memory
 from hashweave.ops.checks import check_tensor
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import (
     check_memory_suits,
@@ -28,6 +29,7 @@ __all__ = ["embedding", "embedding_bag"]
 _tensors_by_scheme = WeakIdKeyDictionary()
 
 
+@never_compiled
 def _scheme_tensors(scheme: Scheme, dim: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """A scheme's constants and fixed memory on a device, made once for as long as the scheme lives."""
     kept = {} if is_traced() else _tensors_by_scheme.setdefault(scheme, {})
@@ -49,10 +51,7 @@ def _weight_and_constants(
     check_tensor("the ids" if memory is None else "the memory", weight)
     if isinstance(scheme, Robe):
         return weight, shared_constants((table_salt(int(scheme.seed or 0), ""),), weight.device)
-    find = (
-        torch.compiler.disable(_scheme_tensors) if torch.compiler.is_dynamo_compiling() else _scheme_tensors
-    )
-    constants, fixed = find(scheme, lookup.dim, weight.device)
+    constants, fixed = _scheme_tensors(scheme, lookup.dim, weight.device)
     return weight if fixed is None else fixed, constants
 
 

@@ -179,6 +179,28 @@ def test_compile_steps_around_a_sparse_layer(real_device):
     assert_same_results(torch.compile(layer, backend="aot_eager"), layer, make_inputs(layer))
 
 
+@pytest.mark.parametrize("grad_enabled", [True, False])
+def test_kernels_still_run_below_a_frame_that_compile_gave_up_on(real_device, grad_enabled):
+    layer = hw.nn.Embedding(9, 5, max_norm=9, sparse=True, device=real_device)
+    ids = torch.tensor([1, 1], device=real_device)
+
+    @torch.compile(backend="aot_eager")
+    def train():
+        if (output := layer(ids)).requires_grad:
+            output.sum().backward()
+        return output
+
+    for frame in (operators.look_up, hw.nn.plain._read, hw.nn.Embedding.forward, train.__wrapped__):
+        torch._dynamo.eval_frame.skip_code(frame.__code__)
+    try:
+        with torch.set_grad_enabled(grad_enabled):
+            assert torch.equal(train(), layer.weight[ids])
+    finally:
+        for frame in (operators.look_up, hw.nn.plain._read, hw.nn.Embedding.forward):
+            torch._dynamo.eval_frame.reset_code(frame.__code__)
+    assert not grad_enabled or layer.weight.grad.to_dense()[1].tolist() == [2] * 5
+
+
 def test_compiled_layer_follows_a_loaded_state(real_device):
     layer, other = make_bag(real_device), make_bag(real_device, scheme=hw.schemes.Robe(2, seed=9), scale=3)
     compiled, inputs = torch.compile(layer, fullgraph=True, backend="aot_eager"), make_inputs(layer)

@@ -1,5 +1,7 @@
 """Each rule against torch's own, or against the reference in float64."""
 
+import sys
+
 import pytest
 import torch
 
@@ -209,7 +211,10 @@ def test_asking_for_another_implementation_warns():
         hw.optim.AdamW(one(), foreach=True)
 
 
-def test_thousands_of_repeats_and_of_distinct_rows(device):
+@pytest.mark.parametrize("per_program", [1024, 32])
+def test_thousands_of_repeats_and_of_distinct_rows(device, per_program, monkeypatch):
+    if sparse := sys.modules.get("hashweave.backends.cuda.sparse"):
+        monkeypatch.setattr(sparse, "CODES_PER_PROGRAM", per_program)  # many programs are ranked another way
     slots = torch.cat([torch.randint(900, (1100,)), torch.full((1100,), 450)])
     (weight,) = parameters_like([torch.zeros(1000)], device)
     grad = torch.sparse_coo_tensor(slots[None], torch.ones(2200), (1000,), check_invariants=True)

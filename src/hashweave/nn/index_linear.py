@@ -10,6 +10,7 @@ from torch.nn import Parameter
 from hashweave.arguments import check_float_dtype, int64, positive
 from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
 from hashweave.ops.checks import check_tensor
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.normalize import normalized_values
 from hashweave.ops.prepare import per_bag
@@ -78,7 +79,7 @@ class IndexLinear(torch.nn.Module):
             self.max_abs = exact.to(self.max_abs.device, torch.float32)
         return self
 
-    @torch._disable_dynamo
+    @never_compiled
     def _csr_parts(self, csr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         widths = sorted({self.in_features, self.in_features - self.key_offset})
         if csr.dim() != 2 or csr.dense_dim() or csr.shape[1] not in widths:

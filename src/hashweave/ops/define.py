@@ -10,6 +10,7 @@ from hashweave import backends
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, forward_lookup
 from hashweave.ops.checks import check_counts, check_lookup
+from hashweave.ops.eager import never_compiled
 
 # Every operator ends with the fields of Bags, then those of Lookup. torch.compile reserves the name "mode".
 _SHARED_ARGUMENTS = (
@@ -30,6 +31,7 @@ def regroup(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return *own, Bags(*shared[:_BAG_FIELDS]), Lookup(*shared[_BAG_FIELDS:])
 
 
+@never_compiled
 def _run_on(kernels: ModuleType, name: str, grouped: tuple[Any, ...]) -> Any:
     *others, lookup = grouped
     return getattr(kernels, name)(*others, forward_lookup(lookup) if name == "gather" else lookup)

@@ -1,8 +1,6 @@
 """The gather operator and its gradients: fakes and autograd."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.define import SHARED_FIELDS, call, define, library, regroup
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.in_backward import Contribution, receiver_of
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
@@ -79,6 +78,7 @@ def _memory_gradient(ctx: Any, part: Contribution) -> Tensor:
     return torch.sparse_coo_tensor(slots[None], rows, ctx.shape, check_invariants=False)
 
 
+@never_compiled
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     grads: list[Tensor | None] = [None] * (2 + SHARED_FIELDS)
     if grad is None:
@@ -136,6 +136,13 @@ class _EagerGather(torch.autograd.Function):
         )
 
 
+@never_compiled
+def _gather_eagerly(*inputs: Any) -> Any:
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return _EagerGather.apply(*inputs)
+    return call("gather", False, *inputs)
+
+
 def _autocast_dtype(memory: Tensor) -> torch.dtype:
     device_type = memory.device.type
     autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
@@ -163,11 +170,7 @@ def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | Non
             return _differentiable_reference(memory, dtype, bags, lookup)
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError(f"hashweave's kernels do not support torch.func: {_USE_THE_REFERENCE}")
-    apply: Callable[..., Any] = _EagerGather.apply
-    if torch.compiler.is_dynamo_compiling() and needs_eager and not torch.compiler.is_exporting():
-        apply = torch.compiler.disable(apply)
-    elif torch.compiler.is_compiling():
-        apply = gather
-    elif not torch.is_grad_enabled() and forward_ad._current_level < 0:
-        apply = functools.partial(call, "gather", on_reference)
+    # The flag itself, since in torch 2.11 is_exporting() is also true under torch.compile.
+    breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    apply = gather if torch.compiler.is_compiling() and not breaks else _gather_eagerly
     return apply(memory, dtype, *bags, *lookup)[0]

@@ -18,6 +18,7 @@ from hashweave.nn.base import HashedTables
 from hashweave.nn.index_linear import IndexLinear
 from hashweave.nn.plain import Embedding, EmbeddingBag
 from hashweave.ops.checks import has_other_ranks
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.in_backward import RECEIVER, Contribution, receiver_of
 from hashweave.ops.step import Update, apply_updates, kernels_beside, sum_contributions
 from hashweave.optim.settings import check_parameter
@@ -77,6 +78,7 @@ def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, tuple[int, int,
     return []
 
 
+@never_compiled
 def _wait_for_the_end(parameter: Tensor) -> None:
     receiver = receiver_of(parameter)
     if isinstance(receiver, BackwardSteps) and parameter.grad is not None:
@@ -197,6 +199,7 @@ class BackwardSteps:
         slots, rows = sum_contributions(parameter, parts, kernels_beside(parameter, on_reference))
         return group, Update(optimizer._trained(parameter, rows, moments), slots)
 
+    @never_compiled
     @torch.no_grad()
     def _finish(self, pending: dict[Tensor, list[Contribution]], streams: set[torch.cuda.Stream]) -> None:
         self._task, self._pending, self._streams = -1, {}, set()

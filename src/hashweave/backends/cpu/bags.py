@@ -69,9 +69,8 @@ def bag_arguments(
         if bags.offsets is not None and lookup.include_last_offset:
             ids = ids[: offsets[-1]]
         rows = ids.astype(np.int64) - lookup.first_id if lookup.first_id else ids
-        if len(rows) and int(rows.view(f"u{rows.itemsize}").max()) >= min(
-            lookup.rows, np.iinfo(rows.dtype).max
-        ):
+        largest = int(rows.view(f"u{rows.itemsize}").max(initial=0))  # unsigned, so a negative id is huge
+        if largest >= min(lookup.rows, np.iinfo(rows.dtype).max):
             check_ids(torch.from_numpy(ids), lookup.rows, lookup.first_id)
         ids = rows
     scale = np.float64(lookup.scale) if dtype == torch.float64 else np.float32(lookup.scale)

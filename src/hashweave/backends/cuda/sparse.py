@@ -19,43 +19,58 @@ _STORES_PER_THREAD = 4
 @triton.jit(do_not_specialize=["count", "room"])
 def ranks_kernel(
     codes: tl.tensor,
-    starts: tl.tensor,
+    runs: tl.tensor,
     ranked: tl.tensor,
     slots: tl.tensor,
     count: tl.int64,
     room: tl.int64,
+    SUMMED: tl.constexpr,
     PER_PROGRAM: tl.constexpr,
 ) -> None:
-    """Without `ranked`, counts the runs that start in each program. With it, `starts` has been summed."""
-    program = tl.program_id(0)
+    """Without `ranked`, counts the runs that begin in each program. With it, `runs` ends with their total."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
     at = program.to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
     code = tl.load(codes + at, at < count, other=-1)
     begins = (code >= 0) & (code >> 1 != tl.load(codes + at - 1, (at > 0) & (at < count), other=-1) >> 1)
     if ranked is None:
-        tl.store(starts + program, tl.sum(begins.to(tl.int32)))
+        tl.store(runs + program, tl.sum(begins.to(tl.int32)))
         tl.store(slots + at, -1, at < room)
     else:
-        rank = tl.load(starts + program - 1, program > 0, other=0) + tl.cumsum(begins.to(tl.int32)) - 1
+        if SUMMED:
+            before = tl.load(runs + program - 1, program > 0, other=0)
+        else:
+            earlier = tl.arange(0, PER_PROGRAM)
+            before = tl.sum(tl.load(runs + earlier, earlier < program, other=0))
+        rank = before + tl.cumsum(begins.to(tl.int32)) - 1
         tl.store(ranked + at, tl.where(code >= 0, 2 * rank + (code & 1), -1), at < count)
         tl.store(slots + rank, code >> 1, begins)
+        tl.store(runs + programs + tl.zeros_like(at), rank + 1, at == count - 1)
+
+
+def _rank_slots(codes: Tensor, room: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For sorted codes: the distinct slots, the codes of their places in that list, and their number."""
+    programs = ceil_div(len(codes), CODES_PER_PROGRAM)
+    slots, runs = (unfilled(codes, (length,), dtype=torch.int64) for length in (room, programs + 1))
+    ranked = unfilled(codes, codes.shape, dtype=codes.dtype)
+    summed = programs > CODES_PER_PROGRAM  # else each program sums for itself, which saves two launches
+    shared = (slots, len(codes), room, summed, CODES_PER_PROGRAM)
+    launch(ranks_kernel, programs, codes, runs, None, *shared)
+    if summed:
+        runs[:-1].cumsum_(0)
+    launch(ranks_kernel, programs, codes, runs, ranked, *shared)
+    return slots, ranked, runs[-1:]
 
 
 def _sum_entries(
     entries: Entries, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup, *, clear_spares: bool
 ) -> tuple[Tensor, Tensor]:
     codes, origins = sort_chunks(entries, numel, bags, lookup)
-    room, programs = min(len(codes), slot_count(lookup, numel)), ceil_div(len(codes), CODES_PER_PROGRAM)
-    slots, starts = (unfilled(codes, (length,), dtype=torch.int64) for length in (room, programs))
-    ranked, shared = (
-        unfilled(codes, codes.shape, dtype=codes.dtype),
-        (slots, len(codes), room, CODES_PER_PROGRAM),
-    )
-    launch(ranks_kernel, programs, codes, starts, None, *shared)
-    launch(ranks_kernel, programs, codes, starts.cumsum_(0), ranked, *shared)
+    room = min(len(codes), slot_count(lookup, numel))
+    slots, ranked, count = _rank_slots(codes, room)
     if clear_spares:
         rows = codes.new_zeros((room, lookup.chunk), dtype=dtype)
     else:
-        rows = cleared_rows(starts[-1:], room, lookup.chunk, dtype)
+        rows = cleared_rows(count, room, lookup.chunk, dtype)
     add_in_order(rows, entries, ranked, origins, lookup)
     return slots, rows
 

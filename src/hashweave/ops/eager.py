@@ -1,0 +1,23 @@
+"""Keeps torch.compile out of code that must run eagerly."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """When torch.compile gives up on a frame it still traces those below, and fails in a kernel's launch.
+
+    Unlike `torch.compiler.disable`, this does not spend seconds on importing the compiler.
+    """
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        is_imported = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if is_imported else function)(*arguments)
+
+    return call
