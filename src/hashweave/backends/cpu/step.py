@@ -1,16 +1,18 @@
 """The optimizers' step. Threads share out the spans of all tensors: their rows, or else blocks."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import njit
+from numba.extending import intrinsic
 from torch import Tensor
 
 from hashweave.backends import rule as at
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel, helper
+from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.pointers import pointer_like, read, read_weight, write_weight
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import prefetch_row
@@ -18,7 +20,8 @@ from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
 
 _BLOCK = 4096
-_ROWS_AHEAD = 12
+# The arithmetic leaves a core too few loads in flight, so each piece of a span asks for a later one.
+_AHEAD, _ROWS_AHEAD = 512, 12
 _INT16, _NO_SLOTS = np.empty(0, np.int16), np.empty(0, np.int64)
 
 
@@ -29,8 +32,9 @@ class _Form(NamedTuple):
     by_rows: bool
     sparse: bool
     rowwise: bool
-    decoupled: bool
+    is_adam: bool
     nesterov: bool
+    decays: bool
     split: bool
     has_first: bool
     has_second: bool
@@ -47,14 +51,24 @@ def _sum_of_squares(values: np.ndarray, count: int) -> float:
     return total
 
 
-@helper
-def _decay(rate: float, weight: float) -> float:
-    return rate * weight if rate else rate  # 0 times an infinite weight is NaN
+@intrinsic
+def _multiply_add(_: Any, first: Any, second: Any, term: Any) -> Any:
+    """Fused where the processor can, and so alike in every kernel that says so."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        real = arguments[0].type
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
+        return builder.call(function, arguments)
+
+    return term(term, term, term), generate
 
 
 def _step_kernel(form: _Form) -> Kernel:
-    width, by_rows, sparse, rowwise, decoupled, nesterov, split, has_first, has_second, has_peak = form[:-2]
+    width, by_rows, sparse, rowwise, is_adam, nesterov, decays, split, has_first, has_second, has_peak = form[
+        :-2
+    ]
     measures, measured = form[-2:]
+    piece_length = 128 if split else 64  # four cache lines of weights
 
     def step_kernel(
         part: int, parts: int, pointers: np.ndarray, sizes: np.ndarray, first_spans: np.ndarray,
@@ -69,61 +83,61 @@ def _step_kernel(form: _Form) -> Kernel:
             weights, grads = pointer_like(address[0], weight_like), pointer_like(address[1], grad_like)
             low_bits, firsts = pointer_like(address[2], low_like), pointer_like(address[3], c)
             seconds, peaks = pointer_like(address[4], c), pointer_like(address[5], c)
-            unscale, lr, decay, eps = c[at.UNSCALE], c[at.LR], c[at.DECAY], c[at.EPS]
+            unscale, rate, decay, eps = c[at.UNSCALE], -c[at.LR], c[at.DECAY], c[at.EPS]
             keep_first, take_first, fix_first = c[at.KEEP_FIRST], c[at.TAKE_FIRST], c[at.FIX_FIRST]
             keep_second, take_second, fix_second = c[at.KEEP_SECOND], c[at.TAKE_SECOND], c[at.FIX_SECOND]
             first_span, size = first_spans[tensor], sizes[tensor]
             for span in range(max(low, first_span), min(high, first_spans[tensor + 1])):
                 row, source = slots[span] if sparse else span - first_span, (span - first_span) * width
                 start, count = row * width, width if by_rows else min(width, size - source)
-                if sparse and span + _ROWS_AHEAD < high:
-                    ahead = slots[span + _ROWS_AHEAD]
-                    prefetch_row(weights, ahead * width, width)
-                    if split:
-                        prefetch_row(low_bits, ahead * width, width)
-                    if has_first:
-                        prefetch_row(firsts, ahead * width, width)
-                    if has_second:
-                        prefetch_row(seconds, ahead * (1 if rowwise else width), 1 if rowwise else width)
-
-                if rowwise:
-                    for column in range(count):
-                        weight = read_weight(weights, low_bits, start + column)
-                        kept_steps[column] = real(read(grads, source + column)) * unscale + _decay(
-                            decay, weight
-                        )
-                    seconds[row] += real(_sum_of_squares(kept_steps, count) / width)
-                    rate = lr / (np.sqrt(seconds[row]) + eps)
-                    for column in range(count):
-                        weight = read_weight(weights, low_bits, start + column)
-                        write_weight(weights, low_bits, start + column, weight - rate * kept_steps[column])
-                    continue
-
-                for column in range(count):
-                    place = start + column
-                    weight = read_weight(weights, low_bits, place)
-                    if measured:
-                        change = firsts[place] * fix_first / (np.sqrt(seconds[place]) * fix_second + eps)
-                    else:
-                        grad = real(read(grads, source + column)) * unscale
-                        change = grad = grad if decoupled else grad + _decay(decay, weight)
+                ahead = slots[min(span + _ROWS_AHEAD, high - 1)] * width if sparse else start + _AHEAD
+                for piece in range(0, count, piece_length):
+                    later, length = ahead + piece, min(width, piece_length)
+                    prefetch_row(weights, later, length)
+                    prefetch_row(grads, later, 0 if sparse or measured else length)
+                    prefetch_row(low_bits, later, length if split else 0)
+                    prefetch_row(firsts, later, length if has_first else 0)
+                    prefetch_row(seconds, later, length if has_second and not rowwise else 0)
+                    for column in range(piece, min(piece + piece_length, count)):
+                        place = start + column
+                        weight = read_weight(weights, low_bits, place)
+                        change = grad = real(0) if measured else real(read(grads, source + column)) * unscale
+                        if decays and not is_adam:
+                            change = grad = _multiply_add(decay, weight, grad)
                         if has_first:
-                            firsts[place] = first = keep_first * firsts[place] + take_first * grad
-                            change = grad + keep_first * first if nesterov else first * fix_first
-                        if has_second:
-                            seconds[place] = second = keep_second * seconds[place] + take_second * grad * grad
+                            change = firsts[place]
+                            if not measured:
+                                firsts[place] = change = _multiply_add(keep_first, change, take_first * grad)
+                            if nesterov:
+                                change = _multiply_add(keep_first, change, grad)
+                        if has_second and not rowwise:
+                            second = seconds[place]
+                            if not is_adam:
+                                seconds[place] = second = _multiply_add(grad, grad, second)
+                            elif not measured:
+                                second = _multiply_add(take_second * grad, grad, keep_second * second)
+                                seconds[place] = second
                             if has_peak:
                                 peaks[place] = second = peaks[place] if peaks[place] > second else second
-                            change /= np.sqrt(second) * fix_second + eps
-                    if decoupled:
-                        change += _decay(decay, weight)
-                    if measures:
-                        kept_weights[column], kept_steps[column] = weight, change
-                    else:
-                        write_weight(weights, low_bits, place, weight - lr * change)
+                            if is_adam:
+                                change = change * fix_first / _multiply_add(np.sqrt(second), fix_second, eps)
+                            else:
+                                change /= np.sqrt(second) + eps
+                        if decays and is_adam:
+                            change = _multiply_add(decay, weight, change)
+                        if measures or rowwise:
+                            kept_weights[column], kept_steps[column] = weight, change
+                        else:
+                            write_weight(weights, low_bits, place, _multiply_add(rate, change, weight))
                 if measures:
                     squares[span, 0] = _sum_of_squares(kept_weights, count)
                     squares[span, 1] = _sum_of_squares(kept_steps, count)
+                if rowwise:
+                    seconds[row] += real(_sum_of_squares(kept_steps, count) / width)
+                    row_rate = rate / (np.sqrt(seconds[row]) + eps)
+                    for column in range(count):
+                        weight = _multiply_add(row_rate, kept_steps[column], kept_weights[column])
+                        write_weight(weights, low_bits, start + column, weight)
 
     return step_kernel
 
@@ -156,7 +170,7 @@ def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scal
     sample, width = tensors[0], row_width(rule, tensors[0], slots)
     form = _Form(
         width or _BLOCK, width is not None, slots is not None, rule.name == "rowwise", rule.is_adam,
-        rule.nesterov, *(part is not None for part in sample[2:6]),
+        rule.nesterov, rule.weight_decay != 0, *(part is not None for part in sample[2:6]),
     )  # fmt: skip
     torch._foreach_add_([tensor.step for tensor in tensors], 1)
     counts, scale = (
@@ -179,5 +193,5 @@ def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scal
         run(_step_kernel, (form._replace(measures=True),), elements, *arguments, fused=False)
         coefficients[:, at.LR] *= _trusts(squares, first_spans, rule.max_weight_norm)
         form = form._replace(measured=True)
-    # Unfused, since the compiler would fuse other products for split weights than for whole ones.
+    # Left to itself, the compiler would fuse other products for split weights than for whole ones.
     run(_step_kernel, (form,), elements, *arguments, fused=False)
