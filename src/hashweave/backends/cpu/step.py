@@ -126,7 +126,8 @@ def _step_kernel(form: _Form) -> Kernel:
                         if decays and is_adam:
                             change = _multiply_add(decay, weight, change)
                         if measures or rowwise:
-                            kept_weights[column], kept_steps[column] = weight, change
+                            kept = np.uint64(column)  # an index that might be negative stops vectorisation
+                            kept_weights[kept], kept_steps[kept] = weight, change
                         else:
                             write_weight(weights, low_bits, place, _multiply_add(rate, change, weight))
                 if measures:

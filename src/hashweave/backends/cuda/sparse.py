@@ -22,6 +22,7 @@ def ranks_kernel(
     runs: tl.tensor,
     ranked: tl.tensor,
     slots: tl.tensor,
+    sums: tl.tensor,
     count: tl.int64,
     room: tl.int64,
     SUMMED: tl.constexpr,
@@ -44,16 +45,21 @@ def ranks_kernel(
         rank = before + tl.cumsum(begins.to(tl.int32)) - 1
         tl.store(ranked + at, tl.where(code >= 0, 2 * rank + (code & 1), -1), at < count)
         tl.store(slots + rank, code >> 1, begins)
+        if sums is not None:
+            tl.store(sums + rank, 0, begins)
         tl.store(runs + programs + tl.zeros_like(at), rank + 1, at == count - 1)
 
 
-def _rank_slots(codes: Tensor, room: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For sorted codes: the distinct slots, the codes of their places in that list, and their number."""
+def _rank_slots(codes: Tensor, room: int, sums: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For sorted codes: the distinct slots, the codes of their places in that list, and their number.
+
+    It also clears `sums` at those places, which saves rows of one element a launch.
+    """
     programs = ceil_div(len(codes), CODES_PER_PROGRAM)
     slots, runs = (unfilled(codes, (length,), dtype=torch.int64) for length in (room, programs + 1))
     ranked = unfilled(codes, codes.shape, dtype=codes.dtype)
     summed = programs > CODES_PER_PROGRAM  # else each program sums for itself, which saves two launches
-    shared = (slots, len(codes), room, summed, CODES_PER_PROGRAM)
+    shared = (slots, sums, len(codes), room, summed, CODES_PER_PROGRAM)
     launch(ranks_kernel, programs, codes, runs, None, *shared)
     if summed:
         runs[:-1].cumsum_(0)
@@ -66,10 +72,11 @@ def _sum_entries(
 ) -> tuple[Tensor, Tensor]:
     codes, origins = sort_chunks(entries, numel, bags, lookup)
     room = min(len(codes), slot_count(lookup, numel))
-    slots, ranked, count = _rank_slots(codes, room)
+    rows = unfilled(codes, (room, 1), dtype=dtype) if lookup.chunk == 1 and not clear_spares else None
+    slots, ranked, count = _rank_slots(codes, room, rows)
     if clear_spares:
         rows = codes.new_zeros((room, lookup.chunk), dtype=dtype)
-    else:
+    elif rows is None:
         rows = cleared_rows(count, room, lookup.chunk, dtype)
     add_in_order(rows, entries, ranked, origins, lookup)
     return slots, rows
