@@ -22,6 +22,11 @@ def assert_matches(actual, expected):
     torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), rtol=0, atol=tolerance)
 
 
+def is_interpreted(device):
+    """Triton's interpreter is serving this device, and takes milliseconds for each step of a loop."""
+    return device == "cpu" and hw.backends.kernels_for("cpu").__name__.endswith("cuda")
+
+
 def moved(tensor, device):
     return None if tensor is None else tensor.to(device)
 

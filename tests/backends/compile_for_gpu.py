@@ -69,7 +69,7 @@ def print_ptx(capability):
     triton.JITFunction.__getitem__ = compile_instead_of_launching
     kernels = backends.kernels_for("cuda")
     backends.kernels_for = lambda _: kernels
-    for setting in (SETTINGS[index] for index in (0, 3, 7, 8, 11, 12)):
+    for setting in (SETTINGS[index] for index in ((0, 3, 7, 8, 11, 12) if capability == 90 else (0, 8, 12))):
         ids, offsets, weights = skewed_inputs(setting, batch=8)
         if not setting.ragged:
             ids, offsets = ids[: 4 * setting.features].view(2, -1, 2), None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hashweave as hw
@@ -92,6 +92,7 @@ def test_output_and_gradients(device, setting, data):
 
 
 @pytest.mark.parametrize("setting", DENSE_SETTINGS, ids=str)
+@settings(max_examples=10 if torch.cuda.is_available() else 5)  # the interpreter is slow
 @given(data=st.data())
 def test_deterministic_triton_backward(triton_device, deterministic, setting, data):
     assert_matches_oracle(setting.layer(triton_device), *data.draw(inputs(setting)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hashweave as hw
-from tests.support import assert_matches
+from tests.support import assert_matches, is_interpreted
 
 KEYS = 13
 
@@ -75,8 +75,7 @@ def test_output_and_gradients(device, outputs, settings):
 def test_a_row_of_50_000_entries_among_rows_of_3(device):
     layer = hw.nn.IndexLinear(KEYS, 1, bias=False, device=device)
     layer.weight.data = torch.arange(1.0, KEYS + 1, device=device)[:, None]
-    interpreted = device == "cpu" and hw.backends.kernels_for("cpu").__name__.endswith("cuda")
-    lengths = torch.tensor([3, 3, 5000 if interpreted else 50_000, 3])
+    lengths = torch.tensor([3, 3, 5000 if is_interpreted(device) else 50_000, 3])
     keys = torch.randint(KEYS, (int(lengths.sum()),))
     output = layer(
         keys.to(device), torch.ones(len(keys), device=device), (lengths.cumsum(0) - lengths).to(device)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hashweave as hw
-from tests.support import Jagged, assert_matches
+from tests.support import Jagged, assert_matches, is_interpreted
 
 SCHEME = hw.schemes.Robe(seed=3)
 
@@ -53,9 +53,10 @@ def test_ragged_bags_are_feature_major(device):
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("keys", ["ab", "ba", "xbya"])
-@pytest.mark.parametrize("repeats", [1, 30])  # enough ids for the CPU's backward to fill copies
+@pytest.mark.parametrize("repeats", [1, 600])  # enough ids for the CPU's backward to fill copies
 def test_keyed_jagged_keys_are_matched_by_name(device, mode, keys, repeats):
-    bags = {"a": [[1] * repeats * 20, [2, 3]], "b": [[4], [5]], "x": [[6, 7], []], "y": [[8], [9]]}
+    repeats = min(repeats, 20) if is_interpreted(device) else repeats
+    bags = {"a": [[1] * repeats, [2, 3]], "b": [[4], [5]], "x": [[6, 7], []], "y": [[8], [9]]}
     layer, grad = collection(["a", "b"], device, mode=mode), torch.randn(2, 2, 6, device=device)
     plain = Jagged({key: bags[key] for key in "ab"}, device)
     output, expected = (

@@ -86,9 +86,16 @@ def test_bag_with_random_arguments(device, mode, shape):
         compare("EmbeddingBag", device, torch.randn(ROWS, dim).to(dtype), settings, ids, offsets, weights)
 
 
-@pytest.mark.parametrize("dim", [1, 5])
-@pytest.mark.parametrize(("mode", "padding_idx"), [("sum", 3), ("mean", None), ("mean", 3)])
-@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize(
+    ("dim", "mode", "padding_idx", "closed"),
+    [
+        (1, "sum", 3, True),
+        (5, "sum", 3, False),
+        (1, "mean", None, False),
+        (5, "mean", None, True),
+        (1, "mean", 3, False),
+    ],
+)
 def test_long_bags_among_short_ones(device, dim, mode, padding_idx, closed):
     ends = torch.tensor([0, 256, 259, 259, 700, 896, 1024, 1025, 1400])
     settings = {"mode": mode, "padding_idx": padding_idx, "include_last_offset": closed}

@@ -21,7 +21,7 @@ from tests.optim.support import (
     sparse_gradient,
     take_step,
 )
-from tests.support import assert_matches
+from tests.support import assert_matches, is_interpreted
 
 EDGES = [0, 1, 0x7FFF, 0x8000, 0x3F808000, 0x3F818000, 0x3F807FFF, 0x7F7FFFFF, 0x7F800000]
 CASES = [*((kind, False) for kind in KINDS), *((kind, True) for kind in SPARSE_KINDS)]
@@ -64,7 +64,7 @@ def test_the_kernels_split_as_the_reference_does(device):
 
 @pytest.mark.parametrize(("kind", "sparse"), CASES, ids=str)
 def test_1000_tiny_steps_equal_the_float32_run(device, kind, sparse):
-    interpreted = device == "cpu" and hw.backends.kernels_for("cpu").__name__.endswith("cuda")
+    interpreted = is_interpreted(device)
     shape = (8 if interpreted else 1000, 5)
     start = (1 + torch.rand(shape)).bfloat16().float()
     optimizer, held = converted(kind, [start], device, lr=1e-5)
