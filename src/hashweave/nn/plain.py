@@ -79,7 +79,7 @@ class Embedding(torch.nn.Embedding):
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`, with a faster backward. docs/api.md lists where it corrects torch."""
+    """`torch.nn.EmbeddingBag`, with a faster backward. docs/plain-tables.md lists the differences."""
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
