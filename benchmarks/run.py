@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
 
+import dense
 import hashed
 import optimizers
 import plain
@@ -27,6 +28,9 @@ SUITES = {
     "index-linear": plain.index_linears,
     "optimizers": optimizers.steps,
     "growth": hashed.growth,
+    "linear": dense.linears,
+    "interaction": dense.interactions,
+    "linear-relu": dense.linear_relus,
 }
 
 

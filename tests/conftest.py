@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import hashweave as hw
 from hashweave import backends
+from tests.interpreter import amend_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -50,6 +51,7 @@ def triton_device(monkeypatch):
     assert kernels is not backends.reference
     if HAS_GPU:
         return "cuda"
+    amend_interpreter()
     monkeypatch.setattr(backends, "kernels_for", lambda _: kernels)
     monkeypatch.setattr(kernels.entries, "GROUP", 32)  # the interpreter sorts an element at a time
     return "cpu"

@@ -15,11 +15,19 @@ ROOT = Path(__file__).resolve().parent.parent
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 3e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 
-def assert_matches(actual, expected):
+def assert_matches(actual, expected, roundings=1):
     largest = float(expected.detach().abs().max()) if expected.numel() else 0.0
     actual = actual.to_dense() if actual.is_sparse else actual
-    tolerance = TOLERANCES[actual.dtype] * largest
+    tolerance = TOLERANCES[actual.dtype] * largest * roundings
     torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), rtol=0, atol=tolerance)
+
+
+def saved_for_backward(call):
+    """The addresses of the floats that autograd keeps during the call."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        call()
+    return {tensor.data_ptr() for tensor in saved if tensor.is_floating_point()}
 
 
 def is_interpreted(device):

@@ -1,5 +1,7 @@
 """Checks of plain arguments, shared by every public constructor."""
 
+import math
+import numbers
 import operator
 from typing import Any
 
@@ -26,6 +28,14 @@ def int64(name: str, value: Any) -> int:
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"{name} must fit a signed 64-bit integer, and {number} does not")
     return number
+
+
+def finite(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not -math.inf < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""The hashed layers as functions of a memory's weight."""
+"""Layers as functions. The hashed ones take a memory's weight."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from hashweave.backends.lookup import Lookup
 from hashweave.memory import Memory
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.eager import never_compiled
+from hashweave.ops.interaction import dot_interaction
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import (
     check_memory_suits,
@@ -24,7 +25,7 @@ from hashweave.schemes.base import Scheme
 from hashweave.schemes.hashing import table_salt
 from hashweave.schemes.robe import Robe
 
-__all__ = ["embedding", "embedding_bag"]
+__all__ = ["dot_interaction", "embedding", "embedding_bag"]
 
 _tensors_by_scheme = WeakIdKeyDictionary()
 

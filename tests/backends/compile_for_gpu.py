@@ -40,6 +40,17 @@ def run_other_layers():
             output.sum().backward()
 
 
+def run_dense_layers():
+    for dtype, scheme, batch in ((torch.bfloat16, None, 3), (torch.float32, hw.schemes.Robe(32), 999)):
+        layer = hw.nn.HashedLinear(hw.Memory("1MB", dtype=dtype), 2048, 64, scheme=scheme)
+        torch.use_deterministic_algorithms(batch > 3)
+        layer(torch.ones(batch, 2048, dtype=dtype, requires_grad=True)).sum().backward()
+    torch.use_deterministic_algorithms(False)
+    for dtype, features, dim in ((torch.bfloat16, 26, 128), (torch.float64, 40, 3)):
+        dense = hw.nn.LinearReLU(8, dim, dtype=dtype)(torch.ones(2, 8, dtype=dtype))
+        hw.nn.DotInteraction(pad_to=8)(dense, torch.ones(2, features, dim, dtype=dtype)).sum().backward()
+
+
 def run_optimizers():
     for kind, dtype, width, sparse in (
         (ADAMW, torch.bfloat16, 8, False),
@@ -80,5 +91,6 @@ def print_ptx(capability):
             setting.layer("cpu")(ids, offsets, weights).sum().backward()
     torch.use_deterministic_algorithms(False)
     run_other_layers()
+    run_dense_layers()
     run_optimizers()
     print(json.dumps({name: list(variants.values()) for name, variants in compiled.items()}))

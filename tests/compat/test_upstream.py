@@ -23,8 +23,8 @@ def fields_of(case, device):
     return {field: TENSORS[f"{case}/{field}"].to(device, copy=True) for own, field in parts if own == case}
 
 
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=tolerance)
 
 
 @pytest.mark.parametrize("case", cases("bag"))
@@ -46,6 +46,21 @@ def test_bags(device, case):
         assert torch.equal(layer.addresses(fields["ids"]), fields["address"])
         layer.memory.weight.data.copy_(torch.arange(len(fields["memory"])))  # so the kernels tell theirs too
         assert torch.equal(layer(fields["ids"][:, None]).long(), fields["address"])
+
+
+@pytest.mark.parametrize("copies", [1, 2000])  # the original leaves rows from 8,192 on unwritten
+@pytest.mark.parametrize("case", cases("linear"))
+def test_linears(device, case, copies):
+    fields = fields_of(case, device)
+    layer = hw.compat.rz_linear(fields["memory"], fields["random_numbers"], **SETTINGS[case])
+    inputs = fields["input"].repeat(copies, 1).requires_grad_()
+    output = layer(inputs)
+    output.backward(fields["grad_output"].repeat(copies, 1))
+    assert_close(output, fields["output"].repeat(copies, 1))
+    assert_close(inputs.grad, fields["grad_input"].repeat(copies, 1))
+    assert_close(layer.memory.weight.grad / copies, fields["grad_memory"], tolerance=1e-5 * copies**0.5)
+    assert torch.equal(layer.addresses().T, fields["address"])
+    assert torch.equal(layer.materialize().T, fields["memory"][fields["address"]])
 
 
 @pytest.mark.parametrize("in_backward", [False, True])

@@ -12,6 +12,9 @@ from typing import NamedTuple
 from hashweave.backends import reference
 
 _KERNELS = {"cpu": "Numba", "cuda": "Triton"}
+REFERENCE_FOR_SECOND_DERIVATIVES = (
+    "hashweave runs its slow reference backend for a backward with create_graph=True"
+)
 
 
 class Choice(NamedTuple):

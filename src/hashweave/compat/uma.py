@@ -2,38 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hashweave.arguments import integer
+from hashweave.compat.tensors import flat_integers, memory_holding
 from hashweave.memory import Memory
 from hashweave.nn.embedding import HashedEmbeddingBag
-from hashweave.ops.checks import check_tensor
 from hashweave.schemes.uma import Uma
 
 _DEFAULT_KEY_BITS, _DEFAULT_KEYS_TO_USE = 4, 8
-
-
-def _flat_integers(name: str, values: Any) -> Tensor:
-    tensor = torch.as_tensor(values, device="cpu").detach()
-    tensor = tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor
-    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1:
-        raise TypeError(f"{name} must be flat int64 or int32 values, not {tensor.dtype} {list(tensor.shape)}")
-    return tensor.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-
-
-def _memory_holding(weight: Tensor | Memory | None) -> Memory | None:
-    if weight is None or isinstance(weight, Memory):
-        return weight
-    check_tensor("hashed_weight", weight)
-    if weight.dim() != 1:
-        raise ValueError(f"hashed_weight must have one dimension, not shape {list(weight.shape)}")
-    memory = Memory(numel=len(weight), dtype=weight.dtype, device="meta")
-    # The original's tables share one Parameter, and layers made from that go on sharing it.
-    memory.weight = (
-        weight if isinstance(weight, torch.nn.Parameter) else torch.nn.Parameter(weight.detach().clone())
-    )
-    return memory
 
 
 def uma_embedding_bag(
@@ -65,14 +42,15 @@ def uma_embedding_bag(
     if signature is None and (key_bits, keys_to_use) != (_DEFAULT_KEY_BITS, _DEFAULT_KEYS_TO_USE):
         raise ValueError("key_bits and keys_to_use cut up a signature, but signature is None")
     scheme = Uma(
-        tuple(_flat_integers("random_numbers", random_numbers).tolist()),
+        tuple(flat_integers("random_numbers", random_numbers).tolist()),
         integer("chunk", chunk),
         integer("id_offset", id_offset),
         integer("key_bits", key_bits),
         integer("keys_to_use", keys_to_use),
         bool(static_sign),
-        None if signature is None else _flat_integers("signature", signature),
+        None if signature is None else flat_integers("signature", signature),
     )
-    layer = HashedEmbeddingBag(_memory_holding(hashed_weight), embedding_dim, scheme=scheme, mode=mode)
+    memory = None if hashed_weight is None else memory_holding(hashed_weight)
+    layer = HashedEmbeddingBag(memory, embedding_dim, scheme=scheme, mode=mode)
     # With no weights to follow, the layer goes where the original's other tensors are.
     return layer.to(random_numbers.device) if static_sign and isinstance(random_numbers, Tensor) else layer

@@ -1,17 +1,21 @@
 """A layer's addressing as one int64 tensor, which no dtype cast can round. See docs/formats.md."""
 
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from hashweave.arguments import finite
 from hashweave.schemes import Lma, RandomSigns, Robe, Signatures
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.hashing import HASH_VERSION
+from hashweave.schemes.tiles import Rz, Tiles
 from hashweave.schemes.uma import Uma
 
 STATE_VERSION = 1
-_NUMBERS: dict[type[Scheme], int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4}
+_NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4}
+_MATRIX_NUMBERS: dict[type, int] = {Tiles: 5, Robe: 6, Rz: 7}
 _DAMAGED = "a hashed layer's _extra_state is damaged, or comes from a newer hashweave"
 
 
@@ -41,17 +45,59 @@ def _scheme_words(scheme: Scheme) -> list[Tensor]:
     return parts
 
 
+def _header(scheme: object, numbers: dict[type, int], *fields: int, scale: float) -> Tensor:
+    """The nine words that all layers have. The fields are dim, seed, chunk, align and signed."""
+    number = next(number for kind, number in numbers.items() if isinstance(scheme, kind))
+    return _words(
+        STATE_VERSION, number, HASH_VERSION, *fields, *struct.unpack("<q", struct.pack("<d", scale))
+    )
+
+
 def pack_state(scheme: Scheme, dim: int, scale: float) -> Tensor:
-    (scale_bits,) = struct.unpack("<q", struct.pack("<d", scale))
-    number = next(number for kind, number in _NUMBERS.items() if isinstance(scheme, kind))
     layout = scheme._layout(dim)
-    fields = (dim, getattr(scheme, "seed", 0), layout.chunk, layout.align, int(layout.signed), scale_bits)
-    return torch.cat([_words(STATE_VERSION, number, HASH_VERSION, *fields), *_scheme_words(scheme)])
+    fields = (dim, getattr(scheme, "seed", 0), layout.chunk, layout.align, int(layout.signed))
+    return torch.cat([_header(scheme, _NUMBERS, *fields, scale=scale), *_scheme_words(scheme)])
+
+
+def pack_matrix_state(scheme: Any, out_features: int, in_features: int, scale: float) -> Tensor:
+    fields: tuple[Any, ...]
+    rest: list[Any]
+    if isinstance(scheme, Rz):
+        fields, rest = (0, scheme.chunk, 1, 0), [int(scheme.tiled), *scheme.random_numbers]
+    else:
+        columns, rest = (scheme.columns, [scheme.rows]) if isinstance(scheme, Tiles) else (scheme.chunk, [])
+        fields = (scheme.seed, columns, scheme.align, int(scheme.signed))
+    return torch.cat(
+        [_header(scheme, _MATRIX_NUMBERS, in_features, *fields, scale=scale), _words(out_features, *rest)]
+    )
 
 
 class _Reader:
-    def __init__(self, words: Tensor) -> None:
-        self.rest = words.cpu()
+    def __init__(self, state: object) -> None:
+        if not isinstance(state, Tensor) or state.dtype != torch.int64 or state.dim() != 1:
+            raise ValueError(
+                f"a hashed layer's _extra_state must be a flat int64 tensor, not {state!r}. "
+                "Was the state_dict cast to another dtype?"
+            )
+        self.rest = state.cpu()
+
+    def header(self, numbers: dict[type, int]) -> tuple[Any, ...]:
+        """The scheme's number, dim, seed, chunk, align, signed and scale."""
+        version, number, hash_version, *fields, signed, scale_bits = self.take(9).tolist()
+        known = [*_NUMBERS.values(), *_MATRIX_NUMBERS.values()]
+        if (version, hash_version) != (STATE_VERSION, HASH_VERSION) or number not in known:
+            raise ValueError(
+                f"{_DAMAGED}: its format, scheme and hash version are {[version, number, hash_version]}"
+            )
+        if number not in numbers.values():
+            raise ValueError(
+                "of the saved layer and this one, one is a HashedLinear and the other an embedding"
+            )
+        return number, *fields, bool(signed), *struct.unpack("<d", struct.pack("<q", scale_bits))
+
+    def finish(self) -> None:
+        if len(self.rest):
+            raise ValueError(f"{_DAMAGED}: it has {len(self.rest)} words too many")
 
     def take(self, count: int) -> Tensor:
         if not 0 <= count <= len(self.rest):
@@ -70,38 +116,39 @@ class _Reader:
 
 def unpack_state(state: object) -> tuple[Scheme, int, float]:
     """The scheme, dim and scale that `pack_state` was given."""
-    if not isinstance(state, Tensor) or state.dtype != torch.int64 or state.dim() != 1:
-        raise ValueError(
-            f"a hashed layer's _extra_state must be a flat int64 tensor, not {state!r}. "
-            "Was the state_dict cast to another dtype?"
-        )
     reader = _Reader(state)
-    version, number, hash_version, dim, seed, chunk, align, signed, scale_bits = reader.take(9).tolist()
-    if (version, hash_version) != (STATE_VERSION, HASH_VERSION) or number not in _NUMBERS.values():
-        raise ValueError(
-            f"{_DAMAGED}: its format, scheme and hash version are {[version, number, hash_version]}"
-        )
+    number, dim, seed, chunk, align, signed, scale = reader.header(_NUMBERS)
     scheme: Scheme
     if number == _NUMBERS[Robe]:
-        scheme = Robe(chunk, align=align, signed=bool(signed), seed=seed)
+        scheme = Robe(chunk, align=align, signed=signed, seed=seed)
     elif number == _NUMBERS[RandomSigns]:
         scheme = RandomSigns(seed=seed)
     elif number == _NUMBERS[Lma]:
         length, tables = reader.take(2).tolist()
         by_table = dict(reader.signatures() for _ in range(tables))
-        scheme = Lma(by_table, chunk, hashes_per_chunk=length, align=align, signed=bool(signed), seed=seed)
+        scheme = Lma(by_table, chunk, hashes_per_chunk=length, align=align, signed=signed, seed=seed)
     else:
         id_offset, key_bits, keys_to_use = reader.take(3).tolist()
         numbers, signature = tuple(reader.counted().tolist()), reader.counted()
         scheme = Uma(
-            numbers,
-            chunk,
-            id_offset,
-            key_bits,
-            keys_to_use,
-            bool(signed),
-            signature if len(signature) else None,
+            numbers, chunk, id_offset, key_bits, keys_to_use, signed, signature if len(signature) else None
         )
-    if len(reader.rest):
-        raise ValueError(f"{_DAMAGED}: it has {len(reader.rest)} words too many")
-    return scheme, dim, struct.unpack("<d", struct.pack("<q", scale_bits))[0]
+    reader.finish()
+    return scheme, dim, scale
+
+
+def unpack_matrix_state(state: object) -> tuple[Tiles | Robe | Rz, int, int, float]:
+    """What `pack_matrix_state` was given."""
+    reader = _Reader(state)
+    number, in_features, seed, columns, align, signed, scale = reader.header(_MATRIX_NUMBERS)
+    out_features = int(reader.take(1))
+    scheme: Tiles | Robe | Rz
+    if number == _MATRIX_NUMBERS[Tiles]:
+        scheme = Tiles(int(reader.take(1)), columns, align=align, signed=signed, seed=seed)
+    elif number == _MATRIX_NUMBERS[Robe]:
+        scheme = Robe(columns, align=align, signed=signed, seed=seed)
+    else:
+        tiled, *numbers = reader.take(5).tolist()
+        scheme = Rz(tuple(numbers), columns, bool(tiled))
+    reader.finish()
+    return scheme, out_features, in_features, finite("the saved scale", scale)

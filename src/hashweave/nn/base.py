@@ -1,6 +1,5 @@
 """What the hashed embedding layers share: settings, saved state and inspection."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,11 +12,11 @@ from hashweave.backends.reference.addresses import locate
 from hashweave.backends.value_checks import check_ids
 from hashweave.memory import Memory
 from hashweave.nn.addressing_state import pack_state, unpack_state
-from hashweave.ops.checks import check_lookup, check_memory, has_other_ranks
+from hashweave.nn.hashed import HashedLayer
+from hashweave.ops.checks import check_lookup, check_memory
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import (
     check_memory_suits,
-    is_traced,
     lasting_copy,
     make_lookup,
     per_bag,
@@ -27,12 +26,8 @@ from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
 
-class HashedTables(torch.nn.Module):
-    """One or more features, each reading a named table that exists only as addresses in `memory`.
-
-    The scheme's tensors are no buffers: DDP would broadcast them at every step, and to_empty() would leave
-    them as garbage.
-    """
+class HashedTables(HashedLayer):
+    """One or more features, each reading a named table that exists only as addresses in `memory`."""
 
     def __init__(
         self,
@@ -54,7 +49,6 @@ class HashedTables(torch.nn.Module):
         lookup = make_lookup(scheme, embedding_dim, features=len(tables), **settings)
         self._check(scheme, lookup)
         self._configure(scheme._filled_in(lookup.dim, tables, self._claim_seed), lookup)
-        self._constants = lasting_copy(self._host_constants, self._weight().device)
 
     def _claim_seed(self, seed: int | None) -> int:
         return (seed or 0) if self.memory is None else self.memory._claim_seed(seed)
@@ -66,11 +60,11 @@ class HashedTables(torch.nn.Module):
 
     def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
         self._scheme, self._lookup = scheme, lookup
-        self._host_constants = scheme._constants(lookup.dim, self._tables)
         if self.memory is None:
             self._fix_memory_like(self._fixed_memory)
         else:
             self.memory._layouts[self._place_in_memory] = (lookup.chunk, lookup.align)
+        self._set_constants(scheme._constants(lookup.dim, self._tables))
 
     def _fix_memory_like(self, like: Tensor) -> None:
         fixed, old = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype), self._fixed_memory
@@ -108,19 +102,9 @@ class HashedTables(torch.nn.Module):
         return self._lookup.sparse
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
         if self.memory is None:
             self._fix_memory_like(fn(self._fixed_memory))
-        self._constants_beside(self._weight())
-        return self
-
-    def _constants_beside(self, weight: Tensor) -> Tensor:
-        if self._constants.device == weight.device:
-            return self._constants
-        if is_traced():
-            return self._host_constants.to(weight.device)
-        self._constants = lasting_copy(self._host_constants, weight.device)
-        return self._constants
+        return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> Tensor:
         return pack_state(self._scheme, self.embedding_dim, self.scale)
@@ -138,20 +122,11 @@ class HashedTables(torch.nn.Module):
         kept = ("padding_idx", "sparse", "mode", "features", "include_last_offset")
         lookup = make_lookup(scheme, dim, scale=scale, **{name: getattr(self._lookup, name) for name in kept})
         self._check(scheme, lookup)
-        if has_other_ranks() and not state.cpu().equal(self.get_extra_state()):
-            warnings.warn(
-                "this state_dict changes a hashed layer's scheme or scale. DistributedDataParallel "
-                "copies only weights between ranks, so load it on every rank",
-                stacklevel=2,
-            )
+        self._warn_if_ranks_may_differ(state)
         self._claim_seed(getattr(scheme, "seed", 0))
         if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device
             self._fixed_memory = torch.empty(0, dtype=self._fixed_memory.dtype, device=state.device)
         self._configure(scheme, lookup)
-        if self._constants.shape == self._host_constants.shape:
-            self._constants.copy_(self._host_constants)  # a CUDA graph may point here
-        else:
-            self._constants = lasting_copy(self._host_constants, self._constants.device)
 
     def _addresses(self, ids: Tensor, feature: int) -> Tensor:
         if self.memory is None:

@@ -1,9 +1,10 @@
-"""What the host can know of a lookup's arguments without reading a value."""
+"""What the host can know of an operator's arguments without reading a value."""
 
 from torch import Tensor, distributed, int32, int64
 
 from hashweave.arguments import check_float_dtype
 from hashweave.backends.lookup import Bags, Lookup, field_count
+from hashweave.backends.matrix import Matrix, outputs_and_depth, tile_size
 
 # Kernels number the ids and the bags of one call in 32 bits, with room for a tile to overhang.
 MAX_COUNT = 2**31 - 2**16
@@ -17,7 +18,8 @@ def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.is_nested or value.is_sparse:
-        raise TypeError(f"{name} must be a dense tensor: give ragged bags as flat ids and offsets")
+        advice = "" if value.is_floating_point() else ": give ragged bags as flat ids and offsets"
+        raise TypeError(f"{name} must be a dense tensor{advice}")
 
 
 def check_memory(memory: Tensor, lookup: Lookup) -> None:
@@ -61,6 +63,29 @@ def check_lookup(memory: Tensor, bags: Bags, lookup: Lookup) -> None:
         check_float_dtype("per_sample_weights", weights.dtype)
         if lookup.mode != "sum":
             raise ValueError(f"per_sample_weights need mode='sum', not mode={lookup.mode!r}")
+
+
+def check_matrix_memory(memory: Tensor, matrix: Matrix) -> None:
+    check_float_dtype("the memory", memory.dtype)
+    if memory.numel() < tile_size(matrix):
+        piece = f"tile of {matrix.tile_rows} x" if matrix.tile_rows > 1 else "chunk of"
+        raise ValueError(
+            f"a memory of {memory.numel()} elements is smaller than one {piece} {matrix.tile_columns}"
+        )
+
+
+def check_product(inputs: Tensor, memory: Tensor, bias: Tensor | None, matrix: Matrix, flipped: bool) -> None:
+    check_tensor("the input", inputs)
+    check_matrix_memory(memory, matrix)
+    check_float_dtype("the input", inputs.dtype)
+    outputs, depth = outputs_and_depth(matrix, flipped)
+    if inputs.dim() == 0 or inputs.shape[-1] != depth:
+        raise ValueError(f"the input must be [..., {depth}], not {list(inputs.shape)}")
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"the bias must be [{outputs}], not {list(bias.shape)}")
+    for name, tensor in (("input", inputs), ("bias", bias)):
+        if tensor is not None and tensor.device != memory.device:
+            raise ValueError(f"the memory is on {memory.device}, but the {name} is on {tensor.device}")
 
 
 def check_counts(bags: Bags) -> None:

@@ -12,7 +12,7 @@ from hashweave.backends.lookup import Bags, Lookup, forward_lookup
 from hashweave.ops.checks import check_counts, check_lookup
 from hashweave.ops.eager import never_compiled
 
-# Every operator ends with the fields of Bags, then those of Lookup. torch.compile reserves the name "mode".
+# A lookup's operators end with the fields of Bags and of Lookup. torch.compile reserves the name "mode".
 _SHARED_ARGUMENTS = (
     "Tensor ids, Tensor? offsets, Tensor? weights, Tensor? field_features, Tensor? constants, "
     "str scheme, int dim, int chunk, int align, bool signed, float scale, int features, str pooling, "
@@ -23,6 +23,24 @@ _BAG_FIELDS = len(Bags._fields)
 SHARED_FIELDS = _BAG_FIELDS + len(Lookup._fields)
 
 library = torch.library.Library("hashweave", "FRAGMENT")
+
+
+def register(
+    name: str, arguments: str, results: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    library.define(f"{name}({arguments}) -> {results}", tags=torch.Tag.pt2_compliant_tag)
+    library.impl(name, run, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.hashweave, name).default
+    torch.library.register_fake(operator, fake, lib=library)
+    return operator
+
+
+def run_below_autograd(operator: Any, *arguments: Any) -> Any:
+    """Without gradients, this skips a Python wrapper that would have nothing to do."""
+    if torch.is_grad_enabled():
+        return operator(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
 
 
 def regroup(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -45,20 +63,11 @@ def define(name: str, own_arguments: str, results: str, fake: Callable[..., Any]
         check_counts(grouped[-2])
         return _run_on(backends.kernels_for(arguments[0].device.type), name, grouped)
 
-    library.define(
-        f"{name}({own_arguments}, {_SHARED_ARGUMENTS}) -> {results}", tags=torch.Tag.pt2_compliant_tag
-    )
-    library.impl(name, run, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.hashweave, name).default
-    torch.library.register_fake(operator, lambda *arguments: fake(*regroup(arguments)), lib=library)
-    return operator
+    arguments = f"{own_arguments}, {_SHARED_ARGUMENTS}"
+    return register(name, arguments, results, run, lambda *arguments: fake(*regroup(arguments)))
 
 
 def call(name: str, on_reference: bool, *arguments: Any) -> Any:
     if on_reference:
         return _run_on(reference, name, regroup(arguments))
-    operator = getattr(torch.ops.hashweave, name).default
-    if torch.is_grad_enabled():
-        return operator(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():  # skips a Python wrapper that would have nothing to do
-        return operator(*arguments)
+    return run_below_autograd(getattr(torch.ops.hashweave, name).default, *arguments)

@@ -1,4 +1,4 @@
-"""Keeps torch.compile out of code that must run eagerly."""
+"""Keeps torch.compile and torch.func out of code that must run eagerly."""
 
 import functools
 import sys
@@ -6,6 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+USE_THE_REFERENCE = "run the forward under hashweave.backend('reference')"
+NO_FORWARD_MODE = f"hashweave's kernels have no forward-mode derivative: {USE_THE_REFERENCE}"
+
+
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"hashweave's kernels do not support torch.func: {USE_THE_REFERENCE}")
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,12 +12,11 @@ from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.define import SHARED_FIELDS, call, define, library, regroup
-from hashweave.ops.eager import never_compiled
+from hashweave.ops.eager import NO_FORWARD_MODE, USE_THE_REFERENCE, never_compiled, refuse_transforms
 from hashweave.ops.in_backward import Contribution, receiver_of
+from hashweave.ops.prepare import autocast_dtype
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
-
-_USE_THE_REFERENCE = "run the forward under hashweave.backend('reference')"
 
 
 def _fake_gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
@@ -88,7 +87,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     if (
         lookup.scheme == "table" and torch.is_grad_enabled() and not on_reference
     ):  # torch's layers have second derivatives
-        backends.warn_once("hashweave runs its slow reference backend for a backward with create_graph=True")
+        backends.warn_once(backends.REFERENCE_FOR_SECOND_DERIVATIVES)
         on_reference = True
     if ctx.needs_input_grad[0]:
         shares = _divided_by_frequency(bags, lookup, sum_dtype(ctx.dtype)) if lookup.by_frequency else bags
@@ -105,7 +104,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError(f"hashweave's kernels have no second derivative: {_USE_THE_REFERENCE}")
+    raise NotImplementedError(f"hashweave's kernels have no second derivative: {USE_THE_REFERENCE}")
 
 
 torch.library.register_autograd(gather, _backward, setup_context=_save, lib=library)
@@ -131,9 +130,7 @@ class _EagerGather(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:
-        raise NotImplementedError(
-            f"hashweave's kernels have no forward-mode derivative: {_USE_THE_REFERENCE}"
-        )
+        raise NotImplementedError(NO_FORWARD_MODE)
 
 
 @never_compiled
@@ -141,14 +138,6 @@ def _gather_eagerly(*inputs: Any) -> Any:
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return _EagerGather.apply(*inputs)
     return call("gather", False, *inputs)
-
-
-def _autocast_dtype(memory: Tensor) -> torch.dtype:
-    device_type = memory.device.type
-    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    return (
-        torch.get_autocast_dtype(device_type) if autocast and memory.dtype != torch.float64 else memory.dtype
-    )
 
 
 def _differentiable_reference(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> Tensor:
@@ -160,7 +149,7 @@ def _differentiable_reference(memory: Tensor, dtype: torch.dtype, bags: Bags, lo
 
 def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | None = None) -> Tensor:
     """The pooled vectors, [batch, features, dim], with their gradients wired. `dtype` overrides autocast."""
-    dtype, on_reference = _autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
+    dtype, on_reference = autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
     # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
     special = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
     needs_eager = special and memory.requires_grad and torch.is_grad_enabled()
@@ -168,8 +157,7 @@ def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | Non
         check_lookup(memory, bags, lookup)
         if not needs_eager:
             return _differentiable_reference(memory, dtype, bags, lookup)
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"hashweave's kernels do not support torch.func: {_USE_THE_REFERENCE}")
+    refuse_transforms()
     # The flag itself, since in torch 2.11 is_exporting() is also true under torch.compile.
     breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
     apply = gather if torch.compiler.is_compiling() and not breaks else _gather_eagerly

@@ -1,16 +1,15 @@
 """Turns the arguments of the public functions and layers into a Lookup and its Bags."""
 
 import functools
-import math
-import numbers
 
 import torch
 from torch import Tensor
 
-from hashweave.arguments import int64, positive
+from hashweave.arguments import finite, int64, positive
 from hashweave.backends.lookup import Bags, Lookup
 from hashweave.ops.checks import check_tensor
 from hashweave.schemes.base import Scheme
+from hashweave.schemes.tiles import Tiles
 
 MODES = ("sum", "mean", "max")
 
@@ -33,16 +32,15 @@ def make_lookup(
 ) -> Lookup:
     dim = positive("embedding_dim", embedding_dim)
     check_mode(mode)
-    if not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale must be a number, not {scale!r}")
-    if not -math.inf < float(scale) < math.inf:
-        raise ValueError(f"scale must be finite, not {scale}")
+    scale = finite("scale", scale)
     padding_idx = None if padding_idx is None else int64("padding_idx", padding_idx)
+    if isinstance(scheme, Tiles):
+        raise TypeError("Tiles is a scheme for HashedLinear: an embedding takes Robe, Lma or RandomSigns")
     if not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be an instance from hashweave.schemes, such as Robe(), not {scheme!r}")
     layout = scheme._layout(dim)
     return Lookup(
-        layout.name, dim, layout.chunk, layout.align, layout.signed, float(scale), features, mode,
+        layout.name, dim, layout.chunk, layout.align, layout.signed, scale, features, mode,
         padding_idx, bool(include_last_offset), bool(sparse), layout.rows, layout.first_id,
     )  # fmt: skip
 
@@ -57,6 +55,17 @@ def check_memory_suits(scheme: Scheme, has_memory: bool, sparse: bool) -> None:
 def is_traced() -> bool:
     """A tracer's tensors must not be kept for later calls."""
     return torch.compiler.is_compiling() or bool(torch._C._len_torch_dispatch_stack())
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matmul would take this tensor."""
+    device_type = tensor.device.type
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and device_type != "meta"
+    return (
+        torch.get_autocast_dtype(device_type)
+        if is_cast and torch.is_autocast_enabled(device_type)
+        else tensor.dtype
+    )
 
 
 def lasting_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

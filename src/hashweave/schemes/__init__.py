@@ -4,5 +4,6 @@ from hashweave.schemes.lma import Lma
 from hashweave.schemes.minhash import Signatures, minhash_signatures
 from hashweave.schemes.robe import Robe
 from hashweave.schemes.signs import RandomSigns
+from hashweave.schemes.tiles import Tiles
 
-__all__ = ["Lma", "RandomSigns", "Robe", "Signatures", "minhash_signatures"]
+__all__ = ["Lma", "RandomSigns", "Robe", "Signatures", "Tiles", "minhash_signatures"]

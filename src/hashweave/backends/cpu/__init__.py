@@ -4,15 +4,26 @@ import numba
 import torch
 
 from hashweave.backends.cpu.gather import gather
+from hashweave.backends.cpu.interaction import interact, interaction_gradients
 from hashweave.backends.cpu.jit import describe_cache
+from hashweave.backends.cpu.multiply import add_product, multiply
+from hashweave.backends.cpu.panels import accumulate, expand
 from hashweave.backends.cpu.scatter import scatter, scatter_sparse, sum_by_slot
 from hashweave.backends.cpu.step import step
 from hashweave.backends.cpu.weights_gradient import weights_gradient
 from hashweave.backends.reference import renormalize  # it reads each distinct row once, so it needs no kernel
+from hashweave.backends.reference.relu import relu_gradients
 
 __all__ = [
+    "accumulate",
+    "add_product",
     "describe",
+    "expand",
     "gather",
+    "interact",
+    "interaction_gradients",
+    "multiply",
+    "relu_gradients",
     "renormalize",
     "scatter",
     "scatter_sparse",

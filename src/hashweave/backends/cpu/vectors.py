@@ -21,19 +21,19 @@ CACHE_LINE = LINE_BYTES // 4  # float32 elements
 _MOST_LANES = 32
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def element_pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     is_raw = isinstance(array_type, types.CPointer)
     return builder.gep(
         array if is_raw else context.make_array(array_type)(context, builder, array).data, [index]
     )
 
 
-def _load(lanes: Lanes, pointer: Any, dtype: Any, element: Any) -> Any:
+def load_vector(lanes: Lanes, pointer: Any, dtype: Any, element: Any) -> Any:
     vector_pointer = lanes.builder.bitcast(pointer, lanes.of(stored_type(dtype)).as_pointer())
     return lanes.widen(lanes.builder.load(vector_pointer, align=1), dtype, element)
 
 
-def _store(lanes: Lanes, values: Any, pointer: Any, dtype: Any, streamed: bool) -> None:
+def store_vector(lanes: Lanes, values: Any, pointer: Any, dtype: Any, streamed: bool) -> None:
     builder, stored = lanes.builder, lanes.narrow(values, dtype)
     store = builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=1)
     if streamed:
@@ -58,18 +58,18 @@ def _scaled_move(
     usual, short = (length.literal_value for length in lengths)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        to = _pointer(context, builder, target, *arguments[0:2])
-        start = _pointer(context, builder, source, *arguments[2:4])
+        to = element_pointer(context, builder, target, *arguments[0:2])
+        start = element_pointer(context, builder, source, *arguments[2:4])
         scalar, is_last = arguments[4], arguments[7]
 
         def emit(lanes: Lanes, offset: Any) -> None:
             destination = builder.gep(to, [offset])
-            values = _load(lanes, builder.gep(start, [offset]), source.dtype, scalar.type)
+            values = load_vector(lanes, builder.gep(start, [offset]), source.dtype, scalar.type)
             values = builder.fmul(values, lanes.splat(scalar), flags=["contract"])
             if add:
-                present = _load(lanes, destination, target.dtype, scalar.type)
+                present = load_vector(lanes, destination, target.dtype, scalar.type)
                 values = builder.fadd(present, values, flags=["contract"])
-            _store(lanes, values, destination, target.dtype, streamed)
+            store_vector(lanes, values, destination, target.dtype, streamed)
 
         with builder.if_else(is_last if short != usual else cgutils.false_bit) as branches:
             for branch, length in zip(branches, (short, usual), strict=True):
@@ -111,8 +111,8 @@ def read_scaled(_: Any, source: Any, index: Any, factor: Any) -> Any:
     """factor * source[index]"""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _pointer(context, builder, source, *arguments[0:2])
-        values = _load(Lanes(builder, 1), pointer, source.dtype, arguments[2].type)
+        pointer = element_pointer(context, builder, source, *arguments[0:2])
+        values = load_vector(Lanes(builder, 1), pointer, source.dtype, arguments[2].type)
         return builder.fmul(builder.extract_element(values, cgutils.int32_t(0)), arguments[2])
 
     return factor(source, types.intp, factor), generate
@@ -124,7 +124,7 @@ def _prefetch_into(locality: int) -> Any:
     @intrinsic
     def prefetch(_: Any, array: Any, index: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            pointer = builder.bitcast(_pointer(context, builder, array, *arguments), cgutils.voidptr_t)
+            pointer = builder.bitcast(element_pointer(context, builder, array, *arguments), cgutils.voidptr_t)
             word = cgutils.int32_t
             prototype = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
             function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")

@@ -3,6 +3,10 @@
 import triton
 
 from hashweave.backends.cuda.gather import gather
+from hashweave.backends.cuda.interaction import interact, interaction_gradients
+from hashweave.backends.cuda.multiply import add_product, multiply
+from hashweave.backends.cuda.panels import accumulate, expand
+from hashweave.backends.cuda.relu import relu_gradients
 from hashweave.backends.cuda.renormalize import renormalize
 from hashweave.backends.cuda.scatter import scatter
 from hashweave.backends.cuda.sparse import scatter_sparse, sum_by_slot
@@ -10,8 +14,15 @@ from hashweave.backends.cuda.step import step
 from hashweave.backends.cuda.weights_gradient import weights_gradient
 
 __all__ = [
+    "accumulate",
+    "add_product",
     "describe",
+    "expand",
     "gather",
+    "interact",
+    "interaction_gradients",
+    "multiply",
+    "relu_gradients",
     "renormalize",
     "scatter",
     "scatter_sparse",

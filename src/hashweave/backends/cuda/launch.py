@@ -16,7 +16,7 @@ TRITON_DTYPES = {
     torch.int64: tl.int64,
 }
 WARP = 32
-WARPS = 4  # in every program
+WARPS = 4  # in a program, unless its launch says otherwise
 _WIDEST_PIECE = 128
 _WIDEST_ACCESS_BYTES = 16
 
@@ -63,9 +63,11 @@ def unfilled(like: Tensor, shape: tuple[int, ...], *, dtype: torch.dtype) -> Ten
     return like.new_empty(0, dtype=dtype).set_(storage).resize_(shape)
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constexprs: Any) -> None:
+def launch(
+    kernel: Any, programs: int, first: Tensor, *arguments: Any, num_warps: int = WARPS, **constexprs: Any
+) -> None:
     """Runs on the device of `first`, which need not be the current one."""
     if programs:
         with torch.cuda.device(first.get_device()):
             # In a kernel with asserts, Triton would otherwise trap the hash's wrapping products.
-            kernel[(programs,)](first, *arguments, num_warps=WARPS, sanitize_overflow=False, **constexprs)
+            kernel[(programs,)](first, *arguments, num_warps=num_warps, sanitize_overflow=False, **constexprs)

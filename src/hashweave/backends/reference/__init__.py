@@ -1,9 +1,27 @@
 """Plain PyTorch: the oracle for the kernels, and the backend of every other device."""
 
 from hashweave.backends.reference.gather import gather
+from hashweave.backends.reference.interaction import interact, interaction_gradients
+from hashweave.backends.reference.matrix import accumulate, add_product, expand, multiply
+from hashweave.backends.reference.relu import relu_gradients
 from hashweave.backends.reference.renormalize import renormalize
 from hashweave.backends.reference.scatter import scatter, scatter_sparse, sum_by_slot
 from hashweave.backends.reference.step import step
 from hashweave.backends.reference.weights_gradient import weights_gradient
 
-__all__ = ["gather", "renormalize", "scatter", "scatter_sparse", "step", "sum_by_slot", "weights_gradient"]
+__all__ = [
+    "accumulate",
+    "add_product",
+    "expand",
+    "gather",
+    "interact",
+    "interaction_gradients",
+    "multiply",
+    "relu_gradients",
+    "renormalize",
+    "scatter",
+    "scatter_sparse",
+    "step",
+    "sum_by_slot",
+    "weights_gradient",
+]

@@ -1,0 +1,78 @@
+"""A vector of LANES floats as a value in a kernel, so that a loop can keep its sums in registers."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from hashweave.backends.cpu.floats import Lanes, stored_type
+from hashweave.backends.cpu.vectors import element_pointer, load_vector, store_vector
+
+LANES = 16
+
+
+class Register(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"Register({dtype})")
+
+
+@register_model(Register)
+class _RegisterModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, register: Register) -> None:
+        super().__init__(manager, register, ir.VectorType(stored_type(register.dtype), LANES))
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return Lanes(builder, LANES).splat(arguments[0])
+
+    return Register(value)(value), generate
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any, like: Any) -> Any:
+    """array[index : index + LANES], as floats of the type of the scalar `like`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = element_pointer(context, builder, array, *arguments[:2])
+        return load_vector(Lanes(builder, LANES), pointer, array.dtype, stored_type(like))
+
+    return Register(like)(array, types.intp, like), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = element_pointer(context, builder, array, *arguments[:2])
+        store_vector(Lanes(builder, LANES), arguments[2], pointer, array.dtype, False)
+
+    return types.void(array, types.intp, values), generate
+
+
+@intrinsic
+def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fadd(
+            builder.fmul(*arguments[:2], flags=["contract"]), arguments[2], flags=["contract"]
+        )
+
+    return total(total, total, total), generate
+
+
+@intrinsic
+def sum_lanes(_: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, count = arguments[0], LANES
+        while count := count // 2:
+            picks = (
+                ir.Constant(ir.VectorType(cgutils.int32_t, count), [*range(at, at + count)])
+                for at in (0, count)
+            )
+            total = builder.fadd(*[builder.shuffle_vector(total, total, pick) for pick in picks])
+        return builder.extract_element(total, cgutils.int32_t(0))
+
+    return values.dtype(values), generate

@@ -1,0 +1,157 @@
+"""The dot interaction: a small matmul for each sample, with nothing stacked or stored in between."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hashweave.backends.cuda.launch import TRITON_DTYPES, ceil_div, launch, next_power_of_2, unfilled
+from hashweave.backends.cuda.tiles import dot_precision
+from hashweave.backends.interaction import interaction_width
+from hashweave.backends.lookup import sum_dtype
+
+_LEAST_DOT = 16
+_MOST_VECTORS = 32
+TUNE = {"forward": (1, 256), "backward": (1, 256)}
+
+
+@triton.jit
+def _places(
+    dense: tl.tensor, sparse: tl.tensor, sample: tl.tensor, vectors: tl.tensor, columns: tl.tensor,
+    COUNT: tl.constexpr, DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Pointers to a block of the stacked vectors, and which of them exist."""
+    starts = tl.where(vectors == 0, dense + sample * DIM, sparse + (sample * (COUNT - 1) + vectors - 1) * DIM)
+    return starts[:, None] + columns[None, :], (vectors < COUNT)[:, None] & (columns < DIM)[None, :]
+
+
+@triton.jit
+def _pair_number(low: tl.tensor, high: tl.tensor, COUNT: tl.constexpr, BY_UPPER: tl.constexpr) -> tl.tensor:
+    return (low * (2 * COUNT - 3 - low) >> 1) + high - 1 if BY_UPPER else (high * (high - 1) >> 1) + low
+
+
+@triton.jit
+def interact_kernel(
+    result: tl.tensor,
+    dense: tl.tensor,
+    sparse: tl.tensor,
+    COUNT: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BY_UPPER: tl.constexpr,
+    SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (COUNT + BLOCK - 1) // BLOCK
+    sample, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
+    result += sample * WIDTH
+    rows = block * BLOCK + tl.arange(0, BLOCK)
+    for other in range(BLOCKS):
+        if other >= block if BY_UPPER else other <= block:
+            partners, products = other * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK, BLOCK], SUM)
+            for first in range(0, DIM, BLOCK_DIM):
+                columns = first + tl.arange(0, BLOCK_DIM)
+                places, exists = _places(dense, sparse, sample, rows, columns, COUNT, DIM)
+                left = tl.load(places, exists, other=0)
+                right = left
+                if BLOCKS > 1:
+                    places, exists = _places(dense, sparse, sample, partners, columns, COUNT, DIM)
+                    right = tl.load(places, exists, other=0)
+                products = tl.dot(left, tl.trans(right), products, input_precision=PRECISION, out_dtype=SUM)
+            low, high = (rows[:, None], partners[None, :]) if BY_UPPER else (partners[None, :], rows[:, None])
+            pairs = result + DIM + _pair_number(low, high, COUNT, BY_UPPER)
+            tl.store(pairs, products, (low < high) & (high < COUNT))
+    if block == 0:
+        for first in range(0, DIM, BLOCK_DIM):
+            own = first + tl.arange(0, BLOCK_DIM)
+            tl.store(result + own, tl.load(dense + sample * DIM + own, own < DIM), own < DIM)
+        for first in range(DIM + COUNT * (COUNT - 1) // 2, WIDTH, BLOCK):
+            padding = first + tl.arange(0, BLOCK)
+            tl.store(result + padding, 0.0, padding < WIDTH)
+
+
+@triton.jit
+def interaction_gradients_kernel(
+    dense_grad: tl.tensor,
+    sparse_grad: tl.tensor,
+    grad: tl.tensor,
+    dense: tl.tensor,
+    sparse: tl.tensor,
+    COUNT: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BY_UPPER: tl.constexpr,
+    SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (COUNT + BLOCK - 1) // BLOCK
+    sample = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    grad += sample * WIDTH
+    rows = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    for first in range(0, DIM, BLOCK_DIM):
+        columns, total = first + tl.arange(0, BLOCK_DIM), tl.zeros([BLOCK, BLOCK_DIM], SUM)
+        for other in range(BLOCKS):
+            partners = other * BLOCK + tl.arange(0, BLOCK)
+            places, exists = _places(dense, sparse, sample, partners, columns, COUNT, DIM)
+            vectors = tl.load(places, exists, other=0)
+            low, high = (
+                tl.minimum(rows[:, None], partners[None, :]),
+                tl.maximum(rows[:, None], partners[None, :]),
+            )
+            pairs = grad + DIM + _pair_number(low, high, COUNT, BY_UPPER)
+            factors = tl.load(pairs, (low < high) & (high < COUNT), other=0)
+            total = tl.dot(factors, vectors, total, input_precision=PRECISION, out_dtype=SUM)
+        passed_on = tl.load(grad + columns, columns < DIM).to(SUM)
+        total = tl.where((rows == 0)[:, None], total + passed_on[None, :], total)
+        targets, wanted = _places(dense_grad, sparse_grad, sample, rows, columns, COUNT, DIM)
+        tl.store(targets, total, wanted)
+
+
+def _run(kernel: Any, tune: Any, width: int, by_upper: bool, *tensors: Tensor) -> None:
+    sparse = tensors[-1]
+    batch, features, dim = sparse.shape
+    block = min(max(next_power_of_2(features + 1), _LEAST_DOT), _MOST_VECTORS)
+    launch(
+        kernel,
+        batch * ceil_div(features + 1, block),
+        *(tensor.contiguous() for tensor in tensors),
+        COUNT=features + 1,
+        DIM=dim,
+        WIDTH=width,
+        BY_UPPER=by_upper,
+        SUM=TRITON_DTYPES[sum_dtype(sparse.dtype)],
+        PRECISION=dot_precision(sparse.dtype),
+        BLOCK=block,
+        BLOCK_DIM=max(min(next_power_of_2(dim), tune[1] // sparse.itemsize), _LEAST_DOT),
+        num_warps=tune[0],
+    )
+
+
+def interact(dense: Tensor, sparse: Tensor, by_upper: bool, pad_to: int) -> Tensor:
+    batch, features, dim = sparse.shape
+    result = unfilled(dense, (batch, interaction_width(features, dim, pad_to)), dtype=dense.dtype)
+    _run(interact_kernel, TUNE["forward"], result.shape[1], by_upper, result, dense, sparse)
+    return result
+
+
+def interaction_gradients(
+    grad: Tensor, dense: Tensor, sparse: Tensor, by_upper: bool
+) -> tuple[Tensor, Tensor]:
+    dense_grad, sparse_grad = (unfilled(like, like.shape, dtype=like.dtype) for like in (dense, sparse))
+    _run(
+        interaction_gradients_kernel,
+        TUNE["backward"],
+        grad.shape[1],
+        by_upper,
+        dense_grad,
+        sparse_grad,
+        grad,
+        dense,
+        sparse,
+    )
+    return dense_grad, sparse_grad

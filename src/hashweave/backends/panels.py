@@ -1,0 +1,95 @@
+"""Products with a hashed matrix for large batches: one bounded panel at a time, on the vendor's matmul."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.matrix import Corner, Matrix, outputs_and_depth
+from hashweave.backends.pages import allocate
+
+PANEL_BYTES = 32 * 2**20
+_NARROWEST = 256  # outputs in a panel; a matmul with fewer runs far below its rate
+_SAMPLES_SUMMED_AT_ONCE = 8192  # bounds the wide sums over several panels
+_EVEN_WIDTH = 64  # panels that start at multiples of this keep the matmul's operands aligned
+
+# (panel, memory, constants, matrix, corner): a backend's `expand` or `accumulate`.
+PanelKernel = Callable[[Tensor, Tensor, Tensor, Matrix, Corner], None]
+
+
+def _spans(length: int, most: int, tile: int) -> list[slice]:
+    """About equal parts of `length`, each of whole tiles, and no longer than `most` if a tile is not."""
+    if length <= most:
+        return [slice(0, length)]
+    unit = math.lcm(tile, _EVEN_WIDTH)
+    unit = unit if unit <= most else tile
+    units = -(-length // unit)
+    step = -(-units // -(-units // max(most // unit, 1))) * unit
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def _cuts(matrix: Matrix, flipped: bool, itemsize: int) -> tuple[list[slice], list[slice]]:
+    """Of the outputs and of the depth. The depth stays whole unless the panels would get too narrow."""
+    outputs, depth = outputs_and_depth(matrix, flipped)
+    output_tile, depth_tile = (matrix.tile_rows, matrix.tile_columns)[:: -1 if flipped else 1]
+    elements = PANEL_BYTES // itemsize
+    widths = _spans(outputs, max(elements // depth, _NARROWEST), output_tile)
+    return widths, _spans(depth, elements // widths[0].stop, depth_tile)
+
+
+def _room(like: Tensor, first: slice, second: slice) -> Tensor:
+    return allocate(like, (first.stop * second.stop,), dtype=like.dtype)
+
+
+def _panel(room: Tensor, rows: slice, columns: slice) -> tuple[Tensor, Corner]:
+    shape = (rows.stop - rows.start, columns.stop - columns.start)
+    return room[: math.prod(shape)].view(shape), Corner(rows.start, columns.start)
+
+
+def empty_panels(like: Tensor, matrix: Matrix) -> Iterator[tuple[Tensor, Corner, slice, slice]]:
+    """Panels that cover the matrix, with their rows and columns. Each reuses the room of the last."""
+    row_spans, column_spans = _cuts(matrix, False, like.itemsize)
+    room = _room(like, row_spans[0], column_spans[0])
+    for rows in row_spans:
+        for columns in column_spans:
+            yield *_panel(room, rows, columns), rows, columns
+
+
+def multiply_by_panels(
+    expand: PanelKernel, inputs: Tensor, memory: Tensor, bias: Tensor | None, constants: Tensor,
+    matrix: Matrix, flipped: bool,
+) -> Tensor:  # fmt: skip
+    widths, depths = _cuts(matrix, flipped, inputs.itemsize)
+    room = _room(inputs, widths[0], depths[0])
+    result = allocate(inputs, (len(inputs), widths[-1].stop), dtype=inputs.dtype)
+
+    def weights(width: slice, depth: slice) -> Tensor:
+        panel, corner = _panel(room, depth, width) if flipped else _panel(room, width, depth)
+        expand(panel, memory, constants, matrix, corner)
+        return panel if flipped else panel.T
+
+    for width in widths:
+        if len(depths) > 1:
+            for samples in _spans(len(inputs), _SAMPLES_SUMMED_AT_ONCE, 1):
+                total = torch.zeros_like(result[samples, width], dtype=sum_dtype(inputs.dtype))
+                for depth in depths:
+                    part = inputs[samples, depth]
+                    total += torch.mm(
+                        part, weights(width, depth), out=part.new_empty(0)
+                    )  # `out` stops autocast
+                result[samples, width] = total if bias is None else total.add_(bias[width])
+        elif bias is None:
+            torch.mm(inputs, weights(width, depths[0]), out=result[:, width])
+        else:
+            torch.addmm(bias[width], inputs, weights(width, depths[0]), out=result[:, width])
+    return result
+
+
+def add_product_by_panels(
+    accumulate: PanelKernel, target: Tensor, left: Tensor, right: Tensor, constants: Tensor, matrix: Matrix
+) -> None:
+    for panel, corner, rows, columns in empty_panels(left, matrix):
+        torch.mm(left[:, rows].T, right[:, columns], out=panel)
+        accumulate(panel, target, constants, matrix, corner)

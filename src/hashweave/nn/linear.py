@@ -1,0 +1,156 @@
+"""A linear layer whose matrix exists only as addresses in a memory."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hashweave.arguments import finite, positive
+from hashweave.backends.matrix import Corner, Matrix, tile_size
+from hashweave.backends.reference.matrix import locate_panel
+from hashweave.memory import INITIAL_SPREAD, Memory
+from hashweave.nn.addressing_state import pack_matrix_state, unpack_matrix_state
+from hashweave.nn.hashed import HashedLayer
+from hashweave.ops.checks import check_matrix_memory
+from hashweave.ops.matrix import linear, materialize
+from hashweave.schemes.base import chunk_and_align
+from hashweave.schemes.hashing import table_salts
+from hashweave.schemes.robe import Robe
+from hashweave.schemes.tiles import Rz, Tiles
+
+MatrixScheme = Tiles | Robe | Rz
+
+
+def fresh_spread(in_features: int) -> float:
+    """That of `torch.nn.Linear`, whose weights are uniform within 1 / sqrt(in_features)."""
+    return 1 / math.sqrt(3 * in_features)
+
+
+def _matrix_of(scheme: Any, out_features: int, in_features: int, scale: float) -> Matrix:
+    if isinstance(scheme, Rz) and scheme.tiled:  # its tiles run along the outputs, so this is the transpose
+        return Matrix("uma", in_features, out_features, scheme.chunk, scheme.chunk, 1, False, scale)
+    if isinstance(scheme, Rz):
+        return Matrix("uma", out_features, in_features, 1, scheme.chunk, 1, False, scale, wraps=True)
+    rows, columns = (1, scheme.chunk) if isinstance(scheme, Robe) else (scheme.rows, scheme.columns)
+    return Matrix("robe", out_features, in_features, rows, columns, scheme.align, scheme.signed, scale)
+
+
+class HashedLinear(HashedLayer):
+    """Maps [..., in_features] to [..., out_features], as `torch.nn.Linear` does.
+
+    Args:
+        scheme: `Tiles()` by default. With an embedding's `Robe` and scale, row i is the vector of id i.
+        scale: multiplies the matrix. By default a fresh layer's weights spread as torch's do.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        memory: Memory,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        scheme: MatrixScheme | None = None,
+        scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(memory, Memory):
+            raise TypeError(f"memory must be a hashweave.Memory, not {type(memory).__name__}")
+        in_features, out_features = (
+            positive("in_features", in_features),
+            positive("out_features", out_features),
+        )
+        scale = fresh_spread(in_features) / INITIAL_SPREAD if scale is None else finite("scale", scale)
+        scheme = Tiles() if scheme is None else scheme
+        if isinstance(scheme, Tiles):
+            scheme = scheme._shaped_for(out_features, in_features, memory.weight.numel())
+        elif isinstance(scheme, Robe):
+            chunk, align = chunk_and_align(scheme.chunk, scheme.align, in_features)
+            scheme = replace(scheme, chunk=chunk, align=align)
+        elif not isinstance(scheme, Rz):
+            raise TypeError(f"a HashedLinear's scheme must be Tiles() or Robe(), not {scheme!r}")
+        self.memory, self._place_in_memory = memory, len(memory._layouts)
+        self._configure(scheme, out_features, in_features, scale)
+        self.register_parameter(
+            "bias", torch.nn.Parameter(memory.weight.new_empty(out_features)) if bias else None
+        )
+        self.reset_parameters()
+
+    def _configure(self, scheme: MatrixScheme, out_features: int, in_features: int, scale: float) -> None:
+        matrix = _matrix_of(scheme, out_features, in_features, scale)
+        check_matrix_memory(self.memory.weight, matrix)
+        if isinstance(scheme, Rz):
+            self._set_constants(scheme._constants())
+        else:
+            scheme = replace(scheme, seed=self.memory._claim_seed(scheme.seed))
+            self._set_constants(table_salts(scheme.seed, ("",)))
+        self._scheme, self._matrix = scheme, matrix
+        self._flipped = isinstance(scheme, Rz) and scheme.tiled
+        self.memory._layouts[self._place_in_memory] = (tile_size(matrix), matrix.align)
+
+    def reset_parameters(self) -> None:
+        """Draws the bias anew. The matrix is the memory's, which other layers may share."""
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.in_features)
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def _weight(self) -> Tensor:
+        return self.memory.weight
+
+    @property
+    def scheme(self) -> Any:
+        """The scheme, with every default filled in."""
+        return self._scheme
+
+    @property
+    def in_features(self) -> int:
+        return self._matrix.rows if self._flipped else self._matrix.columns
+
+    @property
+    def out_features(self) -> int:
+        return self._matrix.columns if self._flipped else self._matrix.rows
+
+    @property
+    def scale(self) -> float:
+        return self._matrix.scale
+
+    def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self.memory.weight
+        return linear(input, weight, bias, self._constants_beside(weight), self._matrix, self._flipped)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._product(input, self.bias)
+
+    def materialize(self) -> Tensor:
+        """[out_features, in_features]: the matrix, which is differentiable."""
+        weight = self.memory.weight
+        dense = materialize(weight, self._constants_beside(weight), self._matrix)
+        return dense.T.contiguous() if self._flipped else dense
+
+    def addresses(self) -> Tensor:
+        """[out_features, in_features]: each weight's index in the flat memory."""
+        weight, matrix = self.memory.weight, self._matrix
+        shape, constants = (matrix.rows, matrix.columns), self._constants_beside(weight)
+        addresses = locate_panel(shape, weight.numel(), constants, matrix, Corner())[0]
+        return addresses.T.contiguous() if self._flipped else addresses
+
+    def get_extra_state(self) -> Tensor:
+        return pack_matrix_state(self._scheme, self.out_features, self.in_features, self.scale)
+
+    def set_extra_state(self, state: Any) -> None:
+        scheme, out_features, in_features, scale = unpack_matrix_state(state)
+        if (in_features, out_features) != (self.in_features, self.out_features):
+            raise ValueError(
+                f"the saved layer maps {in_features} features to {out_features}, "
+                f"but this one maps {self.in_features} to {self.out_features}"
+            )
+        self._warn_if_ranks_may_differ(state)
+        self._configure(scheme, out_features, in_features, scale)
+
+    def extra_repr(self) -> str:
+        shape = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{shape}, bias={self.bias is not None}, scheme={self.scheme}, scale={self.scale:.3g}"

@@ -1,0 +1,112 @@
+"""The dot interaction's operators: checks, fakes and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hashweave import backends
+from hashweave.arguments import check_float_dtype, positive
+from hashweave.backends import reference
+from hashweave.backends.interaction import interaction_width
+from hashweave.ops.checks import check_tensor
+from hashweave.ops.define import library, register, run_below_autograd
+from hashweave.ops.eager import NO_FORWARD_MODE, never_compiled, refuse_transforms
+from hashweave.ops.prepare import autocast_dtype
+
+
+def check_interaction_settings(order: str, pad_to: int) -> int:
+    if order not in ("dlrm", "torchrec"):
+        raise ValueError(f"order must be 'dlrm' or 'torchrec', not {order!r}")
+    return positive("pad_to", pad_to)
+
+
+def _check(dense: Tensor, sparse: Tensor) -> None:
+    shapes_fit = dense.dim() == 2 and sparse.dim() == 3 and dense.shape == sparse.shape[::2]
+    if not shapes_fit or dense.shape[1] == 0:
+        raise ValueError(
+            "dense must be [batch, dim] and sparse [batch, features, dim], with dim at least 1, "
+            f"but they are {list(dense.shape)} and {list(sparse.shape)}"
+        )
+    if dense.device != sparse.device:
+        raise ValueError(f"dense is on {dense.device}, but sparse is on {sparse.device}")
+    check_float_dtype("dense", dense.dtype)
+    if dense.dtype != sparse.dtype:
+        raise TypeError(f"dense is {dense.dtype}, but sparse is {sparse.dtype}")
+
+
+@never_compiled
+def _interact(dense: Tensor, sparse: Tensor, by_upper: bool, pad_to: int) -> Tensor:
+    _check(dense, sparse)  # here too, for an exported program
+    return backends.kernels_for(dense.device.type).interact(dense, sparse, by_upper, pad_to)
+
+
+@never_compiled
+def _gradients(grad: Tensor, dense: Tensor, sparse: Tensor, by_upper: bool) -> tuple[Tensor, Tensor]:
+    return backends.kernels_for(dense.device.type).interaction_gradients(grad, dense, sparse, by_upper)
+
+
+def _fake_interact(dense: Tensor, sparse: Tensor, by_upper: bool, pad_to: int) -> Tensor:
+    batch, features, dim = sparse.shape
+    return dense.new_empty(batch, interaction_width(features, dim, pad_to))
+
+
+interact = register(
+    "interact", "Tensor dense, Tensor sparse, bool by_upper, int pad_to", "Tensor", _interact, _fake_interact
+)
+interaction_gradients = register(
+    "interaction_gradients",
+    "Tensor grad, Tensor dense, Tensor sparse, bool by_upper",
+    "(Tensor, Tensor)",
+    _gradients,
+    lambda grad, dense, sparse, _: (dense.new_empty(dense.shape), sparse.new_empty(sparse.shape)),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.by_upper = inputs[2]
+
+
+@never_compiled
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    dense, sparse = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        backends.warn_once(backends.REFERENCE_FOR_SECOND_DERIVATIVES)
+        return *reference.interaction_gradients(grad, dense, sparse, ctx.by_upper), None, None
+    return *run_below_autograd(interaction_gradients, grad, dense, sparse, ctx.by_upper), None, None
+
+
+torch.library.register_autograd(interact, _backward, setup_context=_save, lib=library)
+
+
+class _EagerInteract(torch.autograd.Function):
+    """The registered autograd formula, without the host time of its general wrapper."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = run_below_autograd(interact, *inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, *grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+
+def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_to: int = 1) -> Tensor:
+    """What `hashweave.nn.DotInteraction` computes."""
+    pad_to = check_interaction_settings(order, pad_to)
+    check_tensor("dense", dense)
+    check_tensor("sparse", sparse)
+    dense, sparse = dense.to(autocast_dtype(dense)), sparse.to(autocast_dtype(sparse))
+    _check(dense, sparse)
+    if backends.override.reference:
+        return reference.interact(dense, sparse, order == "torchrec", pad_to)
+    refuse_transforms()
+    apply = interact if torch.compiler.is_compiling() else _EagerInteract.apply
+    return apply(dense, sparse, order == "torchrec", pad_to)

@@ -1,0 +1,70 @@
+"""A linear layer and its ReLU, with the bias and the ReLU inside the vendor's matmul."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from hashweave import backends
+from hashweave.arguments import FLOAT_DTYPES
+from hashweave.backends import reference
+from hashweave.ops.eager import never_compiled
+from hashweave.ops.prepare import autocast_dtype, is_traced, reshaped
+
+
+class _LinearReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # cuBLASLt fuses a ReLU only behind a bias.
+        output = torch._addmm_activation(
+            weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T
+        )
+        ctx.save_for_backward(
+            inputs if weight.requires_grad else None, weight if inputs.requires_grad else None, output
+        )
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, *grads)
+
+
+@never_compiled
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    inputs, weight, output = ctx.saved_tensors
+    is_plain = not (torch.is_grad_enabled() or is_traced()) and torch._C._has_storage(grad)  # not under vmap
+    kernels = backends.kernels_for(grad.device.type) if is_plain else reference
+    masked, bias_grad = kernels.relu_gradients(grad, output)
+    return (
+        masked @ weight if ctx.needs_input_grad[0] else None,
+        masked.T @ inputs if ctx.needs_input_grad[1] else None,
+        bias_grad if ctx.needs_input_grad[2] else None,
+    )
+
+
+def _can_fuse(inputs: Tensor, weight: Tensor) -> bool:
+    """Compilers and transforms get torch's own two operators, which also name any fault in the input."""
+    if backends.override.reference or is_traced() or torch.jit.is_tracing():
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    if not all(
+        type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype in FLOAT_DTYPES
+        for tensor in (inputs, weight)
+    ):
+        return False
+    is_dense = inputs.layout == torch.strided and not inputs.is_nested
+    return is_dense and weight.device.type in ("cpu", "cuda") and inputs.shape[-1:] == weight.shape[1:]
+
+
+def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _can_fuse(inputs, weight):
+        return torch.relu(torch.nn.functional.linear(inputs, weight, bias))
+    weight, bias = weight.to(autocast_dtype(weight)), None if bias is None else bias.to(autocast_dtype(bias))
+    rows = inputs.to(autocast_dtype(inputs))
+    if inputs.dim() == 2:
+        return _LinearReLU.apply(rows, weight, bias)
+    return reshaped(
+        _LinearReLU.apply(rows.reshape(-1, rows.shape[-1]), weight, bias), *inputs.shape[:-1], len(weight)
+    )

@@ -1,0 +1,81 @@
+"""One gradient for all the layers that read a memory in one backward.
+
+Autograd would take a whole gradient from each layer and add them up, which costs passes over the memory
+for every layer. Instead the layers add into one buffer, and depend on a node that hands it on after them.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.pages import allocate
+from hashweave.ops.prepare import is_traced
+
+
+class _Sum:
+    """Its backward owns it, so that one that fails leaves nothing behind."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    def __call__(self) -> None:
+        pass
+
+
+class _HandOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, memory: Tensor, sums: Any) -> Tensor:
+        ctx.sums, ctx.dtype = sums, memory.dtype
+        ctx.set_materialize_grads(False)
+        return memory.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, None]:
+        total = ctx.sums.pop(torch._C._current_graph_task_id(), None)
+        # With no other reference to it, autograd need not copy it.
+        return None if total is None else vars(total).pop("values").to(ctx.dtype), None
+
+
+class SharedGradient:
+    """A layer's Function takes `token` as an input, and keeps this object for its backward."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._sums: weakref.WeakValueDictionary[int, _Sum] = weakref.WeakValueDictionary()  # by backward
+        self._shape, self._dtype = memory.shape, sum_dtype(memory.dtype)
+        self.token = _HandOn.apply(memory, self._sums)
+
+    def is_open(self) -> bool:
+        """False in a backward that is traced or differentiated, which needs each layer's own gradient."""
+        return not torch.is_grad_enabled() and not is_traced() and torch._C._current_graph_task_id() != -1
+
+    def target(self) -> Tensor | None:
+        """The flat sums to add to, or None if this backward does not ask for the memory's gradient."""
+        if not torch._C._will_engine_execute_node(self.token.grad_fn):
+            return None
+        task = torch._C._current_graph_task_id()
+        if (total := self._sums.get(task)) is None:
+            total = self._sums[task] = _Sum(allocate(self.token, self._shape, dtype=self._dtype).zero_())
+            torch.autograd.Variable._execution_engine.queue_callback(total)
+        return total.values.view(-1)
+
+
+# Like autograd's own node for a parameter, each lives for as long as some graph leads to it.
+_in_use: weakref.WeakValueDictionary[tuple[Any, ...], SharedGradient] = weakref.WeakValueDictionary()
+
+
+def shared_gradient(memory: Tensor) -> SharedGradient | None:
+    if not (memory.requires_grad and torch.is_grad_enabled()) or type(memory) not in (
+        Tensor,
+        torch.nn.Parameter,
+    ):
+        return None
+    edge = get_gradient_edge(memory)
+    stream = torch.cuda.current_stream(memory.device) if memory.is_cuda else None
+    key = (edge.node, edge.output_nr, memory.shape, stream)
+    if (shared := _in_use.get(key)) is None:
+        shared = _in_use[key] = SharedGradient(memory)
+    return shared
