@@ -21,6 +21,7 @@ class Contender(ABC):
     name: str
     deterministic = False
     capturable = True  # in a CUDA graph
+    takes_turns = False  # with its rivals, on a GPU: large matmuls lower the clock as they go on
     has_forward = True
     bytes_moved: int | None = None  # by a step that should run at the speed of a copy
 

@@ -17,6 +17,8 @@ Forward = Callable[..., Tensor]
 class Layer(Contender):
     """`oracle` takes the inputs and then the weights, in float64. A step finds all their gradients."""
 
+    takes_turns = True
+
     def __init__(
         self, name: str, call: Forward, weights: Sequence[Tensor], oracle: Forward, inputs: list[list[Tensor]]
     ) -> None:

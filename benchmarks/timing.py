@@ -33,8 +33,7 @@ def _marked(work: Callable[[], object]) -> tuple[torch.cuda.Event, torch.cuda.Ev
     return start, end
 
 
-def device_time(work: Work, rounds: int = _ROUNDS) -> float:
-    """Replays a CUDA graph of all the batches, so that the host's time is left out."""
+def _captured(work: Work) -> torch.cuda.CUDAGraph:
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -42,7 +41,17 @@ def device_time(work: Work, rounds: int = _ROUNDS) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         _all_batches(work)
-    return _median_between([_marked(graph.replay) for _ in range(1 + rounds)]) / BATCHES
+    return graph
+
+
+def _replay_times(graphs: list[torch.cuda.CUDAGraph], rounds: int) -> list[float]:
+    marks = [[_marked(graph.replay) for graph in graphs] for _ in range(1 + rounds)]
+    return [_median_between(list(own)) / BATCHES for own in zip(*marks, strict=True)]
+
+
+def device_time(work: Work, rounds: int = _ROUNDS) -> float:
+    """Replays a CUDA graph of all the batches, so that the host's time is left out."""
+    return _replay_times([_captured(work)], rounds)[0]
 
 
 def queued_time(work: Work, rounds: int = _ROUNDS) -> float:
@@ -73,14 +82,17 @@ def wall_times(works: list[Work], rounds: int = 2 * _ROUNDS) -> list[float]:
 def time_alike(entrants: Sequence[Contender], method: str, device: str, **rounds: int) -> list[float]:
     if device == "cpu":
         return wall_times([getattr(contender, method) for contender in entrants], **rounds)
-    times = []
+    takes_turns = entrants[0].takes_turns
+    timers = {
+        True: _captured if takes_turns else functools.partial(device_time, **rounds),
+        False: functools.partial(queued_time, **rounds),
+    }
+    results = []
     for contender in entrants:
         torch.use_deterministic_algorithms(contender.deterministic)
-        times.append(
-            (device_time if contender.capturable else queued_time)(getattr(contender, method), **rounds)
-        )
+        results.append(timers[contender.capturable](getattr(contender, method)))
     torch.use_deterministic_algorithms(False)
-    return times
+    return _replay_times(results, 4 * _ROUNDS) if takes_turns else results
 
 
 @functools.cache

@@ -33,7 +33,8 @@ def _matrix_of(scheme: Any, out_features: int, in_features: int, scale: float) -
         return Matrix("uma", in_features, out_features, scheme.chunk, scheme.chunk, 1, False, scale)
     if isinstance(scheme, Rz):
         return Matrix("uma", out_features, in_features, 1, scheme.chunk, 1, False, scale, wraps=True)
-    rows, columns = (1, scheme.chunk) if isinstance(scheme, Robe) else (scheme.rows, scheme.columns)
+    rows, columns = (scheme.rows, scheme.columns) if isinstance(scheme, Tiles) else (1, scheme.chunk)
+    assert rows and columns
     return Matrix("robe", out_features, in_features, rows, columns, scheme.align, scheme.signed, scale)
 
 

@@ -4,8 +4,9 @@ import triton
 
 from hashweave.backends.cuda.gather import gather
 from hashweave.backends.cuda.interaction import interact, interaction_gradients
-from hashweave.backends.cuda.multiply import add_product, multiply
+from hashweave.backends.cuda.multiply import multiply
 from hashweave.backends.cuda.panels import accumulate, expand
+from hashweave.backends.cuda.product_gradient import add_product
 from hashweave.backends.cuda.relu import relu_gradients
 from hashweave.backends.cuda.renormalize import renormalize
 from hashweave.backends.cuda.scatter import scatter

@@ -6,14 +6,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.launch import TRITON_DTYPES, ceil_div, launch, next_power_of_2, unfilled
-from hashweave.backends.cuda.tiles import dot_precision
+from hashweave.backends.cuda.launch import (
+    LEAST_DOT,
+    TRITON_DTYPES,
+    ceil_div,
+    dot_precision,
+    launch,
+    next_power_of_2,
+    unfilled,
+)
 from hashweave.backends.interaction import interaction_width
 from hashweave.backends.lookup import sum_dtype
 
-_LEAST_DOT = 16
 _MOST_VECTORS = 32
-TUNE = {"forward": (1, 256), "backward": (1, 256)}
+TUNE = {"forward": (1, 256), "backward": (2, 256)}
 
 
 @triton.jit
@@ -115,7 +121,7 @@ def interaction_gradients_kernel(
 def _run(kernel: Any, tune: Any, width: int, by_upper: bool, *tensors: Tensor) -> None:
     sparse = tensors[-1]
     batch, features, dim = sparse.shape
-    block = min(max(next_power_of_2(features + 1), _LEAST_DOT), _MOST_VECTORS)
+    block = min(max(next_power_of_2(features + 1), LEAST_DOT), _MOST_VECTORS)
     launch(
         kernel,
         batch * ceil_div(features + 1, block),
@@ -127,7 +133,7 @@ def _run(kernel: Any, tune: Any, width: int, by_upper: bool, *tensors: Tensor) -
         SUM=TRITON_DTYPES[sum_dtype(sparse.dtype)],
         PRECISION=dot_precision(sparse.dtype),
         BLOCK=block,
-        BLOCK_DIM=max(min(next_power_of_2(dim), tune[1] // sparse.itemsize), _LEAST_DOT),
+        BLOCK_DIM=max(min(next_power_of_2(dim), tune[1] // sparse.itemsize), LEAST_DOT),
         num_warps=tune[0],
     )
 

@@ -17,6 +17,7 @@ TRITON_DTYPES = {
 }
 WARP = 32
 WARPS = 4  # in a program, unless its launch says otherwise
+LEAST_DOT = 16  # of each side of a tl.dot
 _WIDEST_PIECE = 128
 _WIDEST_ACCESS_BYTES = 16
 
@@ -49,6 +50,13 @@ def cut_into_pieces(lookup: Lookup) -> Pieces:
     width = min(next_power_of_2(run), _WIDEST_PIECE)
     per_chunk = ceil_div(run, width)
     return Pieces(width, per_chunk, per_chunk * chunk_count(lookup))
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """Without TF32, three TF32 products of split operands keep float32's accuracy on the tensor cores."""
+    if dtype != torch.float32 or torch.version.hip:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -8,13 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from hashweave.backends.cuda.addresses import with_sign
-from hashweave.backends.cuda.launch import ceil_div, contiguous, launch, unfilled
-from hashweave.backends.cuda.panels import accumulate, expand
-from hashweave.backends.cuda.tiles import dot_precision, row_starts, tile_codes, tiling
+from hashweave.backends.cuda.launch import ceil_div, contiguous, dot_precision, launch, unfilled
+from hashweave.backends.cuda.panels import expand
+from hashweave.backends.cuda.tiles import BLOCK_SIDE, block_columns, locate_block, tiling
 from hashweave.backends.matrix import Matrix, outputs_and_depth
-from hashweave.backends.panels import add_product_by_panels, multiply_by_panels
+from hashweave.backends.panels import multiply_by_panels
 
-_LEAST_DOT = 16  # of each side of tl.dot
+# By the inputs' bytes. On an H100, bfloat16 at 8192 x 8192 and batch 512 takes 0.13 ms, and 0.20 by panels.
+_MOST_SAMPLES = {2: 512, 4: 128}
+_PROGRAMS_TO_FILL = 128
+_STAGED_BYTES = 96 * 2**10  # fits the shared memory of every GPU since Ampere
 _FINISHED_PER_PROGRAM = 512
 
 
@@ -54,59 +57,41 @@ def multiply_kernel(
     BLOCK_DEPTH: tl.constexpr,
     STEPS: tl.constexpr,
     SPLITS: tl.constexpr,
-    VARIANT: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
-    """A block's columns lie in one tile. With several splits of the depth, `result` takes each one's sums."""
+    """With several splits of the depth, `result` takes each one's sums."""
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     BLOCK_ROWS: tl.constexpr = BLOCK_DEPTH if FLIPPED else BLOCK_OUTPUTS
-    BLOCK_COLUMNS: tl.constexpr = BLOCK_OUTPUTS if FLIPPED else BLOCK_DEPTH
-    first_output, split = tl.program_id(0) % BLOCKS * BLOCK_OUTPUTS, tl.program_id(0) // BLOCKS % SPLITS
+    IN_ONE_TILE: tl.constexpr = TILE_ROWS % BLOCK_ROWS == 0
+    output_block, split = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS % SPLITS
     samples = tl.program_id(0) // (BLOCKS * SPLITS) * BLOCK_BATCH + tl.arange(0, BLOCK_BATCH)
-    outputs = first_output + tl.arange(0, BLOCK_OUTPUTS)
+    outputs = output_block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_BATCH], tl.float32)
-    previous = tl.zeros([], CODE)
-    for outer in range(STEPS // UNROLL):
-        for inner in tl.static_range(UNROLL):
-            step = outer * UNROLL + inner
-            first_depth = (split * STEPS + step) * BLOCK_DEPTH
-            depths = first_depth + tl.arange(0, BLOCK_DEPTH)
-            in_depth = tl.full([BLOCK_DEPTH], True, tl.int1)
-            if SPLITS * STEPS * BLOCK_DEPTH != DEPTH:
-                in_depth = depths < DEPTH
-            top, left = (first_depth, first_output) if FLIPPED else (first_output, first_depth)
-            rows = top + tl.arange(0, BLOCK_ROWS)
-            tile_row = top // TILE_ROWS if TILE_ROWS % BLOCK_ROWS == 0 else rows // TILE_ROWS
-            codes = tile_codes(tile_row, left // TILE_COLUMNS, constants, slots, KEY_OF, CODE_OF, CODE)
-            starts = row_starts(codes, rows, TILE_ROWS, TILE_COLUMNS, ALIGN)
-            within = left // BLOCK_COLUMNS % (TILE_COLUMNS // BLOCK_COLUMNS) * BLOCK_COLUMNS + tl.arange(
-                0, BLOCK_COLUMNS
-            )
-            # Past the last output, any weight will do: it lies in the memory, and its result is dropped.
-            addresses = starts[None, :] + within[:, None] if FLIPPED else starts[:, None] + within[None, :]
-            weights = tl.load(memory + addresses, in_depth[None, :], other=0).to(inputs.dtype.element_ty)
-            values = tl.load(
-                inputs + (samples[None, :] * DEPTH + depths[:, None]),
-                (samples < batch)[None, :] & in_depth[:, None],
-                other=0,
-            )
-            if TILE_ROWS % BLOCK_ROWS != 0:
-                codes = codes[:, None]
-            if (FLIPPED and TILE_ROWS % BLOCK_ROWS != 0) or VARIANT == 1:
-                values = with_sign(values.to(tl.float32), codes, SIGNED).to(values.dtype)
-                total = tl.dot(weights, values, total, input_precision=PRECISION)
-            elif VARIANT == 2:
-                weights = with_sign(weights, codes, SIGNED)
-                total = tl.dot(weights, values, total, input_precision=PRECISION)
-            elif VARIANT == 3:
-                total = tl.dot(
-                    weights, values, with_sign(total, codes ^ previous, SIGNED), input_precision=PRECISION
-                )
-                previous = codes
-            else:
-                total += with_sign(tl.dot(weights, values, input_precision=PRECISION), codes, SIGNED)
-    if VARIANT == 3:
-        total = with_sign(total, previous, SIGNED)
+    # The sums carry the last tile's sign, which costs less than giving it to each weight.
+    carried = tl.zeros([] if IN_ONE_TILE or FLIPPED else [BLOCK_OUTPUTS, 1], CODE)
+    for step in range(STEPS):
+        depth_block = split * STEPS + step
+        depths = depth_block * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
+        in_depth = tl.full([BLOCK_DEPTH], True, tl.int1)
+        if SPLITS * STEPS * BLOCK_DEPTH != DEPTH:
+            in_depth = depths < DEPTH
+        down, across = (depth_block, output_block) if FLIPPED else (output_block, depth_block)
+        codes, starts, within = locate_block(
+            down, across, constants, slots, KEY_OF, CODE_OF, CODE, TILE_ROWS, TILE_COLUMNS, ALIGN, BLOCK_ROWS,
+            BLOCK_OUTPUTS if FLIPPED else BLOCK_DEPTH,
+        )  # fmt: skip
+        # Past the last output, any weight will do: it lies in the memory, and its result is dropped.
+        addresses = starts[None, :] + within[:, None] if FLIPPED else starts[:, None] + within[None, :]
+        weights = tl.load(memory + addresses, in_depth[None, :], other=0).to(inputs.dtype.element_ty)
+        places = samples[None, :] * DEPTH + depths[:, None]
+        values = tl.load(inputs + places, (samples < batch)[None, :] & in_depth[:, None], other=0)
+        if not IN_ONE_TILE:
+            codes = codes[:, None]
+        if FLIPPED and not IN_ONE_TILE:  # the signs vary along the depth
+            values = with_sign(values.to(tl.float32), codes, SIGNED).to(values.dtype)
+        else:
+            total, carried = with_sign(total, codes ^ carried, SIGNED), codes
+        total = tl.dot(weights, values, total, input_precision=PRECISION)
+    total = with_sign(total, carried, SIGNED)
     if SPLITS == 1:
         total = _finished(total, scale, bias, outputs[:, None], (outputs < OUTPUTS)[:, None])
     places = ((split * batch + samples) * OUTPUTS)[None, :] + outputs[:, None]
@@ -137,23 +122,29 @@ class Plan(NamedTuple):
     depth: int
     splits: int
     stages: int
-    warps: int = 4
-    variant: int = 0
-    unroll: int = 1
 
 
-def _plan(inputs: Tensor, matrix: Matrix, flipped: bool) -> Plan | None:
+def _plan(inputs: Tensor, memory: Tensor, matrix: Matrix, flipped: bool) -> Plan | None:
     """The fused kernel's blocks, or None where panels are the faster."""
-    columns = min(matrix.tile_columns & -matrix.tile_columns, 64)
-    if len(inputs) > 64 or columns < _LEAST_DOT or inputs.dtype == torch.float64:
+    batch, columns = len(inputs), block_columns(matrix, inputs)
+    if columns is None or batch > _MOST_SAMPLES[inputs.itemsize]:
         return None
-    return Plan(16, *((columns, 64) if flipped else (64, columns)), 2, 3)
+    outputs, depth = outputs_and_depth(matrix, flipped)
+    block_outputs, block_depth = (columns, BLOCK_SIDE) if flipped else (BLOCK_SIDE, columns)
+    blocks, steps = ceil_div(outputs, block_outputs), ceil_div(depth, block_depth)
+    block_batch = 16 if batch <= 16 else 128 if batch > 64 and blocks >= 64 and inputs.itemsize == 2 else 64
+    wanted = _PROGRAMS_TO_FILL if block_batch == 16 else 2 * _PROGRAMS_TO_FILL
+    splits = (
+        min(wanted // (blocks * ceil_div(max(batch, 1), block_batch)), steps // 4, 8) if steps > 12 else 1
+    )
+    stage_bytes = block_depth * (block_outputs * memory.itemsize + block_batch * inputs.itemsize)
+    return Plan(block_batch, block_outputs, block_depth, max(splits, 1), min(_STAGED_BYTES // stage_bytes, 5))
 
 
 def multiply(
     inputs: Tensor, memory: Tensor, bias: Tensor | None, constants: Tensor, matrix: Matrix, flipped: bool
 ) -> Tensor:
-    plan = _plan(inputs, matrix, flipped)
+    plan = _plan(inputs, memory, matrix, flipped)
     if plan is None:
         return multiply_by_panels(expand, inputs, memory, bias, constants, matrix, flipped)
     batch, (outputs, depth), bias = len(inputs), outputs_and_depth(matrix, flipped), contiguous(bias)
@@ -180,10 +171,7 @@ def multiply(
         BLOCK_DEPTH=plan.depth,
         STEPS=ceil_div(depth, plan.depth * plan.splits),
         SPLITS=plan.splits,
-        VARIANT=plan.variant,
-        UNROLL=plan.unroll,
         num_stages=plan.stages,
-        num_warps=plan.warps,
     )
     if plan.splits > 1:
         launch(
@@ -199,78 +187,3 @@ def multiply(
             BLOCK=_FINISHED_PER_PROGRAM,
         )
     return result
-
-
-@triton.jit(do_not_specialize=["batch", "slots"])
-def add_product_kernel(
-    target: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    constants: tl.tensor,
-    batch: tl.int32,
-    slots: tl.tensor,
-    scale: tl.float64,
-    KEY_OF: tl.constexpr,
-    CODE_OF: tl.constexpr,
-    CODE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    ALIGN: tl.constexpr,
-    SIGNED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_BATCH: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-) -> None:
-    """One block holds the whole batch."""
-    ACROSS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    top, across = tl.program_id(0) // ACROSS * BLOCK_ROWS, tl.program_id(0) % ACROSS
-    rows, columns = top + tl.arange(0, BLOCK_ROWS), across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    samples, in_rows, in_columns = (
-        tl.arange(0, BLOCK_BATCH),
-        (rows < ROWS)[:, None],
-        (columns < COLUMNS)[None, :],
-    )
-    product = tl.dot(
-        tl.load(
-            left + (samples[None, :] * ROWS + rows[:, None]), in_rows & (samples < batch)[None, :], other=0
-        ),
-        tl.load(
-            right + (samples[:, None] * COLUMNS + columns[None, :]),
-            in_columns & (samples < batch)[:, None],
-            other=0,
-        ),
-        input_precision=PRECISION,
-    )
-    TILE_BLOCKS: tl.constexpr = TILE_COLUMNS // BLOCK_COLUMNS
-    tile_row = top // TILE_ROWS if TILE_ROWS % BLOCK_ROWS == 0 else rows // TILE_ROWS
-    codes = tile_codes(tile_row, across // TILE_BLOCKS, constants, slots, KEY_OF, CODE_OF, CODE)
-    within = across % TILE_BLOCKS * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    addresses = row_starts(codes, rows, TILE_ROWS, TILE_COLUMNS, ALIGN)[:, None] + within[None, :]
-    factors = with_sign(tl.full([BLOCK_ROWS], scale, tl.float32), codes, SIGNED)[:, None]
-    tl.atomic_add(target + addresses, product * factors, in_rows & in_columns, sem="relaxed")
-
-
-def add_product(target: Tensor, left: Tensor, right: Tensor, constants: Tensor, matrix: Matrix) -> None:
-    plan = _plan(right, matrix, False)
-    if plan is None or len(right) > plan.batch or torch.are_deterministic_algorithms_enabled():
-        add_product_by_panels(accumulate, target, left, right, constants, matrix)
-        return
-    launch(
-        add_product_kernel,
-        ceil_div(matrix.rows, plan.outputs) * ceil_div(matrix.columns, plan.depth),
-        target,
-        left.contiguous(),
-        right.contiguous(),
-        constants,
-        len(right),
-        **tiling(matrix, len(target)),
-        ROWS=matrix.rows,
-        COLUMNS=matrix.columns,
-        PRECISION=dot_precision(right.dtype),
-        BLOCK_BATCH=plan.batch,
-        BLOCK_ROWS=plan.outputs,
-        BLOCK_COLUMNS=plan.depth,
-    )
