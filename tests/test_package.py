@@ -14,7 +14,7 @@ RANKS = [
     {"models"},
     {"data"},
     {"errors"},
-    {"compat", "optim"},
+    {"compat", "compression", "optim"},
     {"nn", "functional"},
     {"ops"},
     {"backends"},

@@ -2,7 +2,8 @@
 
 from hashweave import compat, functional, nn, optim, schemes
 from hashweave.backends import backend
+from hashweave.compression.rewrite import compress
 from hashweave.memory import Memory
 from hashweave.version import __version__
 
-__all__ = ["Memory", "__version__", "backend", "compat", "functional", "nn", "optim", "schemes"]
+__all__ = ["Memory", "__version__", "backend", "compat", "compress", "functional", "nn", "optim", "schemes"]

@@ -110,7 +110,9 @@ def test_backward_repeats_bit_for_bit(real_device, deterministic, scheme):
 def test_a_layer_of_many_panels(request, monkeypatch, device, setting, in_order):
     if in_order:
         request.getfixturevalue("deterministic")
-    monkeypatch.setattr(panels, "PANEL_BYTES", 2400 * setting.dtype.itemsize)
+    monkeypatch.setattr(
+        panels, "CPU_PANEL_BYTES" if device == "cpu" else "PANEL_BYTES", 2400 * setting.dtype.itemsize
+    )
     monkeypatch.setattr(panels, "_NARROWEST", 48)
     monkeypatch.setattr(panels, "_SAMPLES_SUMMED_AT_ONCE", 200)
     assert_layer_matches_oracle(setting.layer(device, 100, 59), (300,))
@@ -124,7 +126,7 @@ def test_a_layer_of_many_panels(request, monkeypatch, device, setting, in_order)
 @settings(max_examples=100)
 def test_panels_are_bounded_and_cover_whole_tiles(sizes, tile, flipped):
     matrix = panels.Matrix("robe", *sizes, *tile, 1, True, 1.0)
-    cuts = panels._cuts(matrix, flipped, 4)[:: -1 if flipped else 1]
+    cuts = panels._cuts(matrix, flipped, torch.empty(0, device="meta"))[:: -1 if flipped else 1]
     assert cuts[0][0].stop * cuts[1][0].stop * 4 <= panels.PANEL_BYTES
     for spans, size, step in zip(cuts, sizes, tile, strict=True):
         assert [span.start for span in spans] == [0, *[span.stop for span in spans[:-1]]]

@@ -11,6 +11,7 @@ from hashweave.backends.matrix import Corner, Matrix, outputs_and_depth
 from hashweave.backends.pages import allocate
 
 PANEL_BYTES = 32 * 2**20
+CPU_PANEL_BYTES = 8 * 2**20  # stays in the last cache until the matmul reads it
 _NARROWEST = 256  # outputs in a panel; a matmul with fewer runs far below its rate
 _SAMPLES_SUMMED_AT_ONCE = 8192  # bounds the wide sums over several panels
 _EVEN_WIDTH = 64  # panels that start at multiples of this keep the matmul's operands aligned
@@ -30,11 +31,11 @@ def _spans(length: int, most: int, tile: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _cuts(matrix: Matrix, flipped: bool, itemsize: int) -> tuple[list[slice], list[slice]]:
+def _cuts(matrix: Matrix, flipped: bool, like: Tensor) -> tuple[list[slice], list[slice]]:
     """Of the outputs and of the depth. The depth stays whole unless the panels would get too narrow."""
     outputs, depth = outputs_and_depth(matrix, flipped)
     output_tile, depth_tile = (matrix.tile_rows, matrix.tile_columns)[:: -1 if flipped else 1]
-    elements = PANEL_BYTES // itemsize
+    elements = (CPU_PANEL_BYTES if like.is_cpu else PANEL_BYTES) // like.itemsize
     widths = _spans(outputs, max(elements // depth, _NARROWEST), output_tile)
     return widths, _spans(depth, elements // widths[0].stop, depth_tile)
 
@@ -50,7 +51,7 @@ def _panel(room: Tensor, rows: slice, columns: slice) -> tuple[Tensor, Corner]:
 
 def empty_panels(like: Tensor, matrix: Matrix) -> Iterator[tuple[Tensor, Corner, slice, slice]]:
     """Panels that cover the matrix, with their rows and columns. Each reuses the room of the last."""
-    row_spans, column_spans = _cuts(matrix, False, like.itemsize)
+    row_spans, column_spans = _cuts(matrix, False, like)
     room = _room(like, row_spans[0], column_spans[0])
     for rows in row_spans:
         for columns in column_spans:
@@ -61,7 +62,7 @@ def multiply_by_panels(
     expand: PanelKernel, inputs: Tensor, memory: Tensor, bias: Tensor | None, constants: Tensor,
     matrix: Matrix, flipped: bool,
 ) -> Tensor:  # fmt: skip
-    widths, depths = _cuts(matrix, flipped, inputs.itemsize)
+    widths, depths = _cuts(matrix, flipped, inputs)
     room = _room(inputs, widths[0], depths[0])
     result = allocate(inputs, (len(inputs), widths[-1].stop), dtype=inputs.dtype)
 

@@ -1,14 +1,19 @@
 """The dense halves. Each maps inputs [rows, n] and vectors [rows, features, dim] to logits [rows]."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from hashweave.nn import DotInteraction, LinearReLU
+
 
 def _relu_layers(widths: Sequence[int]) -> nn.Sequential:
-    return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
+    """Saved models number the layers 0, 2, 4, ..."""
+    layers = ((str(2 * index), LinearReLU(*pair)) for index, pair in enumerate(pairwise(widths)))
+    return nn.Sequential(OrderedDict(layers))
 
 
 class Dlrm(nn.Module):
@@ -22,16 +27,13 @@ class Dlrm(nn.Module):
         self.bottom = _relu_layers([inputs, *bottom, dim]) if inputs else None
         if not inputs:
             self.constant = nn.Parameter(torch.randn(dim))
+        self.interaction = DotInteraction()
         self.top = _relu_layers([dim + features * (features + 1) // 2, *top])
         self.head = nn.Linear(top[-1], 1)
 
     def forward(self, inputs: Tensor, vectors: Tensor) -> Tensor:
         dense = self.constant.expand(len(vectors), -1) if self.bottom is None else self.bottom(inputs)
-        stacked = torch.cat([dense[:, None], vectors], 1)
-        count = stacked.shape[1]
-        lower, upper = torch.tril_indices(count, count, -1, device=stacked.device)
-        pairs = torch.bmm(stacked, stacked.transpose(1, 2)).flatten(1).index_select(1, lower * count + upper)
-        return self.head(self.top(torch.cat([dense, pairs], 1))).squeeze(1)
+        return self.head(self.top(self.interaction(dense, vectors))).squeeze(1)
 
 
 class DcnV2(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hashweave.arguments import integer
-from hashweave.backends.lookup import Lookup
+from hashweave.backends.lookup import Bags, Lookup
 from hashweave.backends.reference.addresses import locate
 from hashweave.backends.value_checks import check_ids
 from hashweave.memory import Memory
@@ -74,6 +74,11 @@ class HashedTables(HashedLayer):
     def _weight(self) -> Tensor:
         memory = self.memory
         return self._fixed_memory if memory is None else memory.weight
+
+    def _look_up(self, weight: Tensor, bags: Bags) -> Tensor:
+        return look_up(
+            weight, bags, self._lookup, shares=self.memory is not None and len(self.memory._layouts) > 1
+        )
 
     # Read-only, since an assignment could not reach the kernels' settings and would do nothing.
     @property
@@ -145,6 +150,7 @@ class HashedTables(HashedLayer):
         lookup = make_lookup(
             self._scheme, own.dim, padding_idx=own.padding_idx, scale=own.scale, sparse=own.sparse
         )
+        lookup = lookup._replace(reads_padding=True) if own.reads_padding else lookup
         constants = self._constants_beside(weight)
         if lookup.scheme == "robe":
             constants = constants[feature : feature + 1]

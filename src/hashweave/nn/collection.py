@@ -9,7 +9,6 @@ from torch import Tensor
 from hashweave.backends.lookup import Bags
 from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
-from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
 from hashweave.schemes.base import Scheme
 
@@ -105,7 +104,7 @@ class HashedEmbeddingCollection(HashedTables):
             raise ValueError("a KeyedJaggedTensor brings its own offsets and weights: pass it alone")
         else:
             bags = self._keyed_bags(input, constants)
-        return look_up(weight, bags, self._lookup)
+        return self._look_up(weight, bags)
 
     def _tensor_bags(
         self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, constants: Tensor

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
-from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import per_bag, reshaped, single_ids, table_bags
 from hashweave.schemes.base import Scheme
 
@@ -46,7 +45,7 @@ class HashedEmbedding(_HashedTable):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self._weight()
-        vectors = look_up(weight, single_ids(input, self._constants_beside(weight)), self._lookup)
+        vectors = self._look_up(weight, single_ids(input, self._constants_beside(weight)))
         return reshaped(vectors, *input.shape, self._lookup.dim)
 
 
@@ -94,4 +93,4 @@ class HashedEmbeddingBag(_HashedTable):
     ) -> Tensor:
         weight = self._weight()
         bags = table_bags(input, offsets, per_sample_weights, self._constants_beside(weight))
-        return per_bag(look_up(weight, bags, self._lookup))
+        return per_bag(self._look_up(weight, bags))

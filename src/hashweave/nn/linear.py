@@ -119,12 +119,9 @@ class HashedLinear(HashedLayer):
     def scale(self) -> float:
         return self._matrix.scale
 
-    def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
-        weight = self.memory.weight
-        return linear(input, weight, bias, self._constants_beside(weight), self._matrix, self._flipped)
-
     def forward(self, input: Tensor) -> Tensor:
-        return self._product(input, self.bias)
+        weight = self.memory.weight
+        return linear(input, weight, self.bias, self._constants_beside(weight), self._matrix, self._flipped)
 
     def materialize(self) -> Tensor:
         """[out_features, in_features]: the matrix, which is differentiable."""

@@ -11,10 +11,11 @@ from hashweave import backends
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
 from hashweave.ops.checks import check_lookup
-from hashweave.ops.define import SHARED_FIELDS, call, define, library, regroup
+from hashweave.ops.define import call, define, library, regroup
 from hashweave.ops.eager import NO_FORWARD_MODE, USE_THE_REFERENCE, never_compiled, refuse_transforms
 from hashweave.ops.in_backward import Contribution, receiver_of
 from hashweave.ops.prepare import autocast_dtype
+from hashweave.ops.shared_gradient import shared_gradient
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
 
@@ -67,8 +68,15 @@ def _divided_by_frequency(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> Bag
     )
 
 
-def _memory_gradient(ctx: Any, part: Contribution) -> Tensor:
+def _memory_gradient(ctx: Any, part: Contribution) -> Tensor | None:
     grad, winners, bags, lookup, on_reference = part
+    if (shared := getattr(ctx, "shared", None)) is not None and shared.is_open():
+        kernels = backends.kernels_for(grad.device.type)
+        shared.add(
+            lambda dtype: call("scatter", False, grad, winners, math.prod(ctx.shape), dtype, *bags, *lookup),
+            lambda target: kernels.add_scatter(target, grad, winners, bags, lookup),
+        )
+        return None
     arguments = (grad, winners, math.prod(ctx.shape), ctx.dtype, *bags, *lookup)
     if not lookup.sparse:
         return call("scatter", on_reference, *arguments).view(ctx.shape)
@@ -79,7 +87,7 @@ def _memory_gradient(ctx: Any, part: Contribution) -> Tensor:
 
 @never_compiled
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grads: list[Tensor | None] = [None] * (2 + SHARED_FIELDS)
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if grad is None:
         return tuple(grads)
     memory, winners, *tensors = ctx.saved_tensors
@@ -116,8 +124,8 @@ class _EagerGather(torch.autograd.Function):
     """The registered autograd formula, without the host time of its general wrapper."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.on_reference = backends.override.reference
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        inputs, ctx.shared, ctx.on_reference = arguments[:-2], arguments[-2], backends.override.reference
         output = call("gather", ctx.on_reference, *inputs)
         _save(ctx, inputs, output)
         if receiver := receiver_of(inputs[0]):
@@ -134,9 +142,10 @@ class _EagerGather(torch.autograd.Function):
 
 
 @never_compiled
-def _gather_eagerly(*inputs: Any) -> Any:
+def _gather_eagerly(shares: bool, *inputs: Any) -> Any:
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return _EagerGather.apply(*inputs)
+        shared = shared_gradient(inputs[0]) if shares else None
+        return _EagerGather.apply(*inputs, shared, None if shared is None else shared.token)
     return call("gather", False, *inputs)
 
 
@@ -147,8 +156,13 @@ def _differentiable_reference(memory: Tensor, dtype: torch.dtype, bags: Bags, lo
     return output
 
 
-def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | None = None) -> Tensor:
-    """The pooled vectors, [batch, features, dim], with their gradients wired. `dtype` overrides autocast."""
+def look_up(
+    memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | None = None, *, shares: bool = False
+) -> Tensor:
+    """The pooled vectors, [batch, features, dim], with their gradients wired.
+
+    `dtype` overrides autocast, and `shares` says that other layers read this memory too.
+    """
     dtype, on_reference = autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
     # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
     special = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
@@ -160,5 +174,6 @@ def look_up(memory: Tensor, bags: Bags, lookup: Lookup, dtype: torch.dtype | Non
     refuse_transforms()
     # The flag itself, since in torch 2.11 is_exporting() is also true under torch.compile.
     breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
-    apply = gather if torch.compiler.is_compiling() and not breaks else _gather_eagerly
-    return apply(memory, dtype, *bags, *lookup)[0]
+    if torch.compiler.is_compiling() and not breaks:
+        return gather(memory, dtype, *bags, *lookup)[0]
+    return _gather_eagerly(shares and not special, memory, dtype, *bags, *lookup)[0]

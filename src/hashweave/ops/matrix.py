@@ -19,8 +19,8 @@ from hashweave.backends.reference.matrix import read_panel
 from hashweave.ops.checks import check_matrix_memory, check_product
 from hashweave.ops.define import library, register, run_below_autograd
 from hashweave.ops.eager import NO_FORWARD_MODE, never_compiled, refuse_transforms
-from hashweave.ops.prepare import autocast_dtype, is_traced, reshaped
-from hashweave.ops.shared_gradient import SharedGradient, shared_gradient
+from hashweave.ops.prepare import autocast_dtype, reshaped
+from hashweave.ops.shared_gradient import shared_gradient
 
 _MATRIX_ARGUMENTS = (
     "Tensor constants, str scheme, int rows, int columns, int tile_rows, int tile_columns, int align, "
@@ -143,13 +143,14 @@ def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs_grad = run_below_autograd(multiply, grad, memory, None, not ctx.flipped, constants, *matrix)
     if ctx.needs_input_grad[1]:
         left, right = (inputs, grad) if ctx.flipped else (grad, inputs)
-        shared: SharedGradient | None = getattr(ctx, "shared", None)
-        if shared is None or not shared.is_open():
-            memory_grad = fold_product(left, right, ctx.shape.numel(), ctx.dtype, constants, *matrix).view(
-                ctx.shape
-            )
-        elif (target := shared.target()) is not None:
-            _add_product(target, left, right, constants, matrix)
+
+        def alone(dtype: torch.dtype) -> Tensor:
+            return run_below_autograd(fold_product, left, right, ctx.shape.numel(), dtype, constants, *matrix)
+
+        if (shared := getattr(ctx, "shared", None)) is not None and shared.is_open():
+            shared.add(alone, lambda target: _add_product(target, left, right, constants, matrix))
+        else:
+            memory_grad = reshaped(alone(ctx.dtype), *ctx.shape)
     return _padded(ctx, inputs_grad, memory_grad, grad.sum(0) if ctx.needs_input_grad[2] else None)
 
 
@@ -201,7 +202,7 @@ class _EagerMultiply(torch.autograd.Function):
 
 @never_compiled
 def _multiply_eagerly(*inputs: Any) -> Tensor:
-    shared = None if is_traced() else shared_gradient(inputs[1])
+    shared = shared_gradient(inputs[1])
     return _EagerMultiply.apply(*inputs, shared, None if shared is None else shared.token)
 
 

@@ -5,6 +5,7 @@ for every layer. Instead the layers add into one buffer, and depend on a node th
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from hashweave.backends.lookup import sum_dtype
-from hashweave.backends.pages import allocate
-from hashweave.ops.prepare import is_traced
+from hashweave.ops.prepare import is_traced, reshaped
 
 
 class _Sum:
@@ -52,15 +52,16 @@ class SharedGradient:
         """False in a backward that is traced or differentiated, which needs each layer's own gradient."""
         return not torch.is_grad_enabled() and not is_traced() and torch._C._current_graph_task_id() != -1
 
-    def target(self) -> Tensor | None:
-        """The flat sums to add to, or None if this backward does not ask for the memory's gradient."""
+    def add(self, first: Callable[[torch.dtype], Tensor], later: Callable[[Tensor], None]) -> None:
+        """The first layer makes its flat gradient in the dtype given. The later ones add theirs to that."""
         if not torch._C._will_engine_execute_node(self.token.grad_fn):
-            return None
+            return  # this backward is for other inputs
         task = torch._C._current_graph_task_id()
-        if (total := self._sums.get(task)) is None:
-            total = self._sums[task] = _Sum(allocate(self.token, self._shape, dtype=self._dtype).zero_())
-            torch.autograd.Variable._execution_engine.queue_callback(total)
-        return total.values.view(-1)
+        if (total := self._sums.get(task)) is not None:
+            later(total.values.view(-1))
+            return
+        total = self._sums[task] = _Sum(reshaped(first(self._dtype), *self._shape))
+        torch.autograd.Variable._execution_engine.queue_callback(total)
 
 
 # Like autograd's own node for a parameter, each lives for as long as some graph leads to it.
@@ -68,9 +69,15 @@ _in_use: weakref.WeakValueDictionary[tuple[Any, ...], SharedGradient] = weakref.
 
 
 def shared_gradient(memory: Tensor) -> SharedGradient | None:
-    if not (memory.requires_grad and torch.is_grad_enabled()) or type(memory) not in (
-        Tensor,
-        torch.nn.Parameter,
+    if (
+        is_traced()
+        or memory.is_meta
+        or not (memory.requires_grad and torch.is_grad_enabled())
+        or type(memory)
+        not in (
+            Tensor,
+            torch.nn.Parameter,
+        )
     ):
         return None
     edge = get_gradient_edge(memory)

@@ -12,6 +12,7 @@ import torch
 from hashweave.data.cache import RowCache
 from hashweave.errors import InputError
 from hashweave.models.click import ClickModel
+from hashweave.optim import AdamW
 from hashweave.serving.score import score
 from hashweave.training.metrics import Metrics, measure
 from hashweave.training.step import add_gradients
@@ -75,7 +76,7 @@ class _BestAverage:
 def fit(
     model: ClickModel, training: RowCache, validation: RowCache, recipe: Recipe, watcher: Watcher
 ) -> Outcome:
-    optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
+    optimizer = AdamW(model.parameters(), recipe.learning_rate, weight_decay=0)
     keeper, generator = _BestAverage(model, validation, recipe), np.random.default_rng(recipe.seed)
     batches = (
         rows for _ in range(recipe.epochs) for rows in training.shuffled_batches(recipe.batch_size, generator)

@@ -18,7 +18,7 @@ from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.matrix import Matrix, outputs_and_depth
 from hashweave.backends.panels import add_product_by_panels, multiply_by_panels
 
-_MOST_FUSED_SAMPLES = 8
+_MOST_FUSED_SAMPLES = 16
 
 
 def _rows_kernel(scheme: str) -> Kernel:

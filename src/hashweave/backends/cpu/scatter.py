@@ -29,11 +29,11 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
 
     def scatter_kernel(
         part: int, parts: int, target: np.ndarray, winners: np.ndarray, grad: np.ndarray, codes: np.ndarray,
-        sources: np.ndarray, factors: np.ndarray,
+        sources: np.ndarray, factors: np.ndarray, clears: bool,
     ) -> None:  # fmt: skip
         low, high = share(part, parts, (len(target) + align - 1) // align)
         low, high = low * align, min(high * align, len(target))
-        for at in range(low, high):
+        for at in range(low, high if clears else low):
             target[uint64(at)] = 0
         # With align < chunk, chunks from just below the range reach into it.
         first_code = 2 * (max(low - chunk + align, 0) // align)
@@ -67,7 +67,7 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
     return scatter_kernel
 
 
-def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup) -> Tensor:
+def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup, clears: bool = True) -> Tensor:
     settings = (
         lookup.dim,
         lookup.chunk,
@@ -76,9 +76,13 @@ def _fill(target: Tensor, winners: Tensor, entries: Entries, lookup: Lookup) -> 
         int(lookup.signed),
         lookup.mode == "max",
     )
-    elements = target.numel() + len(entries.sources) * lookup.dim
-    run(_scatter_kernel, settings, elements, flat(target), flat(winners), *entries)
+    elements = target.numel() * clears + len(entries.sources) * lookup.dim
+    run(_scatter_kernel, settings, elements, flat(target), flat(winners), *entries, clears)
     return target
+
+
+def add_scatter(target: Tensor, grad: Tensor, winners: Tensor, bags: Bags, lookup: Lookup) -> None:
+    _fill(target, winners, list_entries(grad, len(target), target.dtype, bags, lookup), lookup, clears=False)
 
 
 def sum_by_slot(

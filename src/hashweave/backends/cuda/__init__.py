@@ -9,7 +9,7 @@ from hashweave.backends.cuda.panels import accumulate, expand
 from hashweave.backends.cuda.product_gradient import add_product
 from hashweave.backends.cuda.relu import relu_gradients
 from hashweave.backends.cuda.renormalize import renormalize
-from hashweave.backends.cuda.scatter import scatter
+from hashweave.backends.cuda.scatter import add_scatter, scatter
 from hashweave.backends.cuda.sparse import scatter_sparse, sum_by_slot
 from hashweave.backends.cuda.step import step
 from hashweave.backends.cuda.weights_gradient import weights_gradient
@@ -17,6 +17,7 @@ from hashweave.backends.cuda.weights_gradient import weights_gradient
 __all__ = [
     "accumulate",
     "add_product",
+    "add_scatter",
     "describe",
     "expand",
     "gather",

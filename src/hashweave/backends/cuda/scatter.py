@@ -90,6 +90,13 @@ def _add_entries(target: Tensor, entries: Entries, bags: Bags, lookup: Lookup) -
     )
 
 
+def add_scatter(target: Tensor, grad: Tensor, winners: Tensor, bags: Bags, lookup: Lookup) -> None:
+    grouped = not torch.are_deterministic_algorithms_enabled()
+    _add_entries(
+        target, list_entries(grad, winners, target.dtype, bags, lookup, grouped=grouped), bags, lookup
+    )
+
+
 def scatter(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> Tensor:

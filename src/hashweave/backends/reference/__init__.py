@@ -5,13 +5,14 @@ from hashweave.backends.reference.interaction import interact, interaction_gradi
 from hashweave.backends.reference.matrix import accumulate, add_product, expand, multiply
 from hashweave.backends.reference.relu import relu_gradients
 from hashweave.backends.reference.renormalize import renormalize
-from hashweave.backends.reference.scatter import scatter, scatter_sparse, sum_by_slot
+from hashweave.backends.reference.scatter import add_scatter, scatter, scatter_sparse, sum_by_slot
 from hashweave.backends.reference.step import step
 from hashweave.backends.reference.weights_gradient import weights_gradient
 
 __all__ = [
     "accumulate",
     "add_product",
+    "add_scatter",
     "expand",
     "gather",
     "interact",

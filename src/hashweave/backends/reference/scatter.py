@@ -24,6 +24,10 @@ def _contributions(
     return entries.addresses[counted].reshape(-1), values[counted].reshape(-1)
 
 
+def add_scatter(target: Tensor, grad: Tensor, winners: Tensor, bags: Bags, lookup: Lookup) -> None:
+    target.index_add_(0, *_contributions(grad, winners, len(target), target.dtype, bags, lookup))
+
+
 def scatter(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> Tensor:

@@ -1,0 +1,202 @@
+"""Finds a model's weights, and decides which of them stay as they are.
+
+No decision reads a value, so a model that is built anew, or on the meta device, comes out the same.
+"""
+
+import fnmatch
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hashweave.arguments import FLOAT_DTYPES
+from hashweave.nn import Embedding, EmbeddingBag, LinearReLU
+
+Patterns = str | type | Iterable[str | type] | None
+
+_FEWEST_WEIGHTS = 1024
+_SHARE_FOR_SMALL_LAYERS = 0.01  # of the budget
+_KINDS: dict[type, str] = {
+    nn.Linear: "Linear",
+    LinearReLU: "LinearReLU",
+    nn.Embedding: "Embedding",
+    Embedding: "Embedding",
+    nn.EmbeddingBag: "EmbeddingBag",
+    EmbeddingBag: "EmbeddingBag",
+    nn.MultiheadAttention: "MultiheadAttention",
+}
+_HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_reset_parameters"}
+LEFT_OUT = "left out by include or exclude"
+
+
+def _kind_of_class(kind: type) -> str | None:
+    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return "Conv1D" if is_conv1d else _KINDS.get(kind)
+
+
+class Holder(NamedTuple):
+    path: str
+    module: Any
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        own = "" if self.attribute == "weight" else self.attribute
+        return ".".join(part for part in (self.path, own) if part) or "(the model)"
+
+    @property
+    def kind(self) -> str | None:
+        """Which known layer's matrix this is."""
+        kind = next(filter(None, map(_kind_of_class, type(self.module).__mro__)), None)
+        return (
+            kind
+            if self.attribute == ("in_proj_weight" if kind == "MultiheadAttention" else "weight")
+            else None
+        )
+
+    def obstacle(self) -> str | None:
+        module = self.module
+        if self.kind is None:
+            return f"hashweave has no hashed form of a {type(module).__name__}'s {self.attribute}"
+        subclasses = itertools.takewhile(lambda kind: _kind_of_class(kind) is None, type(module).__mro__)
+        members = {name for kind in subclasses for name in vars(kind)} - _HARMLESS_METHODS
+        own = {name for name in members if not name.startswith("__") or callable(getattr(module, name, None))}
+        own -= {"__init_subclass__", "__annotate_func__", "_abc_impl"}
+        if own := own | {"forward", "memory", "scale", "scheme", "in_proj"} & {
+            *vars(module),
+            *module._modules,
+            *module._parameters,
+            *module._buffers,
+        }:
+            return f"this {type(module).__name__} has its own {min(own)}, which would be lost"
+        for setting in ("max_norm", "scale_grad_by_freq"):
+            if getattr(module, setting, None):
+                return f"hashed embeddings have no {setting}"
+        return None
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter, and every layer that holds it."""
+
+    parameter: nn.Parameter
+    holders: list[Holder] = field(default_factory=list)
+    reason: str | None = None  # why it stays
+
+    @property
+    def nbytes(self) -> int:
+        return self.parameter.numel() * self.parameter.element_size()
+
+    @property
+    def as_matrix(self) -> torch.Tensor:
+        """[outputs or ids, inputs or dim]"""
+        values = self.parameter.detach()
+        return values.T if self.holders[0].kind == "Conv1D" else values
+
+
+def _matching(model: nn.Module, argument: str, patterns: Patterns) -> set[nn.Module]:
+    """The modules that the patterns name, and all within them."""
+    found: set[nn.Module] = set()
+    if isinstance(patterns, nn.Module) or not isinstance(patterns, str | type | Iterable | None):
+        patterns = [patterns]
+    for pattern in [patterns] if isinstance(patterns, str | type) else patterns or ():
+        if not isinstance(pattern, str | type):
+            raise TypeError(f"{argument} takes modules' names or classes, not a {type(pattern).__name__}")
+        matches = [
+            module
+            for name, module in model.named_modules(remove_duplicate=False)
+            if (
+                isinstance(module, pattern)
+                if isinstance(pattern, type)
+                else fnmatch.fnmatchcase(name, pattern)
+            )
+        ]
+        if not matches:
+            raise ValueError(f"{argument} has {pattern!r}, which matches none of model.named_modules()")
+        found.update(inner for module in matches for inner in module.modules())
+    return found
+
+
+def _obstacle(weight: Weight, chosen: set[nn.Module]) -> str | None:
+    holders, parameter = weight.holders, weight.parameter
+    if any(holder.module not in chosen for holder in holders):
+        return LEFT_OUT
+    for holder in holders:
+        if obstacle := holder.obstacle():
+            return obstacle if len(holders) == 1 else f"tied, and in {holder.name}: {obstacle}"
+    if len({holder.kind == "Conv1D" for holder in holders}) > 1:
+        return "tied between a Conv1D and a layer that reads it transposed"
+    if (
+        type(parameter) is not nn.Parameter
+        or parameter.dtype not in FLOAT_DTYPES
+        or parameter.is_sparse
+        or parameter.dim() != 2
+    ):
+        return "its weight is no plain matrix of floats"
+    if not parameter.requires_grad:
+        return "frozen, and the shared memory would train it"
+    return "too small to gain" if parameter.numel() < _FEWEST_WEIGHTS else None
+
+
+def _place(parameter: nn.Parameter) -> object:
+    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or not parameter.numel():
+        return id(parameter)
+    return parameter.untyped_storage()._cdata, parameter.storage_offset()
+
+
+def _keep_the_odd_ones(weights: list[Weight], home: torch.device) -> None:
+    """Those that a single memory cannot stand for."""
+    places = Counter(_place(weight.parameter) for weight in weights)
+    for weight in weights:
+        if weight.reason is None and places[_place(weight.parameter)] > 1:
+            weight.reason = "another parameter is a view of the same values"
+
+    def form(weight: Weight) -> str:
+        return f"{weight.parameter.dtype} on {home if weight.parameter.is_meta else weight.parameter.device}"
+
+    open_weights, sizes = [weight for weight in weights if weight.reason is None], Counter[str]()
+    for weight in open_weights:
+        sizes[form(weight)] += weight.nbytes
+    for weight in open_weights:
+        if form(weight) != (usual := sizes.most_common(1)[0][0]):
+            weight.reason = f"it is {form(weight)}, and the memory {usual}"
+
+
+def _keep_the_smallest(weights: list[Weight], budget: int) -> None:
+    room = _SHARE_FOR_SMALL_LAYERS * budget
+    by_size = sorted(
+        (weight for weight in weights if weight.reason is None), key=lambda weight: weight.nbytes
+    )
+    for size, group in itertools.groupby(by_size, key=lambda weight: weight.nbytes):
+        alike = list(group)
+        if (room := room - size * len(alike)) < 0:
+            return
+        for weight in alike:
+            weight.reason = "too small to gain"
+
+
+def find_weights(
+    model: nn.Module, budget: int, include: Patterns, exclude: Patterns, home: torch.device
+) -> list[Weight]:
+    """Every parameter, once. `home` is where those on the meta device will go."""
+    chosen = set(model.modules()) if include is None else _matching(model, "include", include)
+    chosen -= _matching(model, "exclude", exclude)
+    by_identity: dict[int, Weight] = {}
+    for path, module in model.named_modules():
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holder = Holder(path, module, attribute)
+            if isinstance(parameter, nn.parameter.UninitializedParameter):
+                raise ValueError(
+                    f"{holder.name} is a lazy layer with no shape yet: call the model once first"
+                )
+            by_identity.setdefault(id(parameter), Weight(parameter)).holders.append(holder)
+    weights = list(by_identity.values())
+    for weight in weights:
+        weight.reason = _obstacle(weight, chosen)
+    _keep_the_odd_ones(weights, home)
+    _keep_the_smallest(weights, budget)
+    return weights
