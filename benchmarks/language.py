@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-sys.path[1:1] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("src", "examples")]
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "examples"))
 
 import torch
 from compress_transformer import ByteTransformer
@@ -93,9 +94,8 @@ def from_scratch(arguments: argparse.Namespace) -> None:
     for run, future in runs.items():
         print(*run, "validation {:.3f}, test {:.3f}, {:,} bytes".format(*future.result()))
     for name, rate in best.items():
-        print(
-            f"{name}: test loss {statistics.mean(runs[name, rate, seed].result()[1] for seed in SEEDS):.3f} at rate {rate}"
-        )
+        loss = statistics.mean(runs[name, rate, seed].result()[1] for seed in SEEDS)
+        print(f"{name}: test loss {loss:.3f} at rate {rate}")
 
 
 def pretrained(arguments: argparse.Namespace) -> None:
@@ -113,10 +113,8 @@ def pretrained(arguments: argparse.Namespace) -> None:
     def show(stage: str) -> None:
         prompt = tokenizer("The function returns", return_tensors="pt").to(arguments.device)
         text = tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=True, top_k=10)[0])
-        print(
-            f"{stage}: {size_of(model):,} bytes, test loss {held_out_loss(logits, test[::8], 4):.3f}, {text!r}",
-            flush=True,
-        )
+        loss = held_out_loss(logits, test[::8], 4)
+        print(f"{stage}: {size_of(model):,} bytes, test loss {loss:.3f}, {text!r}", flush=True)
 
     show("as published")
     hw.compress(model, size_of(model) // 4)

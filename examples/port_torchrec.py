@@ -21,8 +21,8 @@ class Interaction(hw.nn.DotInteraction):
 
 def main(steps: int = 100) -> list[float]:
     configs = [
-        torchrec.EmbeddingBagConfig(100_000_000, DIM, name="users", feature_names=["user"]),
-        torchrec.EmbeddingBagConfig(10_000_000, DIM, name="items", feature_names=["item", "history"]),
+        torchrec.EmbeddingBagConfig(100_000_000, DIM, name="user_table", feature_names=["user"]),
+        torchrec.EmbeddingBagConfig(10_000_000, DIM, name="item_table", feature_names=["item", "history"]),
     ]
     tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))  # 7 GB that never exist
     model = DLRM(tables, 4, dense_arch_layer_sizes=[32, DIM], over_arch_layer_sizes=[64, 1])

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import os
 import subprocess
 import sys
@@ -28,6 +29,37 @@ def saved_for_backward(call):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
         call()
     return {tensor.data_ptr() for tensor in saved if tensor.is_floating_point()}
+
+
+class PeakBytes:
+    """The most that torch allocates inside the block, beyond what it held before."""
+
+    def __init__(self, device):
+        self._profile = (
+            None
+            if device == "cuda"
+            else torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+        )
+
+    def __enter__(self):
+        if self._profile is None:
+            torch.cuda.reset_peak_memory_stats()
+            self._before = torch.cuda.memory_allocated()
+        else:
+            self._profile.start()
+        return self
+
+    def __exit__(self, *_):
+        if self._profile is None:
+            self.bytes = torch.cuda.max_memory_allocated() - self._before
+            return
+        self._profile.stop()
+        events = sorted(self._profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        self.bytes = max(
+            itertools.accumulate(
+                (event.nbytes() for event in events if event.name() == "[memory]"), initial=0
+            )
+        )
 
 
 def is_interpreted(device):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hashweave as hw
+from tests.support import assert_matches
 
 HUGE = 2**31 + 2**27
 
@@ -43,6 +44,46 @@ def test_huge_memory(roomy_device, sparse):
     else:
         assert torch.equal(memory.weight.grad.view(-1)[addresses], grad)
         assert memory.weight.grad.count_nonzero() == grad.numel()
+
+
+@pytest.mark.parametrize(("batch", "in_order"), [(2, False), (600, False), (2, True)])
+def test_linear_on_a_huge_memory(request, roomy_device, batch, in_order):
+    if roomy_device == "cpu" and (batch, in_order) != (2, False):
+        pytest.skip("a CPU has one way to the memory's gradient, and it is slow to clear")
+    if in_order:
+        request.getfixturevalue("deterministic")
+    memory = hw.Memory(numel=HUGE, device="meta").to_empty(device=roomy_device)
+    layer = hw.nn.HashedLinear(
+        memory, 256, 128, False, scheme=hw.schemes.Tiles(16, 16, signed=False), scale=1
+    )
+    addresses, dense = layer.addresses(), torch.randn(128, 256, device=roomy_device)
+    assert addresses.max() > 2**31
+    memory.weight.data[addresses] = dense
+    inputs, grad = (torch.randn(batch, width, device=roomy_device) for width in (256, 128))
+    output = layer(inputs.requires_grad_())
+    output.backward(grad)
+    assert torch.equal(layer.materialize(), dense)
+    assert_matches(output, inputs @ dense.T)
+    assert_matches(inputs.grad, grad @ dense)
+    assert_matches(memory.weight.grad[addresses], grad.T @ inputs)
+
+
+@pytest.mark.gpu
+def test_huge_dense_layers():
+    like = {"device": "cuda", "dtype": torch.bfloat16}
+    hashed = hw.nn.HashedLinear(hw.Memory("1MB", **like), 2**15, HUGE // 2**15, False)
+    unit = torch.nn.functional.one_hot(torch.tensor(2**15 - 1), 2**15).to(**like)
+    assert_matches(hashed(unit), hashed.materialize()[:, -1], roundings=2)
+    for layer, shapes in (
+        (hw.nn.DotInteraction(), [(128,), (16, 128)]),
+        (hw.nn.LinearReLU(2048, 2048, **like), [(2048,)]),
+    ):
+        inputs = [torch.randn(HUGE // 2048, *shape, **like, requires_grad=True) for shape in shapes]
+        output, tail = layer(*inputs), layer(*(tensor[-3:] for tensor in inputs))
+        assert_matches(output[-3:], tail)
+        grad = torch.randn_like(output)
+        actual = torch.autograd.grad(output, inputs[-1], grad)[0][-3:]
+        assert_matches(actual, torch.autograd.grad(tail, inputs[-1], grad[-3:])[0][-3:])
 
 
 @pytest.mark.parametrize("in_order", [False, True])

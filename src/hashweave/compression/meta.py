@@ -31,7 +31,7 @@ class _SpreadWatcher(TorchDispatchMode):
         target = args[0] if func._schema.is_mutable and isinstance(args[0], Tensor) else None
         if target is not None and target.is_meta and target.nbytes == target.untyped_storage().nbytes():
             key, given = target.untyped_storage()._cdata, args[1:3]
-            first, second = [*given, *(0.0, 1.0)[len(given) :]]  # the defaults of both draws
+            first, second = list(given) + [0.0, 1.0][len(given) :]  # the defaults of both draws
             before = self.spreads.pop(key, None)
             if func is _aten.normal_.default:
                 self.spreads[key] = math.hypot(first, second)

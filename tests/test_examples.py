@@ -1,0 +1,24 @@
+import runpy
+
+import pytest
+
+from tests.support import ROOT
+
+
+def main_of(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+
+def test_both_dlrms_learn():
+    assert max(main_of("port_dlrm")(steps=50)) < 0.35
+
+
+def test_torchrecs_dlrm_learns_with_hashed_tables():
+    pytest.importorskip("torchrec")
+    assert main_of("port_torchrec")(steps=50)[-1] < 0.2
+
+
+def test_the_compressed_transformer_learns():
+    losses = main_of("compress_transformer")(steps=30)
+    assert losses[0] > 5
+    assert losses[-1] < 3.5
