@@ -20,7 +20,7 @@ import hashweave as hw
 
 CONTEXT, DEPTH = 128, 4
 WIDTHS = {"full": 256, "hashed": 256, "narrow": 124}  # narrow has about the bytes of hashed
-RATES, SEEDS = (1e-3, 3e-3, 1e-2), (0, 1)
+RATES, SEEDS = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3), (0, 1)
 _BLOCK = 64 * (CONTEXT + 1)  # held-out text is cut out in blocks, all through the file
 
 Logits = Callable[[Tensor], Tensor]

@@ -19,7 +19,7 @@ from hashweave.backends.interaction import interaction_width
 from hashweave.backends.lookup import sum_dtype
 
 _MOST_VECTORS = 32
-TUNE = {"forward": (1, 256), "backward": (2, 256)}
+_FORWARD_BYTES, _BACKWARD_BYTES = 128, 256  # of each vector in one step
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def interaction_gradients_kernel(
         tl.store(targets, total, wanted)
 
 
-def _run(kernel: Any, tune: Any, width: int, by_upper: bool, *tensors: Tensor) -> None:
+def _run(kernel: Any, step_bytes: int, width: int, by_upper: bool, *tensors: Tensor) -> None:
     sparse = tensors[-1]
     batch, features, dim = sparse.shape
     block = min(max(next_power_of_2(features + 1), LEAST_DOT), _MOST_VECTORS)
@@ -133,15 +133,15 @@ def _run(kernel: Any, tune: Any, width: int, by_upper: bool, *tensors: Tensor) -
         SUM=TRITON_DTYPES[sum_dtype(sparse.dtype)],
         PRECISION=dot_precision(sparse.dtype),
         BLOCK=block,
-        BLOCK_DIM=max(min(next_power_of_2(dim), tune[1] // sparse.itemsize), LEAST_DOT),
-        num_warps=tune[0],
+        BLOCK_DIM=max(min(next_power_of_2(dim), step_bytes // sparse.itemsize), LEAST_DOT),
+        num_warps=1,
     )
 
 
 def interact(dense: Tensor, sparse: Tensor, by_upper: bool, pad_to: int) -> Tensor:
     batch, features, dim = sparse.shape
     result = unfilled(dense, (batch, interaction_width(features, dim, pad_to)), dtype=dense.dtype)
-    _run(interact_kernel, TUNE["forward"], result.shape[1], by_upper, result, dense, sparse)
+    _run(interact_kernel, _FORWARD_BYTES, result.shape[1], by_upper, result, dense, sparse)
     return result
 
 
@@ -151,7 +151,7 @@ def interaction_gradients(
     dense_grad, sparse_grad = (unfilled(like, like.shape, dtype=like.dtype) for like in (dense, sparse))
     _run(
         interaction_gradients_kernel,
-        TUNE["backward"],
+        _BACKWARD_BYTES,
         grad.shape[1],
         by_upper,
         dense_grad,

@@ -14,9 +14,10 @@ from hashweave.backends.cuda.tiles import BLOCK_SIDE, block_columns, locate_bloc
 from hashweave.backends.matrix import Matrix, outputs_and_depth
 from hashweave.backends.panels import multiply_by_panels
 
-# By the inputs' bytes. On an H100, bfloat16 at 8192 x 8192 and batch 512 takes 0.13 ms, and 0.20 by panels.
-_MOST_SAMPLES = {2: 512, 4: 128}
+_LARGE_MATRIX = 2**24  # weights; the panels of a smaller one stay in the cache
 _PROGRAMS_TO_FILL = 128
+_MOST_SPLITS = 32
+_FEW_STEPS = 12  # they take less time than the launch that sums the splits
 _STAGED_BYTES = 96 * 2**10  # fits the shared memory of every GPU since Ampere
 _FINISHED_PER_PROGRAM = 512
 
@@ -124,21 +125,30 @@ class Plan(NamedTuple):
     stages: int
 
 
+def _most_samples(inputs: Tensor, matrix: Matrix, flipped: bool) -> int:
+    """Beyond this, panels are faster. On an H100 at 8192 x 8192, the two tie at batch 1,024 in bfloat16."""
+    hashes_each_row = flipped and matrix.tile_rows % BLOCK_SIDE != 0
+    if hashes_each_row or matrix.tile_columns % BLOCK_SIDE:
+        return 64
+    return 1024 // inputs.itemsize if matrix.rows * matrix.columns >= _LARGE_MATRIX else 128
+
+
 def _plan(inputs: Tensor, memory: Tensor, matrix: Matrix, flipped: bool) -> Plan | None:
-    """The fused kernel's blocks, or None where panels are the faster."""
-    batch, columns = len(inputs), block_columns(matrix, inputs)
-    if columns is None or batch > _MOST_SAMPLES[inputs.itemsize]:
+    """The fused kernel's blocks, or None where panels serve."""
+    batch, columns, is_narrow = len(inputs), block_columns(matrix, inputs), inputs.itemsize == 2
+    if columns is None or batch > _most_samples(inputs, matrix, flipped):
         return None
     outputs, depth = outputs_and_depth(matrix, flipped)
     block_outputs, block_depth = (columns, BLOCK_SIDE) if flipped else (BLOCK_SIDE, columns)
     blocks, steps = ceil_div(outputs, block_outputs), ceil_div(depth, block_depth)
-    block_batch = 16 if batch <= 16 else 128 if batch > 64 and blocks >= 64 and inputs.itemsize == 2 else 64
-    wanted = _PROGRAMS_TO_FILL if block_batch == 16 else 2 * _PROGRAMS_TO_FILL
-    splits = (
-        min(wanted // (blocks * ceil_div(max(batch, 1), block_batch)), steps // 4, 8) if steps > 12 else 1
-    )
+    block_batch = 16 if batch <= 16 else 128 if batch > 64 and blocks >= 64 and is_narrow else 64
+    # A program that only streams weights keeps a multiprocessor busy alone. Others must take turns.
+    only_streams = block_batch == 16 and is_narrow and matrix.tile_rows % BLOCK_SIDE == 0
+    programs = _PROGRAMS_TO_FILL * (1 if only_streams else 4 if block_batch == 16 else 2)
+    splits = min(programs // (blocks * ceil_div(max(batch, 1), block_batch)), steps // 4, _MOST_SPLITS)
     stage_bytes = block_depth * (block_outputs * memory.itemsize + block_batch * inputs.itemsize)
-    return Plan(block_batch, block_outputs, block_depth, max(splits, 1), min(_STAGED_BYTES // stage_bytes, 5))
+    stages = min(_STAGED_BYTES // stage_bytes, 5 if is_narrow else 3)
+    return Plan(block_batch, block_outputs, block_depth, max(splits, 1) if steps > _FEW_STEPS else 1, stages)
 
 
 def multiply(

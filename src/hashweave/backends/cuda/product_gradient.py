@@ -12,7 +12,7 @@ from hashweave.backends.cuda.tiles import BLOCK_SIDE, block_columns, locate_bloc
 from hashweave.backends.matrix import Matrix
 from hashweave.backends.panels import add_product_by_panels
 
-_MOST_SAMPLES = {2: 256, 4: 64}  # by the factors' bytes
+_MOST_SAMPLES = {2: 256, 4: 128}  # by the factors' item size; beyond these, panels are faster on an H100
 
 
 @triton.jit(do_not_specialize=["batch", "slots"])

@@ -34,7 +34,8 @@ def block_columns(matrix: Matrix, values: Tensor) -> int | None:
     """The width of a fused kernel's blocks, which divides a tile's. None if no such kernel fits."""
     columns = min(matrix.tile_columns & -matrix.tile_columns, BLOCK_SIDE)
     fits_32_bits = max(len(values), 128) * max(matrix.rows, matrix.columns) < 2**30
-    return columns if columns >= LEAST_DOT and values.dtype != torch.float64 and fits_32_bits else None
+    has_wide_loads = columns >= LEAST_DOT and matrix.align % 8 == 0
+    return columns if has_wide_loads and values.dtype != torch.float64 and fits_32_bits else None
 
 
 @triton.jit
