@@ -70,7 +70,17 @@ def test_works_without_a_compiler_and_warns_once_on_the_reference(absent, warnin
     assert result.stderr.count("slow reference backend on cpu. Numba cannot be used") == warnings
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/plain-tables.md", "docs/optimizers.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/plain-tables.md",
+        "docs/optimizers.md",
+        "docs/dense.md",
+        "docs/compress.md",
+    ],
+)
 def test_examples_in_the_docs_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -140,6 +140,13 @@ def test_chunks_of_the_original_wrap_around_the_memory(device):
     assert_matches(*(torch.autograd.grad(result.square().sum(), weight)[0] for result in (output, expected)))
 
 
+def test_the_originals_tiles_do_not_depend_on_its_chunk():
+    memory = hw.Memory("4kB")
+    with pytest.warns(UserWarning, match="chunk=1 has no effect"):
+        layer = hw.compat.rz_linear(memory, RZ_NUMBERS, 20, 30, chunk=1, tiled=True)
+    assert torch.equal(layer.addresses(), build("tiled", memory).addresses())
+
+
 def small(*arguments, **settings):
     return hw.nn.HashedLinear(hw.Memory("4kB"), *arguments, **settings)
 

@@ -1,14 +1,15 @@
 """Opens the linear layers of apd10/RzLinear."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
 
-from hashweave.arguments import integer
+from hashweave.arguments import positive
 from hashweave.compat.tensors import flat_integers, memory_holding
 from hashweave.memory import Memory
 from hashweave.nn.linear import HashedLinear
-from hashweave.schemes.tiles import Rz
+from hashweave.schemes.tiles import RZ_TILE_SIDE, Rz
 
 
 def rz_linear(
@@ -29,7 +30,12 @@ def rz_linear(
         tiled: the layout in tiles of 16 by 16.
     """
     numbers = tuple(flat_integers("random_numbers", random_numbers)[:4].tolist())
-    scheme = Rz(numbers, integer("chunk", chunk), bool(tiled))
+    chunk = positive("chunk", chunk)
+    if tiled and chunk != RZ_TILE_SIDE:
+        warnings.warn(
+            f"chunk={chunk} has no effect, as in the original: its tiles are 16 by 16", stacklevel=2
+        )
+    scheme = Rz(numbers, RZ_TILE_SIDE if tiled else chunk, bool(tiled))
     return HashedLinear(
         memory_holding(hashed_weight), in_features, out_features, False, scheme=scheme, scale=1.0
     )

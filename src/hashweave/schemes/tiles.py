@@ -69,8 +69,6 @@ class Rz:
         if len(self.random_numbers) < 4:
             raise ValueError(f"4 random_numbers are needed, but there are {len(self.random_numbers)}")
         positive("random_numbers[0], the modulus,", self.random_numbers[0])
-        if self.tiled and self.chunk != RZ_TILE_SIDE:
-            raise ValueError(f"the tiled layout has tiles of 16 by 16, so chunk must be 16, not {self.chunk}")
 
     def _constants(self) -> Tensor:
         """As `Uma` has them. Its key is the row of tiles, which in the chunked layout is the output."""
