@@ -169,3 +169,23 @@ def test_memory_that_a_layer_does_not_read_cannot_spoil_it(device, batch):
     assert output.isfinite().all()
     assert not layer.memory.weight.grad[~is_read].any()
     assert torch.autograd.grad(layer(inputs).sum(), inputs)[0].isfinite().all()
+
+
+def test_sums_over_panels_are_wide(real_device):
+    memory = hw.Memory(numel=1, dtype=torch.float16, device=real_device)
+    torch.nn.init.ones_(memory.weight)
+    layer = hw.nn.HashedLinear(memory, 2**17, 256, False, scheme=Tiles(1, 1, signed=False), scale=1)
+    inputs = memory.weight.new_tensor([5, -5]).repeat_interleave(2**16).expand(17, -1)
+    with torch.no_grad():
+        assert not layer(inputs).any()
+
+
+@pytest.mark.parametrize("kind", ["tiles", "chunked", "tiled"])
+def test_reference_behind_the_operators(monkeypatch, kind):
+    """Devices without kernels use the reference's own panels and backward, and not autograd's."""
+    monkeypatch.setattr(hw.backends, "kernels_for", lambda _: hw.backends.reference)
+    numbers = [2038074743, 11, 634329019, 1964857]
+    original = hw.compat.rz_linear(torch.randn(300), numbers, 37, 20, chunk=16, tiled=kind == "tiled")
+    layer = SETTINGS[1].layer("cpu", 37, 20) if kind == "tiles" else original
+    assert_layer_matches_oracle(layer, (3,))
+    assert_matches(layer.materialize().abs(), layer.memory.weight[layer.addresses()].abs() * layer.scale)

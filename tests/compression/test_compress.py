@@ -110,6 +110,32 @@ def test_it_compiles_and_changes_dtype(real_device):
     assert_matches(model.double()(ids).float(), expected, roundings=5)
 
 
+def test_a_learned_padding_row_is_kept_and_saved():
+    model, rebuilt, padding = (
+        nn.Embedding(99, 32, padding_idx=0),
+        nn.Embedding(99, 32, padding_idx=0),
+        torch.tensor(0),
+    )
+    model.weight.data[0] = 9
+    for each in (model, rebuilt):
+        hw.compress(each, "8kB")
+    assert model(padding).mean() > 2
+    assert not rebuilt(padding).any()
+    rebuilt.load_state_dict(model.state_dict())
+    assert torch.equal(rebuilt(padding), model(padding))
+    assert model.get_extra_state()[[0, 1, 3, 5, 9]].tolist() == [1, 1, 32, 8, 1]
+    with pytest.raises(ValueError, match="not a compressed embedding's"):
+        rebuilt.set_extra_state(model.get_extra_state()[:9])
+
+
+def test_it_trains_after_compress_in_inference_mode():
+    model = nn.Linear(64, 64)
+    with torch.inference_mode():
+        memory = hw.compress(model, "4kB").memory
+    model(torch.ones(64)).sum().backward()
+    assert memory.weight.grad.any()
+
+
 def test_hooks_and_references_stay_good():
     model, calls = nn.Sequential(nn.Linear(64, 64)).eval(), []
     layer, bias = model[0], model[0].bias
@@ -140,6 +166,21 @@ class Named(nn.Linear):
         super().__init__(64, 64)
 
 
+class Mixin:
+    def describe(self):
+        return "mixed"
+
+
+class WithMixin(nn.Linear, Mixin):
+    pass
+
+
+def with_a_gradient_hook():
+    layer = nn.Linear(64, 64)
+    layer.weight.register_hook(torch.sign)
+    return layer
+
+
 def with_own_forward():
     layer = nn.Linear(64, 64)
     layer.forward = torch.tanh
@@ -163,6 +204,9 @@ def views_of_one_weight():
     [
         (lambda: nn.Conv2d(8, 16, 3), "no hashed form of a Conv2d's weight"),
         (lambda: Scaled(64, 64), "its own forward"),
+        (lambda: WithMixin(64, 64), "its own describe"),
+        (with_a_gradient_hook, "gradient hooks"),
+        (lambda: hw.nn.HashedLinear(hw.Memory("4kB", width=4), 9, 9), "hashed already"),
         (with_own_forward, "its own forward"),
         (tied_to_a_subclass, "tied, and in odd.1"),
         (views_of_one_weight, "a view of the same values"),
@@ -196,14 +240,15 @@ def test_layers_that_hardly_touch_the_budget_stay():
     [
         ({"include": "mlp"}, {"mlp.0", "mlp.1"}),
         ({"include": ["block.linear*", nn.EmbeddingBag], "exclude": "*2"}, {"block.linear1", "tags"}),
-        ({"include": nn.Embedding}, {"places"}),  # words is tied to the head
+        ({"include": nn.Embedding}, {"places", "words", "head"}),
+        ({"include": nn.Embedding, "exclude": "head"}, {"places"}),
     ],
 )
 def test_include_and_exclude(settings, replaced):
     model = Mixed()
     report = hw.compress(model, "4kB", **settings)
     assert set(report.replaced) == replaced
-    assert "left out" in report.skipped["words"]
+    assert "left out" in report.skipped["gate"]
     assert 3000 < report.memory.weight.nbytes <= 4000
 
 
@@ -233,10 +278,11 @@ def test_a_model_that_fits_is_left_alone():
     ("settings", "error", "message"),
     [
         ({"budget": "1kB"}, ValueError, "cannot be hashed take 2.08 kB"),
-        ({"budget": "2.5kB"}, ValueError, "smaller than one tile"),
+        ({"budget": "2.5kB"}, ValueError, "and a memory at least 1.02 kB"),
         ({"budget": "a quarter"}, ValueError, "not a size"),
         ({"budget": 0.25}, TypeError, "a size in bytes must be an integer"),
         ({"budget": "30kB", "exclude": "heads"}, ValueError, "'heads', which matches none"),
+        ({"budget": "30kB", "include": []}, ValueError, "leave none"),
         ({"budget": "30kB", "include": 3}, TypeError, "names or classes"),
         ({"budget": "30kB"}, ValueError, "mlp.1 has NaN"),
     ],

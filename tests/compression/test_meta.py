@@ -54,6 +54,42 @@ def test_a_models_own_initialiser_counts_and_spares_real_values():
     assert torch.equal(model.real.weight, real)
 
 
+@pytest.mark.parametrize(
+    ("initialise", "spread"),
+    [
+        (lambda weight: nn.init.trunc_normal_(weight, std=0.02), 0.02),
+        (lambda weight: nn.init.trunc_normal_(weight, std=0.1, a=-0.1, b=0.1), 0.054),
+        (lambda weight: weight.uniform_().div_(-50), 3**-0.5 / 50),
+    ],
+)
+def test_other_initialisers(initialise, spread):
+    model = nn.Sequential(nn.Embedding(999, 32, device="meta"))
+    model._init_weights = lambda module: isinstance(module, nn.Sequential) or initialise(module.weight)
+    assert hw.compress(model, "9kB").replaced["0"].scale == pytest.approx(spread / 0.02, rel=0.03)
+
+
+def test_doubtful_values_are_warned_of():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(999, 32), nn.Embedding.from_pretrained(torch.eye(4)))
+    model._init_weights = lambda module: (
+        isinstance(module, nn.Embedding) and module.weight.copy_(module.weight / 9)
+    )
+    with pytest.warns(UserWarning) as caught:
+        report = hw.compress(model, "9kB")
+    assert [str(warning.message) for warning in caught] == list(report.notes[-2:])
+    assert "of 0 show no spread" in report.notes[-2]
+    assert "1: frozen" in report.notes[-1]
+
+
+def test_torchrecs_tables_spread_as_they_would_on_a_real_device():
+    torchrec = pytest.importorskip("torchrec")
+    config = torchrec.EmbeddingBagConfig(10_000, 16, name="table", feature_names=["feature"])
+    tables = torchrec.EmbeddingBagCollection([config], device=torch.device("meta"))
+    (layer,) = hw.compress(tables, "100kB").replaced.values()
+    assert layer.scale == pytest.approx(0.01 / 3**0.5 / 0.02)
+    assert tables.device.type == "cpu"
+
+
 def test_values_that_nothing_sets_are_refused():
     model = Custom()
     model.mask = torch.ones(2, device="meta")

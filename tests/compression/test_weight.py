@@ -1,5 +1,7 @@
 """The `.weight` that a compressed layer shows its parent."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -40,6 +42,8 @@ def test_it_reads_as_the_matrix(model, name):
         lambda weight: torch.cat([weight, weight])[1::3],
         lambda weight: nn.functional.embedding(torch.tensor([4, 2]), weight),
         lambda weight: weight.detach() * weight.data * weight,
+        lambda weight: torch.einsum("bi,oi->bo", inputs, weight[2:9]),
+        lambda weight: Doubled.apply(weight.split(7)[1].t()),
         Doubled.apply,
     ):
         actual, expected = use(layer.weight), use(dense)
@@ -74,6 +78,10 @@ def test_its_description_costs_nothing():
         lambda weight: weight.data.mul_(2),
         lambda weight: weight.detach().copy_(torch.ones(1)),
         lambda weight: weight.__setitem__(0, 1),
+        lambda weight: weight.data[:10].copy_(torch.ones(1)),
+        lambda weight: weight.T[1].zero_(),
+        lambda weight: nn.init.zeros_(weight.view(-1).chunk(2)[1]),
+        lambda weight: weight.register_hook(print),
         lambda weight: weight.requires_grad_(False),
         lambda weight: setattr(weight, "requires_grad", False),
         lambda weight: setattr(weight, "data", torch.ones(1)),
@@ -92,6 +100,18 @@ def test_self_attention_makes_no_matrix():
         output = attention(inputs, inputs, inputs)[0]
     assert output.requires_grad
     assert peak.bytes < 512 * 512
+
+
+def test_products_with_views_keep_no_matrix():
+    attention, inputs = nn.MultiheadAttention(512, 2), torch.randn(2, 512, requires_grad=True)
+    hw.compress(attention, "100kB")
+    for call in (lambda x: attention(x, inputs, inputs)[0], lambda x: x @ attention.in_proj_weight[:512].T):
+        peaks = []
+        for depth in (1, 5):
+            with PeakBytes("cpu") as peak:
+                functools.reduce(lambda x, _, call=call: call(x), range(depth), inputs)
+            peaks.append(peak.bytes)
+        assert peaks[1] < peaks[0] + 512 * 512 * 4
 
 
 def test_cross_attention_and_a_masked_encoder(model):

@@ -193,3 +193,15 @@ def test_linear_relu_stands_in_for_torchs_pair(real_device):
     wide = copy.deepcopy(layer).double()
     assert torch.autograd.gradgradcheck(wide, inputs.double())
     assert torch.autograd.gradcheck(wide, inputs.double(), check_batched_grad=True, check_forward_ad=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (2, 3, 8)])
+def test_linear_relu_notices_a_change_of_its_output(shape):
+    output = hw.nn.LinearReLU(8, 8)(torch.randn(shape))
+    with pytest.raises(RuntimeError, match="inplace"):
+        output.add_(1).sum().backward()
+
+
+def test_reference_behind_the_interactions_operators(monkeypatch):
+    monkeypatch.setattr(hw.backends, "kernels_for", lambda _: hw.backends.reference)
+    assert_interaction_matches(torch.randn(2, 5), torch.randn(2, 3, 5), "torchrec", 4)

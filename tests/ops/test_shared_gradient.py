@@ -79,6 +79,24 @@ def checkpointed(model):
         model.layers(checkpoint(model.layers, model.embed(), use_reentrant=reentrant)).sum().backward()
 
 
+def with_a_gradient_of_symbolic_zeros(model):
+    (model.layers(model.embed()).sgn().sum() + model.embed().sgn().sum() + model()).backward()
+
+
+def batched(model):
+    output, weight = model.layers(model.embed()), model.memory.weight
+    grads = torch.stack([torch.ones_like(output), output.detach()])
+    weight.grad = torch.autograd.grad(output, weight, grads, is_grads_batched=True)[0].sum(0)
+
+
+def by_compiled_autograd(model):
+    loss = model()
+    if hw.backends.override.reference:
+        return loss.backward()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+
+
 def after_a_change_of_dtype(model):
     stale = model()
     model.double().float()
@@ -91,6 +109,7 @@ def after_a_change_of_dtype(model):
     [
         twice_through_one_graph, two_graphs_in_turn, between_ordinary_uses, with_a_hook,
         after_a_backward_for_other_inputs, after_a_failed_backward, checkpointed, after_a_change_of_dtype,
+        with_a_gradient_of_symbolic_zeros, batched, by_compiled_autograd,
     ],
 )  # fmt: skip
 def test_the_gradient_equals_the_references(real_device, scenario):
@@ -140,6 +159,28 @@ def test_a_backward_holds_one_gradient_however_many_layers_there_are(real_device
         with PeakBytes(real_device) as peak:
             loss.backward()
         assert 8e6 <= peak.bytes < 9.5e6
+
+
+def test_a_compiled_backward_holds_few_gradients(real_device):
+    torch.compiler.reset()
+    memory, ids = hw.Memory("8MB", width=4, device=real_device), torch.arange(6, device=real_device)
+    layers = [hw.nn.HashedLinear(memory, 16, 16, False) for _ in range(8)]
+    model = torch.nn.Sequential(hw.nn.HashedEmbedding(memory, 16), *layers)
+    compiled, grad = torch.compile(model, fullgraph=True), torch.randn(6, 16, device=real_device)
+    expected = torch.autograd.grad(model(ids), memory.weight, grad)[0]
+    assert_matches(torch.autograd.grad(compiled(ids), memory.weight, grad)[0], expected)
+    with PeakBytes(real_device) as peak:
+        compiled(ids).backward(grad)
+    assert 8e6 <= peak.bytes < 3.5 * 8e6
+
+
+def test_the_gradient_arrives_before_earlier_layers_run_while_an_old_graph_lives():
+    first, second, order = hw.nn.LinearReLU(4, 4), hw.nn.HashedLinear(hw.Memory("4kB"), 4, 4), []
+    first.weight.register_hook(lambda _: order.append("first"))
+    second.memory.weight.register_hook(lambda _: order.append("second"))
+    for loss in [second(first(torch.ones(4))).sum() for _ in range(2)]:
+        loss.backward()
+    assert order == ["second", "first"] * 2
 
 
 def test_nothing_outlives_its_graph():

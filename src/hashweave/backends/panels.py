@@ -14,6 +14,7 @@ PANEL_BYTES = 32 * 2**20
 CPU_PANEL_BYTES = 8 * 2**20  # stays in the last cache until the matmul reads it
 _NARROWEST = 256  # outputs in a panel; a matmul with fewer runs far below its rate
 _SAMPLES_SUMMED_AT_ONCE = 8192  # bounds the wide sums over several panels
+_SAMPLES_WIDENED_AT_ONCE = 256
 _EVEN_WIDTH = 64  # panels that start at multiples of this keep the matmul's operands aligned
 
 # (panel, memory, constants, matrix, corner): a backend's `expand` or `accumulate`.
@@ -26,8 +27,9 @@ def _spans(length: int, most: int, tile: int) -> list[slice]:
         return [slice(0, length)]
     unit = math.lcm(tile, _EVEN_WIDTH)
     unit = unit if unit <= most else tile
-    units = -(-length // unit)
-    step = -(-units // -(-units // max(most // unit, 1))) * unit
+    units = math.ceil(length / unit)
+    parts = math.ceil(units / max(most // unit, 1))
+    step = math.ceil(units / parts) * unit
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
@@ -58,6 +60,18 @@ def empty_panels(like: Tensor, matrix: Matrix) -> Iterator[tuple[Tensor, Corner,
             yield *_panel(room, rows, columns), rows, columns
 
 
+def _is_widened(values: Tensor) -> bool:
+    """Only CUDA's matmul gives float32 sums of 16-bit factors."""
+    return values.itemsize == 2 and not values.is_cuda
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    product = left.new_empty(0, dtype=sum_dtype(left.dtype))  # as `out`, it also keeps autocast away
+    if left.dtype == product.dtype or _is_widened(left):
+        return torch.mm(left.to(product.dtype), right.to(product.dtype), out=product)
+    return torch.mm(left, right, out_dtype=product.dtype, out=product.resize_(len(left), right.shape[1]))
+
+
 def multiply_by_panels(
     expand: PanelKernel, inputs: Tensor, memory: Tensor, bias: Tensor | None, constants: Tensor,
     matrix: Matrix, flipped: bool,
@@ -73,13 +87,12 @@ def multiply_by_panels(
 
     for width in widths:
         if len(depths) > 1:
-            for samples in _spans(len(inputs), _SAMPLES_SUMMED_AT_ONCE, 1):
+            for samples in _spans(
+                len(inputs), _SAMPLES_WIDENED_AT_ONCE if _is_widened(inputs) else _SAMPLES_SUMMED_AT_ONCE, 1
+            ):
                 total = torch.zeros_like(result[samples, width], dtype=sum_dtype(inputs.dtype))
                 for depth in depths:
-                    part = inputs[samples, depth]
-                    total += torch.mm(
-                        part, weights(width, depth), out=part.new_empty(0)
-                    )  # `out` stops autocast
+                    total += _wide_product(inputs[samples, depth], weights(width, depth))
                 result[samples, width] = total if bias is None else total.add_(bias[width])
         elif bias is None:
             torch.mm(inputs, weights(width, depths[0]), out=result[:, width])

@@ -62,7 +62,6 @@ class CompressedTable(HashedTables):
     """Ids past the replaced table's rows stay an error."""
 
     def __init__(self, memory: Memory, rows: int, dim: int, reads_padding: bool, **settings: Any) -> None:
-        # A head that is tied to the table reads the padding row, so the table must too.
         vars(self).update(num_embeddings=rows, _reads_padding=reads_padding)
         super().__init__(memory, dim, **settings)  # type: ignore[arg-type]
 
@@ -76,6 +75,20 @@ class CompressedTable(HashedTables):
         super()._configure(scheme, lookup._replace(rows=self.num_embeddings, reads_padding=reads_padding))
         tiling = (1, lookup.chunk, lookup.align, lookup.signed, lookup.scale)
         self._matrix = Matrix("robe", self.num_embeddings, lookup.dim, *tiling)
+
+    def get_extra_state(self) -> Tensor:
+        state = super().get_extra_state()
+        return torch.cat([state, state.new_tensor([self._reads_padding])])
+
+    def set_extra_state(self, state: Any) -> None:
+        if not isinstance(state, Tensor) or state.shape != self.get_extra_state().shape:
+            raise ValueError(f"this _extra_state is not a compressed embedding's: {state!r}")
+        before, self._reads_padding = self._reads_padding, bool(state[-1])
+        try:
+            super().set_extra_state(state[:-1])
+        except ValueError:
+            self._reads_padding = before
+            raise
 
     @property
     def _zero_row(self) -> int | None:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_aten = torch.ops.aten
+from hashweave.compression.spreads import watch_spreads
 
 
 class Start(NamedTuple):
@@ -20,31 +19,9 @@ class Start(NamedTuple):
     spreads: dict[Tensor, float]  # of each meta weight that is hashed, where its initialiser showed one
 
 
-class _SpreadWatcher(TorchDispatchMode):
-    """Notes the root mean square of the draw that each whole meta tensor was last given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.spreads: dict[int, float] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target = args[0] if func._schema.is_mutable and isinstance(args[0], Tensor) else None
-        if target is not None and target.is_meta and target.nbytes == target.untyped_storage().nbytes():
-            key, given = target.untyped_storage()._cdata, args[1:3]
-            first, second = list(given) + [0.0, 1.0][len(given) :]  # the defaults of both draws
-            before = self.spreads.pop(key, None)
-            if func is _aten.normal_.default:
-                self.spreads[key] = math.hypot(first, second)
-            elif func is _aten.uniform_.default:
-                self.spreads[key] = math.sqrt((first**2 + first * second + second**2) / 3)
-            elif func is _aten.mul_.Tensor and before is not None and isinstance(first, int | float):
-                self.spreads[key] = before * abs(first)
-        return func(*args, **(kwargs or {}))
-
-
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(
-        model.named_buffers(remove_duplicate=False)
+    return dict(
+        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     )
 
 
@@ -58,6 +35,18 @@ def _is_unset(tensor: Tensor) -> bool:
     if tensor.is_meta or tensor.isnan().any():
         return True
     return tensor.numel() > 0 and bool((tensor == _unset_mark(tensor.dtype)).all())
+
+
+def _move_noted_devices(model: nn.Module, device: torch.device) -> None:
+    """TorchRec's collections note their device, and initialise nothing while that is meta."""
+    for module in model.modules():
+        vars(module).update(
+            {
+                name: device
+                for name, value in vars(module).items()
+                if isinstance(value, torch.device) and value.type == "meta"
+            }
+        )
 
 
 def _initialise(twin: nn.Module) -> None:
@@ -84,7 +73,8 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
         is_parameter = isinstance(tensor, nn.Parameter)
         stand_ins[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
     twin = copy.deepcopy(model, stand_ins)
-    with torch.no_grad(), device, _SpreadWatcher() as watcher:
+    _move_noted_devices(twin, device)
+    with torch.no_grad(), device, watch_spreads() as watcher:
         _initialise(twin)
 
     drawn, start = _named_tensors(twin), Start({}, {})
@@ -98,7 +88,7 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
         if tensor.is_meta and tensor not in hashed:
             start.values[tensor] = drawn[name]
             unset += [name] * _is_unset(drawn[name])
-        elif tensor.is_meta and (spread := watcher.spreads.get(drawn[name].untyped_storage()._cdata)):
+        elif tensor.is_meta and (spread := watcher.spread_of(drawn[name])):
             start.spreads[tensor] = spread
     if unset:
         raise ValueError(
@@ -109,7 +99,8 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
     return start
 
 
-def adopt(model: nn.Module, values: dict[Tensor, Tensor]) -> None:
+def adopt(model: nn.Module, values: dict[Tensor, Tensor], device: torch.device) -> None:
+    _move_noted_devices(model, device)
     for module in model.modules():
         tensors: Any
         for tensors in (module._parameters, module._buffers):

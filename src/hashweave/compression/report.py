@@ -1,17 +1,27 @@
 """What `compress` did."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from hashweave.memory import Memory
 from hashweave.sizes import format_size
 
 
-class Replaced(NamedTuple):
+@dataclass(frozen=True)
+class Replaced:
     kind: str
     bytes: int
     fit_error: float | None  # None for a layer from the meta device
     tied_to: str | None
+    scale: float
+
+    def _cells(self) -> list[str]:
+        size = format_size(self.bytes) if self.tied_to is None else f"tied to {self.tied_to}"
+        return [
+            self.kind,
+            size,
+            f"{self.scale:.3g}",
+            "no values" if self.fit_error is None else f"{self.fit_error:.3f}",
+        ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,24 +36,12 @@ class Report:
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
-        table = [("Replaced", "Kind", "Bytes", "Fit error")] if self.replaced else []
-        for name, layer in self.replaced.items():
-            error = "no values" if layer.fit_error is None else f"{layer.fit_error:.3f}"
-            table.append(
-                (
-                    name,
-                    layer.kind,
-                    f"tied to {layer.tied_to}" if layer.tied_to else format_size(layer.bytes),
-                    error,
-                )
-            )
+        table = [["Replaced", "Kind", "Bytes", "Scale", "Fit error"]] if self.replaced else []
+        table += [[name, *layer._cells()] for name, layer in self.replaced.items()]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         lines += [f"Skipped {name}: {reason}." for name, reason in self.skipped.items()]
         sizes = f"Parameters: {format_size(self.bytes_before)} before, {format_size(self.bytes_after)} now"
-        shared = (
-            ""
-            if self.memory is None
-            else f", of which the shared memory is {format_size(self.memory.weight.nbytes)}"
-        )
-        return "\n".join([*lines, f"{sizes}{shared}.", *self.notes])
+        if self.memory is not None:
+            sizes += f", of which the shared memory is {format_size(self.memory.weight.nbytes)}"
+        return "\n".join([*lines, f"{sizes}.", *self.notes])

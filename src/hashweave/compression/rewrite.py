@@ -1,23 +1,23 @@
 """`compress`: plans the memory, builds and fits the hashed layers, and only then changes the model."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from hashweave.compression import layers
 from hashweave.compression.fit import Target, fit, fit_error, root_mean_square
 from hashweave.compression.meta import Start, adopt, first_values
+from hashweave.compression.replace import build_layers, install
 from hashweave.compression.report import Replaced, Report
-from hashweave.compression.weights import LEFT_OUT, Holder, Patterns, Weight, find_weights
+from hashweave.compression.weights import LEFT_OUT, Patterns, Weight, find_weights
 from hashweave.memory import INITIAL_SPREAD, Memory
 from hashweave.nn.linear import fresh_spread
-from hashweave.schemes import Robe, Tiles
 from hashweave.sizes import format_size, parse_size
 
-_TABLES = ("Embedding", "EmbeddingBag")
-_LINEARS = {"Conv1D": layers.CompressedConv1D, "LinearReLU": layers.CompressedLinearReLU}
+_LEAST_MEMORY = 256  # elements: the smallest default tile of a large layer
+_NAMES_IN_A_NOTE = 5
 
 
 def _home(model: nn.Module) -> torch.device:
@@ -32,14 +32,17 @@ def _memory_bytes(weights: list[Weight], budget: int) -> int:
         key=lambda weight: -weight.nbytes,
     )
     kept_bytes = sum(weight.nbytes for weight in kept)
-    if kept_bytes >= budget or all(weight.reason for weight in weights):
+    least = [_LEAST_MEMORY * weight.parameter.element_size() for weight in weights if weight.reason is None]
+    if not least or kept_bytes + least[0] > budget:
         largest = "; ".join(
             f"{weight.holders[0].name}, {format_size(weight.nbytes)} ({weight.reason})" for weight in kept[:3]
         )
+        needed = f", and a memory at least {format_size(least[0])}" if least else ""
         raise ValueError(
-            f"the parameters that cannot be hashed take {format_size(kept_bytes)}, too much for a budget "
-            f"of {format_size(budget)}. Raise it, or choose the layers that it is for with include= or "
-            f"exclude=. The largest are: {largest}"
+            f"a budget of {format_size(budget)} is too small: the parameters that cannot be hashed take "
+            f"{format_size(kept_bytes)}{needed}. "
+            "Raise it, or choose the layers that it is for with include= or exclude=. "
+            f"The largest that stay: {largest or 'none'}"
         )
     return budget - kept_bytes
 
@@ -53,49 +56,9 @@ def _spread(weight: Weight, start: Start) -> float:
         raise ValueError(
             f"{weight.holders[0].name} has NaN or infinite weights, which would spoil the memory"
         )
-    if spread == 0 and weight.parameter.is_meta and weight.holders[0].kind in _TABLES:
+    if spread == 0 and weight.parameter.is_meta and weight.holders[0].is_table:
         return 1.0
     return spread or fresh_spread(weight.as_matrix.shape[1])  # with scale 0, a layer could never learn
-
-
-def _build(weight: Weight, memory: Memory, scale: float) -> list[Any]:
-    """A layer for each holder, all with one matrix."""
-    (rows, columns), kinds = weight.as_matrix.shape, [holder.kind for holder in weight.holders]
-    scheme: Any = Robe() if set(kinds) & set(_TABLES) else Tiles()
-    paddings = {
-        getattr(holder.module, "padding_idx", None) if holder.kind in _TABLES else None
-        for holder in weight.holders
-    }
-    built: list[Any] = []
-    for holder, kind in zip(weight.holders, kinds, strict=True):
-        old, settings = holder.module, {"scheme": scheme, "scale": scale}
-        if kind in _TABLES:
-            settings["padding_idx"] = None if old.padding_idx is None else old.padding_idx % rows
-            if kind == "EmbeddingBag":
-                settings |= {"mode": old.mode, "include_last_offset": old.include_last_offset}
-            table = layers.CompressedEmbedding if kind == "Embedding" else layers.CompressedEmbeddingBag
-            built.append(table(memory, rows, columns, len(paddings) > 1, **settings))
-        else:
-            built.append(
-                _LINEARS.get(str(kind), layers.CompressedLinear)(memory, columns, rows, False, **settings)
-            )
-        scheme = built[-1].scheme
-    return built
-
-
-def _install(holder: Holder, layer: nn.Module) -> None:
-    """The module itself changes class, so that its bias, its hooks and every reference to it stay good."""
-    module = holder.module
-    del module._parameters[holder.attribute]
-    if holder.kind == "MultiheadAttention":
-        module.__class__ = layers.CompressedAttention
-        module.in_proj = layer.train(module.training)
-        return
-    module.__class__, of_any_module = type(layer), vars(nn.Module())
-    for name in [name for name in vars(module) if isinstance(getattr(type(layer), name, None), property)]:
-        del vars(module)[name]
-    vars(module).update({name: value for name, value in vars(layer).items() if name not in of_any_module})
-    module.memory = layer.memory
 
 
 def _skipped(weights: list[Weight], otherwise: str | None) -> dict[str, str]:
@@ -108,13 +71,55 @@ def _skipped(weights: list[Weight], otherwise: str | None) -> dict[str, str]:
     }
 
 
-def _notes(hashed: list[Weight]) -> tuple[str, ...]:
+def _names(weights: list[Weight]) -> str:
+    more = f" and {len(weights) - _NAMES_IN_A_NOTE} more" if len(weights) > _NAMES_IN_A_NOTE else ""
+    return ", ".join(weight.holders[0].name for weight in weights[:_NAMES_IN_A_NOTE]) + more
+
+
+def _notes_on_meta(weights: list[Weight], start: Start) -> list[str]:
+    """Those that may mean wrong values are warnings too."""
+    blank = [weight for weight in weights if weight.parameter.is_meta]
+    doubts = []
+    if guessed := [w for w in blank if w.parameter not in start.values and w.parameter not in start.spreads]:
+        doubts.append(
+            f"The initialisers of {_names(guessed)} show no spread, so these spread as torch's would."
+        )
+    if frozen := [weight for weight in blank if not weight.parameter.requires_grad]:
+        doubts.append(f"{_names(frozen)}: frozen, but built on the meta device. Load their values.")
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    return (
+        ["Meta tensors were initialised by reset_parameters(), not by their constructors.", *doubts]
+        if blank
+        else []
+    )
+
+
+def _notes(model: nn.Module, hashed: list[Weight]) -> list[str]:
     notes = ["The model needs training now. Build its optimizer after this call."]
     if any(getattr(holder.module, "sparse", False) for weight in hashed for holder in weight.holders):
         notes.append("Embeddings that had sparse=True now give the memory a dense gradient.")
-    return tuple(notes)
+    if hasattr(model, "save_pretrained"):
+        notes.append(
+            "Save it with torch.save or safetensors' save_model: save_pretrained refuses a shared memory."
+        )
+    return notes
 
 
+def _fitted(memory: Memory, built: dict[Weight, list[Any]]) -> dict[str, Replaced]:
+    targets = {w: Target(layers[0], w.as_matrix) for w, layers in built.items() if not w.parameter.is_meta}
+    if targets:
+        fit(memory.weight, list(targets.values()))
+    replaced = {}
+    for weight, layers in built.items():
+        error = fit_error(memory.weight, targets[weight]) if weight in targets else None
+        for holder in weight.holders:
+            tied_to = None if holder is weight.holders[0] else weight.holders[0].name
+            replaced[holder.name] = Replaced(str(holder.kind), weight.nbytes, error, tied_to, layers[0].scale)
+    return replaced
+
+
+@torch.inference_mode(False)  # its tensors could never be trained
 @torch.no_grad()
 def compress(
     model: nn.Module, budget: int | str, *, include: Patterns = None, exclude: Patterns = None
@@ -142,36 +147,26 @@ def compress(
     weights = find_weights(model, limit, include, exclude, home)
     before = sum(weight.nbytes for weight in weights)
     if sum(weight.nbytes for weight in weights if weight.reason != LEFT_OUT) <= limit:
-        adopt(model, first_values(model, set(), home).values)
-        note = f"Nothing was replaced: what may be compressed already fits in {format_size(limit)}."
-        return Report({}, _skipped(weights, "the budget has room for it"), before, before, None, (note,))
+        start = first_values(model, set(), home)
+        notes = (
+            f"Nothing was replaced: it already fits in {format_size(limit)}.",
+            *_notes_on_meta(weights, start),
+        )
+        adopt(model, start.values, home)
+        return Report({}, _skipped(weights, "the budget has room for it"), before, before, None, notes)
 
     size, hashed = _memory_bytes(weights, limit), [weight for weight in weights if weight.reason is None]
     start, like = first_values(model, {weight.parameter for weight in hashed}, home), hashed[0].parameter
     memory = Memory(size, dtype=like.dtype, device=home if like.is_meta else like.device)
-    built = {weight: _build(weight, memory, _spread(weight, start) / INITIAL_SPREAD) for weight in hashed}
-    targets = {
-        weight: Target(built[weight][0], weight.as_matrix)
-        for weight in hashed
-        if not weight.parameter.is_meta
+    built = {
+        weight: build_layers(weight, memory, _spread(weight, start) / INITIAL_SPREAD) for weight in hashed
     }
-    if targets:
-        fit(memory.weight, list(targets.values()))
-    replaced = {}
-    for weight in hashed:
-        error, first = (
-            fit_error(memory.weight, targets[weight]) if weight in targets else None,
-            weight.holders[0],
-        )
-        for holder in weight.holders:
-            replaced[holder.name] = Replaced(
-                str(holder.kind), weight.nbytes, error, None if holder is first else first.name
-            )
     after = before - sum(weight.nbytes for weight in hashed) + memory.weight.nbytes
-    report = Report(replaced, _skipped(weights, None), before, after, memory, _notes(hashed))
+    notes = (*_notes(model, hashed), *_notes_on_meta(weights, start))
+    report = Report(_fitted(memory, built), _skipped(weights, None), before, after, memory, notes)
 
     for weight in hashed:
         for holder, layer in zip(weight.holders, built[weight], strict=True):
-            _install(holder, layer)
-    adopt(model, start.values)
+            install(holder, layer)
+    adopt(model, start.values, home)
     return report

@@ -2,20 +2,24 @@
 
 import types
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 from hashweave.memory import Memory
 from hashweave.ops.prepare import is_traced
 
-_READ_ONLY = "a compressed layer's weight is computed from layer.memory.weight, and cannot be changed itself"
+_READ_ONLY = (
+    "a compressed layer's weight is computed from layer.memory.weight, and cannot be changed or hooked"
+)
+
+# Torch's functions, by name.
 _DESCRIPTIONS = {"size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "__hash__"}
 _DESCRIPTIONS |= {"is_floating_point", "is_complex", "get_device"}
-_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real"}
 _WRITES = {
     "__setitem__",
     "__set__",
@@ -26,13 +30,23 @@ _WRITES = {
     "__idiv__",
     "__ipow__",
 }
-
-# With its hand-over to tensor subclasses switched off, so that its own calls of `linear` see a LazyWeight.
-_attention = types.FunctionType(
-    functional.multi_head_attention_forward.__code__,
-    vars(functional) | {"has_torch_function": lambda _: False},
-    argdefs=functional.multi_head_attention_forward.__defaults__,
-)
+_WRITES |= {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+_VIEWS = {
+    "__getitem__",
+    "T",
+    "mT",
+    "H",
+    "mH",
+    "real",
+    "t",
+    "transpose",
+    "permute",
+    "narrow",
+    "select",
+    "split",
+}
+_VIEWS |= {"chunk", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+_PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm", "einsum"}
 
 
 class Source(Protocol):
@@ -43,58 +57,110 @@ class Source(Protocol):
     def _times_weight(self, memory: Tensor, input: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
-def _is_written(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    targets = [keywords.get("out")]
-    if name in _WRITES or (name.endswith("_") and not name.endswith("__")) or keywords.get("inplace"):
-        targets.append(arguments[0] if arguments else keywords.get("tensor"))
+class Recipe(NamedTuple):
+    source: Source
+    memory: Tensor
+    views: tuple[Callable[[Tensor], Tensor], ...] = ()
+
+    def viewed(self, dense: Tensor) -> Tensor:
+        for view in self.views:
+            dense = view(dense)
+        return dense
+
+    def values(self) -> Tensor:
+        return self.viewed(self.source._dense_weight(self.memory))
+
+    def outline(self) -> Tensor:
+        return self.viewed(torch.empty(self.source._weight_shape(), dtype=self.memory.dtype, device="meta"))
+
+    def detached(self) -> "Recipe":
+        return self._replace(memory=self.memory.detach())
+
+
+def _is_written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    targets = [kwargs.get("out")]
+    if name in _WRITES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+        targets.append(args[0] if args else kwargs.get("tensor"))
     return any(isinstance(target, LazyWeight) for target in tree_leaves(targets))
 
 
-class LazyWeight(Tensor):
-    """Its shape, dtype and device cost nothing, and `F.linear` with it runs the hashed kernels."""
+def _lazy_view(
+    func: Callable[..., Any], recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    def then(view: Callable[[Tensor], Tensor]) -> Tensor:
+        return _Connect.apply(recipe.memory, recipe._replace(views=(*recipe.views, view)))
 
-    _source: Source
-    _memory: Tensor
+    outline = func(recipe.outline(), *args, **kwargs)
+    if isinstance(outline, Tensor):
+        return then(lambda dense: func(dense, *args, **kwargs))
+    return tuple(then(lambda dense, at=at: func(dense, *args, **kwargs)[at]) for at in range(len(outline)))  # type: ignore[misc]
+
+
+def _attend(*args: Any, **kwargs: Any) -> Any:
+    """Torch's attention without its hand-over to tensor subclasses, so that `linear` sees a LazyWeight."""
+    attend = functional.multi_head_attention_forward
+    names = vars(functional) | {"has_torch_function": lambda _: False}
+    unguarded = types.FunctionType(attend.__code__, names, argdefs=attend.__defaults__)
+    unguarded.__kwdefaults__ = attend.__kwdefaults__
+    return unguarded(*args, **kwargs)
+
+
+class LazyWeight(Tensor):
+    """Its description and its views cost nothing, and `F.linear` with it runs the hashed kernels."""
+
+    _recipe: Recipe
 
     @staticmethod
-    def __new__(cls: Any, source: Source, memory: Tensor) -> "LazyWeight":
+    def __new__(cls: Any, recipe: Recipe) -> "LazyWeight":
+        outline = recipe.outline()
         weight: Any = Tensor._make_wrapper_subclass(
-            cls, source._weight_shape(), dtype=memory.dtype, device=memory.device
+            cls, outline.shape, dtype=outline.dtype, device=recipe.memory.device
         )
-        weight._source, weight._memory = source, memory
+        weight._recipe = recipe
         return weight
-
-    def _values(self) -> Tensor:
-        return self._source._dense_weight(self._memory)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values().detach().__reduce_ex__(protocol)
+        return self._recipe.detached().values().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._recipe.detached().values()
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else None
+        if is_property := name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
         if _is_written(name, args, kwargs):
             raise RuntimeError(_READ_ONLY)
-        if name == "detach" or attribute == "data":  # stays lazy, so that a write to it is refused too
-            return LazyWeight(args[0]._source, args[0]._memory.detach())
-        if name in _DESCRIPTIONS or (attribute is not None and attribute not in _VALUE_PROPERTIES):
+        if args and isinstance(args[0], LazyWeight):
+            # These stay lazy, so that a write to them is refused too.
+            if name in ("detach", "data"):
+                return LazyWeight(args[0]._recipe.detached())
+            if name in _VIEWS and not any(
+                isinstance(leaf, Tensor) for leaf in tree_leaves((args[1:], kwargs))
+            ):
+                return _lazy_view(func, args[0]._recipe, args[1:], kwargs)
+        if name in _DESCRIPTIONS or is_property:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
-            return _attention(*args, **kwargs)
+            return _attend(*args, **kwargs)
         if func is functional.linear:
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            weight, bias = given["weight"], given.get("bias")
-            if isinstance(weight, LazyWeight) and not isinstance(given["input"], LazyWeight):
-                return weight._source._times_weight(weight._memory, given["input"], bias)
-        args, kwargs = tree_map_only(LazyWeight, LazyWeight._values, (args, kwargs))
-        return func(*args, **kwargs)
+            weight, others = given["weight"], (given["input"], given.get("bias"))
+            if not any(isinstance(other, LazyWeight) for other in others) and not weight._recipe.views:
+                return weight._recipe.source._times_weight(weight._recipe.memory, *others)
+
+        def run(*own: Any) -> Any:
+            own, named = tree_map_only(LazyWeight, lambda weight: weight._recipe.values(), (own, kwargs))
+            return func(*own, **named)
+
+        if name in _PRODUCTS and torch.is_grad_enabled():  # the backward builds the matrix again
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        return run(*args)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -102,7 +168,7 @@ class LazyWeight(Tensor):
         if func._schema.is_mutable and isinstance(args[0], LazyWeight):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(
-            LazyWeight, lambda weight: weight.detach()._values(), (args, kwargs or {})
+            LazyWeight, lambda weight: weight._recipe.detached().values(), (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
@@ -111,20 +177,21 @@ class _Connect(torch.autograd.Function):
     """Takes a gradient that reaches the stand-in itself, as from a custom Function, on to the memory."""
 
     @staticmethod
-    def forward(ctx: Any, memory: Tensor, source: Source) -> Tensor:
-        ctx.source, ctx.memory = source, memory.detach()
-        return LazyWeight(source, memory)
+    def forward(ctx: Any, memory: Tensor, recipe: Recipe) -> Tensor:
+        ctx.recipe = recipe.detached()
+        return LazyWeight(recipe)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        differentiable, memory = torch.is_grad_enabled(), ctx.memory.detach().requires_grad_()
+        differentiable, recipe = torch.is_grad_enabled(), ctx.recipe.detached()
+        recipe.memory.requires_grad_()
         with torch.enable_grad():
-            dense = ctx.source._dense_weight(memory)
-        return torch.autograd.grad(dense, memory, grads, create_graph=differentiable)[0], None
+            dense = recipe.values()
+        return torch.autograd.grad(dense, recipe.memory, grads, create_graph=differentiable)[0], None
 
 
 def weight_of(source: Source) -> Tensor:
-    memory = source.memory.weight
+    recipe = Recipe(source, source.memory.weight)
     if is_traced() or torch._C._are_functorch_transforms_active():  # a compiler drops it if it is not used
-        return source._dense_weight(memory)
-    return _Connect.apply(memory, source)
+        return recipe.values()
+    return _Connect.apply(recipe.memory, recipe)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from hashweave.arguments import FLOAT_DTYPES
+from hashweave.memory import Memory
 from hashweave.nn import Embedding, EmbeddingBag, LinearReLU
 
 Patterns = str | type | Iterable[str | type] | None
@@ -29,8 +30,10 @@ _KINDS: dict[type, str] = {
     EmbeddingBag: "EmbeddingBag",
     nn.MultiheadAttention: "MultiheadAttention",
 }
-_HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_reset_parameters"}
-LEFT_OUT = "left out by include or exclude"
+_HARMLESS_MEMBERS = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_reset_parameters"}
+_HARMLESS_MEMBERS |= {"__init_subclass__", "__annotate_func__", "__weakref__", "_abc_impl"}
+_TAKEN_NAMES = {"forward", "memory", "scale", "scheme", "in_proj"}
+LEFT_OUT = "left out by include or exclude, or tied to a layer that is excluded"
 
 
 def _kind_of_class(kind: type) -> str | None:
@@ -52,26 +55,33 @@ class Holder(NamedTuple):
     def kind(self) -> str | None:
         """Which known layer's matrix this is."""
         kind = next(filter(None, map(_kind_of_class, type(self.module).__mro__)), None)
-        return (
-            kind
-            if self.attribute == ("in_proj_weight" if kind == "MultiheadAttention" else "weight")
-            else None
-        )
+        matrix = "in_proj_weight" if kind == "MultiheadAttention" else "weight"
+        return kind if self.attribute == matrix else None
+
+    @property
+    def is_table(self) -> bool:
+        return self.kind in ("Embedding", "EmbeddingBag")
+
+    def _own_members(self) -> set[str]:
+        """What a change of class would take from the module, or overwrite."""
+        module, ancestry = self.module, type(self.module).__mro__
+        known = next(kind for kind in ancestry if _kind_of_class(kind))
+        added = {
+            name for kind in set(ancestry) - set(known.__mro__) for name in vars(kind)
+        } - _HARMLESS_MEMBERS
+        methods = {
+            name for name in added if not name.startswith("__") or callable(getattr(module, name, None))
+        }
+        attributes = {*vars(module), *module._modules, *module._parameters, *module._buffers}
+        return methods | (attributes & _TAKEN_NAMES)
 
     def obstacle(self) -> str | None:
         module = self.module
+        if isinstance(module, Memory):
+            return "it is a memory, so its layers are hashed already"
         if self.kind is None:
             return f"hashweave has no hashed form of a {type(module).__name__}'s {self.attribute}"
-        subclasses = itertools.takewhile(lambda kind: _kind_of_class(kind) is None, type(module).__mro__)
-        members = {name for kind in subclasses for name in vars(kind)} - _HARMLESS_METHODS
-        own = {name for name in members if not name.startswith("__") or callable(getattr(module, name, None))}
-        own -= {"__init_subclass__", "__annotate_func__", "_abc_impl"}
-        if own := own | {"forward", "memory", "scale", "scheme", "in_proj"} & {
-            *vars(module),
-            *module._modules,
-            *module._parameters,
-            *module._buffers,
-        }:
+        if own := self._own_members():
             return f"this {type(module).__name__} has its own {min(own)}, which would be lost"
         for setting in ("max_norm", "scale_grad_by_freq"):
             if getattr(module, setting, None):
@@ -121,9 +131,10 @@ def _matching(model: nn.Module, argument: str, patterns: Patterns) -> set[nn.Mod
     return found
 
 
-def _obstacle(weight: Weight, chosen: set[nn.Module]) -> str | None:
+def _obstacle(weight: Weight, included: set[nn.Module], excluded: set[nn.Module]) -> str | None:
     holders, parameter = weight.holders, weight.parameter
-    if any(holder.module not in chosen for holder in holders):
+    modules = {holder.module for holder in holders}
+    if modules & excluded or not modules & included:
         return LEFT_OUT
     for holder in holders:
         if obstacle := holder.obstacle():
@@ -137,6 +148,8 @@ def _obstacle(weight: Weight, chosen: set[nn.Module]) -> str | None:
         or parameter.dim() != 2
     ):
         return "its weight is no plain matrix of floats"
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return "its weight has gradient hooks, which would be lost"
     if not parameter.requires_grad:
         return "frozen, and the shared memory would train it"
     return "too small to gain" if parameter.numel() < _FEWEST_WEIGHTS else None
@@ -183,8 +196,8 @@ def find_weights(
     model: nn.Module, budget: int, include: Patterns, exclude: Patterns, home: torch.device
 ) -> list[Weight]:
     """Every parameter, once. `home` is where those on the meta device will go."""
-    chosen = set(model.modules()) if include is None else _matching(model, "include", include)
-    chosen -= _matching(model, "exclude", exclude)
+    included = set(model.modules()) if include is None else _matching(model, "include", include)
+    excluded = _matching(model, "exclude", exclude)
     by_identity: dict[int, Weight] = {}
     for path, module in model.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -196,7 +209,9 @@ def find_weights(
             by_identity.setdefault(id(parameter), Weight(parameter)).holders.append(holder)
     weights = list(by_identity.values())
     for weight in weights:
-        weight.reason = _obstacle(weight, chosen)
+        weight.reason = _obstacle(weight, included, excluded)
+    if all(weight.reason == LEFT_OUT for weight in weights):
+        raise ValueError("there are no parameters to compress, or include and exclude leave none")
     _keep_the_odd_ones(weights, home)
     _keep_the_smallest(weights, budget)
     return weights

@@ -16,6 +16,14 @@ def refuse_transforms() -> None:
         raise NotImplementedError(f"hashweave's kernels do not support torch.func: {USE_THE_REFERENCE}")
 
 
+class EagerFunction(torch.autograd.Function):
+    """Runs an operator's registered autograd formula, without the host time of its general wrapper."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """When torch.compile gives up on a frame it still traces those below, and fails in a kernel's launch.
 

@@ -11,7 +11,7 @@ from hashweave.backends import reference
 from hashweave.backends.interaction import interaction_width
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.define import library, register, run_below_autograd
-from hashweave.ops.eager import NO_FORWARD_MODE, never_compiled, refuse_transforms
+from hashweave.ops.eager import EagerFunction, never_compiled, refuse_transforms
 from hashweave.ops.prepare import autocast_dtype
 
 
@@ -80,9 +80,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 torch.library.register_autograd(interact, _backward, setup_context=_save, lib=library)
 
 
-class _EagerInteract(torch.autograd.Function):
-    """The registered autograd formula, without the host time of its general wrapper."""
-
+class _EagerInteract(EagerFunction):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         output = run_below_autograd(interact, *inputs)
@@ -92,10 +90,6 @@ class _EagerInteract(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         return _backward(ctx, *grads)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise NotImplementedError(NO_FORWARD_MODE)
 
 
 def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_to: int = 1) -> Tensor:

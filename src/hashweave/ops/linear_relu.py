@@ -10,7 +10,7 @@ from hashweave import backends
 from hashweave.arguments import FLOAT_DTYPES
 from hashweave.backends import reference
 from hashweave.ops.eager import never_compiled
-from hashweave.ops.prepare import autocast_dtype, is_traced, reshaped
+from hashweave.ops.prepare import autocast_dtype, is_plain, is_traced
 
 
 class _LinearReLU(torch.autograd.Function):
@@ -33,8 +33,7 @@ class _LinearReLU(torch.autograd.Function):
 @never_compiled
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs, weight, output = ctx.saved_tensors
-    is_plain = not (torch.is_grad_enabled() or is_traced()) and torch._C._has_storage(grad)  # not under vmap
-    kernels = backends.kernels_for(grad.device.type) if is_plain else reference
+    kernels = backends.kernels_for(grad.device.type) if is_plain(grad) else reference
     masked, bias_grad = kernels.relu_gradients(grad, output)
     return (
         masked @ weight if ctx.needs_input_grad[0] else None,
@@ -65,6 +64,7 @@ def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.to(autocast_dtype(inputs))
     if inputs.dim() == 2:
         return _LinearReLU.apply(rows, weight, bias)
-    return reshaped(
-        _LinearReLU.apply(rows.reshape(-1, rows.shape[-1]), weight, bias), *inputs.shape[:-1], len(weight)
+    # A true view, so that autograd sees a change in place to the output that it keeps.
+    return _LinearReLU.apply(rows.reshape(-1, rows.shape[-1]), weight, bias).view(
+        *inputs.shape[:-1], len(weight)
     )

@@ -11,11 +11,17 @@ from hashweave import backends
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
 from hashweave.ops.checks import check_lookup
-from hashweave.ops.define import call, define, library, regroup
-from hashweave.ops.eager import NO_FORWARD_MODE, USE_THE_REFERENCE, never_compiled, refuse_transforms
+from hashweave.ops.define import SHARED_FIELDS, call, define, library, regroup
+from hashweave.ops.eager import (
+    USE_THE_REFERENCE,
+    EagerFunction,
+    never_compiled,
+    refuse_transforms,
+)
 from hashweave.ops.in_backward import Contribution, receiver_of
+from hashweave.ops.inductor import sum_gradients_in_turn
 from hashweave.ops.prepare import autocast_dtype
-from hashweave.ops.shared_gradient import shared_gradient
+from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
 
@@ -28,6 +34,7 @@ def _fake_gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup)
 def _fake_scatter(
     grad: Tensor, winners: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> Tensor:
+    sum_gradients_in_turn()
     return grad.new_empty(numel, dtype=dtype)
 
 
@@ -70,7 +77,7 @@ def _divided_by_frequency(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> Bag
 
 def _memory_gradient(ctx: Any, part: Contribution) -> Tensor | None:
     grad, winners, bags, lookup, on_reference = part
-    if (shared := getattr(ctx, "shared", None)) is not None and shared.is_open():
+    if (shared := getattr(ctx, "shared", None)) is not None and shared.takes(grad):
         kernels = backends.kernels_for(grad.device.type)
         shared.add(
             lambda dtype: call("scatter", False, grad, winners, math.prod(ctx.shape), dtype, *bags, *lookup),
@@ -87,7 +94,7 @@ def _memory_gradient(ctx: Any, part: Contribution) -> Tensor | None:
 
 @never_compiled
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    grads: list[Tensor | None] = [None] * (2 + SHARED_FIELDS)
     if grad is None:
         return tuple(grads)
     memory, winners, *tensors = ctx.saved_tensors
@@ -120,9 +127,7 @@ for _gradient in (scatter, scatter_sparse, weights_gradient):
     torch.library.register_autograd(_gradient, _refuse_second_derivative, lib=library)
 
 
-class _EagerGather(torch.autograd.Function):
-    """The registered autograd formula, without the host time of its general wrapper."""
-
+class _EagerGather(EagerFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         inputs, ctx.shared, ctx.on_reference = arguments[:-2], arguments[-2], backends.override.reference
@@ -134,11 +139,7 @@ class _EagerGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, *grads)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise NotImplementedError(NO_FORWARD_MODE)
+        return *_backward(ctx, *grads), None, token_gradient(ctx.shared)
 
 
 @never_compiled

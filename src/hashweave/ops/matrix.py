@@ -18,9 +18,10 @@ from hashweave.backends.pages import allocate
 from hashweave.backends.reference.matrix import read_panel
 from hashweave.ops.checks import check_matrix_memory, check_product
 from hashweave.ops.define import library, register, run_below_autograd
-from hashweave.ops.eager import NO_FORWARD_MODE, never_compiled, refuse_transforms
+from hashweave.ops.eager import NO_FORWARD_MODE, EagerFunction, never_compiled, refuse_transforms
+from hashweave.ops.inductor import sum_gradients_in_turn
 from hashweave.ops.prepare import autocast_dtype, reshaped
-from hashweave.ops.shared_gradient import shared_gradient
+from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 
 _MATRIX_ARGUMENTS = (
     "Tensor constants, str scheme, int rows, int columns, int tile_rows, int tile_columns, int align, "
@@ -46,6 +47,11 @@ def _writable(target: Tensor, matrix: Matrix) -> Iterator[Tensor]:
     target[: tile_size(matrix) - 1] += longer[len(target) :]
 
 
+def _unwrapped(matrix: Matrix) -> Matrix:
+    """As it lies in what `_readable` and `_writable` give."""
+    return matrix._replace(wraps=False) if matrix.wraps else matrix
+
+
 def _kernels(tensor: Tensor) -> Any:
     return backends.kernels_for(tensor.device.type)
 
@@ -54,19 +60,21 @@ def _multiply(
     inputs: Tensor, memory: Tensor, bias: Tensor | None, flipped: bool, constants: Tensor, matrix: Matrix
 ) -> Tensor:
     check_product(inputs, memory, bias, matrix, flipped)  # here too, for an exported program
-    return _kernels(memory).multiply(inputs, _readable(memory, matrix), bias, constants, matrix, flipped)
+    return _kernels(memory).multiply(
+        inputs, _readable(memory, matrix), bias, constants, _unwrapped(matrix), flipped
+    )
 
 
 def _expand(memory: Tensor, constants: Tensor, matrix: Matrix) -> Tensor:
     dense = allocate(memory, (matrix.rows, matrix.columns), dtype=memory.dtype)
-    _kernels(memory).expand(dense, _readable(memory, matrix), constants, matrix, Corner())
+    _kernels(memory).expand(dense, _readable(memory, matrix), constants, _unwrapped(matrix), Corner())
     return dense
 
 
 def _add_product(target: Tensor, left: Tensor, right: Tensor, constants: Tensor, matrix: Matrix) -> None:
     if len(left):
         with _writable(target, matrix) as sums:
-            _kernels(target).add_product(sums, left, right, constants, matrix)
+            _kernels(target).add_product(sums, left, right, constants, _unwrapped(matrix))
 
 
 def _cleared(like: Tensor, numel: int, dtype: torch.dtype) -> Tensor:
@@ -82,7 +90,7 @@ def _fold_product(
 
 def _fold(dense: Tensor, numel: int, constants: Tensor, matrix: Matrix) -> Tensor:
     with _writable(target := _cleared(dense, numel, dense.dtype), matrix) as sums:
-        _kernels(dense).accumulate(dense.contiguous(), sums, constants, matrix, Corner())
+        _kernels(dense).accumulate(dense.contiguous(), sums, constants, _unwrapped(matrix), Corner())
     return target.to(dense.dtype)
 
 
@@ -100,6 +108,11 @@ def _fake_multiply(
     return inputs.new_empty(inputs.shape[0], outputs_and_depth(matrix, flipped)[0])
 
 
+def _fake_gradient(like: Tensor, numel: int, dtype: torch.dtype) -> Tensor:
+    sum_gradients_in_turn()
+    return like.new_empty(numel, dtype=dtype)
+
+
 multiply = _define(
     "multiply", "Tensor inputs, Tensor memory, Tensor? bias, bool flipped", _multiply, _fake_multiply
 )
@@ -113,9 +126,14 @@ fold_product = _define(
     "fold_product",
     "Tensor left, Tensor right, SymInt numel, ScalarType dtype",
     _fold_product,
-    lambda left, right, numel, dtype, *_: left.new_empty(numel, dtype=dtype),
+    lambda left, right, numel, dtype, *_: _fake_gradient(left, numel, dtype),
 )
-fold = _define("fold", "Tensor dense, SymInt numel", _fold, lambda dense, numel, *_: dense.new_empty(numel))
+fold = _define(
+    "fold",
+    "Tensor dense, SymInt numel",
+    _fold,
+    lambda dense, numel, *_: _fake_gradient(dense, numel, dense.dtype),
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], *tensors: Tensor | None) -> None:
@@ -147,7 +165,7 @@ def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def alone(dtype: torch.dtype) -> Tensor:
             return run_below_autograd(fold_product, left, right, ctx.shape.numel(), dtype, constants, *matrix)
 
-        if (shared := getattr(ctx, "shared", None)) is not None and shared.is_open():
+        if (shared := getattr(ctx, "shared", None)) is not None and shared.takes(grad):
             shared.add(alone, lambda target: _add_product(target, left, right, constants, matrix))
         else:
             memory_grad = reshaped(alone(ctx.dtype), *ctx.shape)
@@ -181,9 +199,7 @@ for _operator, _backward, _setup in (
     torch.library.register_autograd(_operator, _backward, setup_context=_setup, lib=library)
 
 
-class _EagerMultiply(torch.autograd.Function):
-    """The registered formula, with less host time, and one gradient for all the layers on the memory."""
-
+class _EagerMultiply(EagerFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, ctx.shared, _ = arguments
@@ -193,11 +209,7 @@ class _EagerMultiply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return _multiply_backward(ctx, *grads)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise NotImplementedError(NO_FORWARD_MODE)
+        return *_multiply_backward(ctx, *grads)[:-1], token_gradient(ctx.shared)
 
 
 @never_compiled

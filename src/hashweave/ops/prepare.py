@@ -57,6 +57,13 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or bool(torch._C._len_torch_dispatch_stack())
 
 
+def is_plain(grad: Tensor) -> bool:
+    """A kernel can read this gradient without the dispatcher, and nothing traces or differentiates it."""
+    if torch.is_grad_enabled() or is_traced() or type(grad) is not Tensor:
+        return False
+    return torch._C._has_storage(grad) and not grad._is_zerotensor()  # under vmap it has no storage
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matmul would take this tensor."""
     device_type = tensor.device.type

@@ -4,6 +4,7 @@ Autograd would take a whole gradient from each layer and add them up, which cost
 for every layer. Instead the layers add into one buffer, and depend on a node that hands it on after them.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,18 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from hashweave.backends.lookup import sum_dtype
-from hashweave.ops.prepare import is_traced, reshaped
+from hashweave.ops.prepare import is_plain, is_traced, reshaped
+
+_RUNS_WHEN_READY = 2**64 - 2  # a node's priority, just below that of a parameter's own
+
+
+def _autograd_is_compiled() -> bool:
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+
+
+def token_gradient(shared: "SharedGradient | None") -> Tensor | None:
+    """Compiled autograd adds up whatever the layers return, so it needs tensors."""
+    return torch.empty_like(shared.token) if shared is not None and _autograd_is_compiled() else None
 
 
 class _Sum:
@@ -29,12 +41,14 @@ class _Sum:
 class _HandOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, memory: Tensor, sums: Any) -> Tensor:
-        ctx.sums, ctx.dtype = sums, memory.dtype
+        ctx.sums, ctx.shape, ctx.dtype, ctx.device = sums, memory.shape, memory.dtype, memory.device
         ctx.set_materialize_grads(False)
         return memory.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, None]:
+        if _autograd_is_compiled():
+            return torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device), None
         total = ctx.sums.pop(torch._C._current_graph_task_id(), None)
         # With no other reference to it, autograd need not copy it.
         return None if total is None else vars(total).pop("values").to(ctx.dtype), None
@@ -47,10 +61,12 @@ class SharedGradient:
         self._sums: weakref.WeakValueDictionary[int, _Sum] = weakref.WeakValueDictionary()  # by backward
         self._shape, self._dtype = memory.shape, sum_dtype(memory.dtype)
         self.token = _HandOn.apply(memory, self._sums)
+        # By age it would run last, after FSDP has collected the gradients of its block.
+        self.token.grad_fn._set_sequence_nr(_RUNS_WHEN_READY)
 
-    def is_open(self) -> bool:
-        """False in a backward that is traced or differentiated, which needs each layer's own gradient."""
-        return not torch.is_grad_enabled() and not is_traced() and torch._C._current_graph_task_id() != -1
+    def takes(self, grad: Tensor) -> bool:
+        """Otherwise the layer must return a gradient of its own."""
+        return is_plain(grad) and torch._C._current_graph_task_id() != -1 and not _autograd_is_compiled()
 
     def add(self, first: Callable[[torch.dtype], Tensor], later: Callable[[Tensor], None]) -> None:
         """The first layer makes its flat gradient in the dtype given. The later ones add theirs to that."""
@@ -61,7 +77,7 @@ class SharedGradient:
             later(total.values.view(-1))
             return
         total = self._sums[task] = _Sum(reshaped(first(self._dtype), *self._shape))
-        torch.autograd.Variable._execution_engine.queue_callback(total)
+        torch.autograd.Variable._execution_engine.queue_callback(total)  # makes the backward its owner
 
 
 # Like autograd's own node for a parameter, each lives for as long as some graph leads to it.

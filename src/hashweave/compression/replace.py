@@ -1,0 +1,70 @@
+"""Builds the hashed layers for a weight, and turns its holders into them."""
+
+from typing import Any
+
+from torch import nn
+
+from hashweave.compression import layers
+from hashweave.compression.weights import Holder, Weight
+from hashweave.memory import Memory
+from hashweave.schemes import Robe, Tiles
+
+_CLASSES: dict[str | None, type] = {
+    "Linear": layers.CompressedLinear,
+    "MultiheadAttention": layers.CompressedLinear,
+    "Conv1D": layers.CompressedConv1D,
+    "LinearReLU": layers.CompressedLinearReLU,
+    "Embedding": layers.CompressedEmbedding,
+    "EmbeddingBag": layers.CompressedEmbeddingBag,
+}
+
+
+def _padding_of(holder: Holder) -> int | None:
+    padding_idx = holder.module.padding_idx if holder.is_table else None
+    return None if padding_idx is None else padding_idx % len(holder.module.weight)
+
+
+def _reads_padding(weight: Weight) -> bool:
+    """The padding row is kept at zero, unless a tied layer reads it or an Embedding has learned one."""
+    paddings = set(map(_padding_of, weight.holders))
+    if len(paddings) > 1:
+        return True
+    if paddings == {None} or weight.parameter.is_meta:
+        return False
+    is_read = any(holder.kind == "Embedding" for holder in weight.holders)
+    return is_read and bool(weight.as_matrix[paddings.pop()].any())
+
+
+def build_layers(weight: Weight, memory: Memory, scale: float) -> list[Any]:
+    """One for each holder, all with one matrix."""
+    (rows, columns), built = weight.as_matrix.shape, []
+    scheme = Robe() if any(holder.is_table for holder in weight.holders) else Tiles()
+    for holder in weight.holders:
+        old, kind, settings = holder.module, _CLASSES[holder.kind], {"scheme": scheme, "scale": scale}
+        if holder.kind == "EmbeddingBag":
+            settings |= {"mode": old.mode, "include_last_offset": old.include_last_offset}
+        if holder.is_table:
+            built.append(
+                kind(
+                    memory, rows, columns, _reads_padding(weight), padding_idx=_padding_of(holder), **settings
+                )
+            )
+        else:
+            built.append(kind(memory, columns, rows, bias=False, **settings))
+        scheme = built[-1].scheme
+    return built
+
+
+def install(holder: Holder, layer: Any) -> None:
+    """The module itself changes class, so that its bias, its hooks and every reference to it stay good."""
+    module = holder.module
+    del module._parameters[holder.attribute]
+    if holder.kind == "MultiheadAttention":
+        module.__class__ = layers.CompressedAttention
+        module.in_proj = layer.train(module.training)
+        return
+    module.__class__, of_any_module = type(layer), vars(nn.Module())
+    for name in [name for name in vars(module) if isinstance(getattr(type(layer), name, None), property)]:
+        del vars(module)[name]
+    vars(module).update({name: value for name, value in vars(layer).items() if name not in of_any_module})
+    module.memory = layer.memory

@@ -1,0 +1,67 @@
+"""Keeps Inductor from holding every layer's gradient of a memory at once.
+
+It fuses the additions of those gradients into one kernel at the backward's end. This pass turns each into an
+operator that it cannot look into, so that the sum is taken as the gradients arrive.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import fx
+
+from hashweave.backends import warn_once
+from hashweave.ops.define import register
+
+_aten = torch.ops.aten
+_RESHAPES = (_aten.view.default, _aten.reshape.default, _aten._unsafe_view.default)
+
+add_gradients = register(
+    "add_gradients",
+    "Tensor first, Tensor second",
+    "Tensor",
+    lambda first, second: (first + second).contiguous(),
+    lambda first, second: first.new_empty(first.shape),
+)
+
+
+def _is_memory_gradient(node: Any) -> bool:
+    while node.target in _RESHAPES:
+        node = node.args[0]
+    ours = torch.ops.hashweave
+    return node.target in (ours.scatter.default, ours.fold.default, ours.fold_product.default)
+
+
+def _adds_a_memory_gradient(match: Any) -> bool:
+    node = match.output_node()
+    if node.kwargs or not all(isinstance(term, fx.Node) for term in node.args):
+        return False
+    terms = [term.meta.get("val") for term in (node, *node.args)]
+    if not all(isinstance(term, torch.Tensor) and term.is_contiguous() for term in terms):
+        return False
+    return len({(str(term.shape), term.dtype) for term in terms}) == 1 and any(
+        map(_is_memory_gradient, node.args)
+    )
+
+
+def _make_opaque(match: Any, *terms: Any) -> None:
+    match.output_node().target = add_gradients
+
+
+@functools.cache
+def _register_pass() -> None:
+    try:
+        from torch._inductor.fx_passes.post_grad import pass_patterns
+        from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
+
+        pattern, passes = CallFunction(_aten.add.Tensor, Arg(), Arg()), pass_patterns[-1]
+        register_graph_pattern(pattern, _adds_a_memory_gradient, pass_dict=passes)(_make_opaque)
+    except (ImportError, AttributeError, TypeError) as error:
+        warn_once(f"under torch.compile, each hashed layer may hold a gradient of its memory: {error}")
+
+
+def sum_gradients_in_turn() -> None:
+    """For the fakes of the operators that make such gradients. Only a compilation has imported Inductor."""
+    if "torch._inductor.compile_fx" in sys.modules:
+        _register_pass()
