@@ -31,6 +31,18 @@ def test_a_wrong_result_fails_its_check(modules, real_device, kind):
         contender.check()
 
 
+def test_wrong_dense_layers_fail_their_checks(modules):
+    dense, error = modules("dense"), modules("contenders").WrongResultError
+    for contender, *_ in (
+        dense.linear_contenders("cpu", torch.float32, 3, 64),
+        dense.interaction_contenders("cpu", torch.float32, 3, 4),
+    ):
+        contender.check()
+        contender.inputs[0][0].register_hook(lambda grad: grad * 1.01)
+        with pytest.raises(error, match="a gradient"):
+            contender.check()
+
+
 def test_ids_follow_the_power_law(modules):
     workload = modules("workloads").Workload("tiny", (10,), batch=200_000, bag_length=1, dim=16, chunk=4)
     shares = workload.draw_rows(0, "cpu")[0].bincount().sort(descending=True).values / 200_000

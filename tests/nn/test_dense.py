@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hashweave as hw
-from tests.support import assert_matches, saved_for_backward
+from tests.support import PeakBytes, assert_matches, saved_for_backward
 
 
 def pair_by_pair(dense, sparse, order, pad_to):
@@ -169,6 +169,16 @@ def test_linear_relu_does_not_hide_a_nan(real_device, dtype):
     inputs = torch.randn(256, 64).to(real_device, dtype)
     inputs[7, 3] = torch.nan
     assert torch.equal(hw.nn.LinearReLU(64, 128).to(inputs)(inputs).isnan().all(1), inputs.isnan().any(1))
+
+
+def test_linear_relu_allocates_one_activation(real_device):
+    layer, inputs = hw.nn.LinearReLU(16, 1024, device=real_device), torch.randn(4096, 16, device=real_device)
+    peaks = []
+    for call in (layer, layer, lambda x: torch.nn.functional.linear(x, layer.weight, layer.bias).relu()):
+        with PeakBytes(real_device) as peak:
+            call(inputs)
+        peaks.append(round(peak.bytes / (4096 * 1024 * 4)))
+    assert peaks[1:] == [1, 2]  # the first call may take the vendor's workspace
 
 
 def test_linear_relu_stands_in_for_torchs_pair(real_device):
