@@ -8,14 +8,15 @@ from torch import Tensor
 
 _LARGE_BYTES = 8 * 2**20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux alone has it
+_LIBC = None if _ADVICE is None else ctypes.CDLL(None)
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
     """For a dense tensor that has not been written yet."""
-    if _ADVICE is not None and tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES:
+    if _LIBC is not None and tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, _ADVICE)  # only advice: a refusal costs time alone
+        _LIBC.madvise(start, length, _ADVICE)  # only advice: a refusal costs time alone
     return tensor
 
 

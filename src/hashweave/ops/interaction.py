@@ -12,7 +12,7 @@ from hashweave.backends.interaction import interaction_width
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.define import library, register, run_below_autograd
 from hashweave.ops.eager import EagerFunction, never_compiled, refuse_transforms
-from hashweave.ops.prepare import autocast_dtype
+from hashweave.ops.prepare import autocast
 
 
 def check_interaction_settings(order: str, pad_to: int) -> int:
@@ -97,7 +97,7 @@ def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_t
     pad_to = check_interaction_settings(order, pad_to)
     check_tensor("dense", dense)
     check_tensor("sparse", sparse)
-    dense, sparse = dense.to(autocast_dtype(dense)), sparse.to(autocast_dtype(sparse))
+    dense, sparse = autocast(dense), autocast(sparse)
     _check(dense, sparse)
     if backends.override.reference:
         return reference.interact(dense, sparse, order == "torchrec", pad_to)

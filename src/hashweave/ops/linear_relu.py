@@ -10,16 +10,18 @@ from hashweave import backends
 from hashweave.arguments import FLOAT_DTYPES
 from hashweave.backends import reference
 from hashweave.ops.eager import never_compiled
-from hashweave.ops.prepare import autocast_dtype, is_plain, is_traced
+from hashweave.ops.prepare import autocast, is_plain, is_traced
+
+
+def _forward(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # cuBLASLt fuses a ReLU only behind a bias.
+    return torch._addmm_activation(weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T)
 
 
 class _LinearReLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # cuBLASLt fuses a ReLU only behind a bias.
-        output = torch._addmm_activation(
-            weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T
-        )
+        output = _forward(inputs, weight, bias)
         ctx.save_for_backward(
             inputs if weight.requires_grad else None, weight if inputs.requires_grad else None, output
         )
@@ -60,11 +62,9 @@ def _can_fuse(inputs: Tensor, weight: Tensor) -> bool:
 def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _can_fuse(inputs, weight):
         return torch.relu(torch.nn.functional.linear(inputs, weight, bias))
-    weight, bias = weight.to(autocast_dtype(weight)), None if bias is None else bias.to(autocast_dtype(bias))
-    rows = inputs.to(autocast_dtype(inputs))
+    rows, weight, bias = autocast(inputs), autocast(weight), None if bias is None else autocast(bias)
+    apply: Any = _LinearReLU.apply if torch.is_grad_enabled() else _forward
     if inputs.dim() == 2:
-        return _LinearReLU.apply(rows, weight, bias)
+        return apply(rows, weight, bias)
     # A true view, so that autograd sees a change in place to the output that it keeps.
-    return _LinearReLU.apply(rows.reshape(-1, rows.shape[-1]), weight, bias).view(
-        *inputs.shape[:-1], len(weight)
-    )
+    return apply(rows.reshape(-1, rows.shape[-1]), weight, bias).view(*inputs.shape[:-1], len(weight))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from hashweave import backends
 from hashweave.backends import reference
@@ -20,7 +19,7 @@ from hashweave.ops.eager import (
 )
 from hashweave.ops.in_backward import Contribution, receiver_of
 from hashweave.ops.inductor import sum_gradients_in_turn
-from hashweave.ops.prepare import autocast_dtype
+from hashweave.ops.prepare import autocast_dtype, needs_autograd
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # among gather's, which start with memory and dtype
@@ -144,7 +143,7 @@ class _EagerGather(EagerFunction):
 
 @never_compiled
 def _gather_eagerly(shares: bool, *inputs: Any) -> Any:
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+    if needs_autograd():
         shared = shared_gradient(inputs[0]) if shares else None
         return _EagerGather.apply(*inputs, shared, None if shared is None else shared.token)
     return call("gather", False, *inputs)

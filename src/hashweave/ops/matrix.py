@@ -20,7 +20,7 @@ from hashweave.ops.checks import check_matrix_memory, check_product
 from hashweave.ops.define import library, register, run_below_autograd
 from hashweave.ops.eager import NO_FORWARD_MODE, EagerFunction, never_compiled, refuse_transforms
 from hashweave.ops.inductor import sum_gradients_in_turn
-from hashweave.ops.prepare import autocast_dtype, reshaped
+from hashweave.ops.prepare import autocast, autocast_dtype, needs_autograd, reshaped
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 
 _MATRIX_ARGUMENTS = (
@@ -214,6 +214,8 @@ class _EagerMultiply(EagerFunction):
 
 @never_compiled
 def _multiply_eagerly(*inputs: Any) -> Tensor:
+    if not needs_autograd():
+        return run_below_autograd(multiply, *inputs)
     shared = shared_gradient(inputs[1])
     return _EagerMultiply.apply(*inputs, shared, None if shared is None else shared.token)
 
@@ -237,10 +239,10 @@ def linear(
 ) -> Tensor:
     """`inputs @ W.T + bias`, or with W itself if flipped, for any leading dimensions."""
     check_product(inputs, memory, bias, matrix, flipped)
-    dtype = autocast_dtype(memory)
-    if autocast_dtype(inputs) != dtype:
-        raise TypeError(f"the input is {inputs.dtype}, but the layer's memory is {memory.dtype}")
-    inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
+    given, inputs, dtype = inputs.dtype, autocast(inputs), autocast_dtype(memory)
+    if inputs.dtype != dtype:
+        raise TypeError(f"the input is {given}, but the layer's memory is {memory.dtype}")
+    bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
     if backends.override.reference:
         dense = _by_reference(memory, constants, matrix).to(dtype)
         return torch.nn.functional.linear(inputs, dense.T if flipped else dense, bias)

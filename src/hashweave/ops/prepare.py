@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from hashweave.arguments import finite, int64, positive
 from hashweave.backends.lookup import Bags, Lookup
@@ -73,6 +74,15 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
         if is_cast and torch.is_autocast_enabled(device_type)
         else tensor.dtype
     )
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def needs_autograd() -> bool:
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
 
 
 def lasting_copy(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
