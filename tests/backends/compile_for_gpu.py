@@ -40,6 +40,13 @@ def run_other_layers():
             output.sum().backward()
 
 
+def run_admission():
+    layer = hw.nn.HashedEmbeddingCollection(
+        hw.Memory("1kB"), ["a"], 8, admission=hw.Admission({"a": [1, 1]}, 8)
+    )
+    layer(torch.ones(4, 1, dtype=torch.int64)).sum().backward()
+
+
 def run_dense_layers():
     for dtype, scheme, batch in ((torch.bfloat16, None, 3), (torch.float32, hw.schemes.Robe(32), 999)):
         layer = hw.nn.HashedLinear(hw.Memory("1MB", dtype=dtype), 2048, 64, scheme=scheme)
@@ -91,6 +98,7 @@ def print_ptx(capability):
             setting.layer("cpu")(ids, offsets, weights).sum().backward()
     torch.use_deterministic_algorithms(False)
     run_other_layers()
+    run_admission()
     run_dense_layers()
     run_optimizers()
     print(json.dumps({name: list(variants.values()) for name, variants in compiled.items()}))

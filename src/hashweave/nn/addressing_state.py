@@ -8,13 +8,14 @@ from torch import Tensor
 
 from hashweave.arguments import finite
 from hashweave.schemes import Lma, RandomSigns, Robe, Signatures
+from hashweave.schemes.admission import Admission, Admitted
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.hashing import HASH_VERSION
 from hashweave.schemes.tiles import Rz, Tiles
 from hashweave.schemes.uma import Uma
 
 STATE_VERSION = 1
-_NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4}
+_NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4, Admitted: 8}
 _MATRIX_NUMBERS: dict[type, int] = {Tiles: 5, Robe: 6, Rz: 7}
 _DAMAGED = "a hashed layer's _extra_state is damaged, or comes from a newer hashweave"
 
@@ -33,6 +34,9 @@ def _scheme_words(scheme: Scheme) -> list[Tensor]:
         signature = _words() if scheme.signature is None else scheme.signature
         settings = _words(scheme.id_offset, scheme.key_bits, scheme.keys_to_use)
         return [settings, *_counted(_words(*scheme.random_numbers)), *_counted(signature)]
+    if isinstance(scheme, Admitted):
+        held = scheme.admission
+        return [_words(held._seed, held.count), *_counted(_words(*held._salts)), *_counted(held._words)]
     if not isinstance(scheme, Lma):
         return []
     by_table = scheme._by_table("")
@@ -121,6 +125,10 @@ def unpack_state(state: object) -> tuple[Scheme, int, float]:
     scheme: Scheme
     if number == _NUMBERS[Robe]:
         scheme = Robe(chunk, align=align, signed=signed, seed=seed)
+    elif number == _NUMBERS[Admitted]:
+        (own_seed, count), salts = reader.take(2).tolist(), tuple(reader.counted().tolist())
+        admission = Admission._restore(own_seed, count, salts, reader.counted())
+        scheme = Admitted(Robe(chunk, align=align, signed=signed, seed=seed), admission)
     elif number == _NUMBERS[RandomSigns]:
         scheme = RandomSigns(seed=seed)
     elif number == _NUMBERS[Lma]:

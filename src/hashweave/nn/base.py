@@ -22,6 +22,7 @@ from hashweave.ops.prepare import (
     per_bag,
     single_ids,
 )
+from hashweave.schemes.admission import Admitted
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
@@ -84,7 +85,7 @@ class HashedTables(HashedLayer):
     @property
     def scheme(self) -> Any:
         """The scheme, with every default filled in."""
-        return self._scheme
+        return self._scheme.robe if isinstance(self._scheme, Admitted) else self._scheme
 
     @property
     def embedding_dim(self) -> int:
@@ -114,6 +115,14 @@ class HashedTables(HashedLayer):
     def get_extra_state(self) -> Tensor:
         return pack_state(self._scheme, self.embedding_dim, self.scale)
 
+    def _lookup_for(self, scheme: Scheme, scale: float) -> Lookup:
+        """This layer's, with another scheme."""
+        kept = ("padding_idx", "sparse", "mode", "features", "include_last_offset")
+        settings = {name: getattr(self._lookup, name) for name in kept}
+        lookup = make_lookup(scheme, self.embedding_dim, scale=scale, **settings)
+        self._check(scheme, lookup)
+        return lookup
+
     def set_extra_state(self, state: Any) -> None:
         scheme, dim, scale = unpack_state(state)
         if dim != self.embedding_dim:
@@ -124,9 +133,7 @@ class HashedTables(HashedLayer):
             raise ValueError(
                 f"the saved layer has {scheme}, and this one {self._scheme}: only one has a memory"
             )
-        kept = ("padding_idx", "sparse", "mode", "features", "include_last_offset")
-        lookup = make_lookup(scheme, dim, scale=scale, **{name: getattr(self._lookup, name) for name in kept})
-        self._check(scheme, lookup)
+        lookup = self._lookup_for(scheme, scale)
         self._warn_if_ranks_may_differ(state)
         self._claim_seed(getattr(scheme, "seed", 0))
         if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device

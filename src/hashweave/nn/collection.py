@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -10,7 +10,9 @@ from hashweave.backends.lookup import Bags
 from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
+from hashweave.schemes.admission import Admission, Admitted
 from hashweave.schemes.base import Scheme
+from hashweave.schemes.robe import Robe
 
 
 class KeyedJagged(Protocol):
@@ -52,6 +54,7 @@ class HashedEmbeddingCollection(HashedTables):
     Args:
         features: names, or a dict of feature to table. Features of one table give an id the same vector.
             A table's name is hashed, never its position, so features can be added and reordered.
+        admission: ids that it refuses all read one default vector of their table.
 
     The other arguments are those of `HashedEmbeddingBag`.
     """
@@ -65,15 +68,17 @@ class HashedEmbeddingCollection(HashedTables):
         scheme: Scheme | None = None,
         mode: str = "sum",
         padding_idx: int | None = None,
+        admission: Admission | None = None,
         scale: float = 1.0,
         sparse: bool = False,
     ) -> None:
         tables = _tables_by_feature(features)
+        chosen: Any = Robe() if scheme is None else scheme
         super().__init__(
             memory,
             tuple(tables.values()),
             embedding_dim,
-            scheme,
+            chosen if admission is None else Admitted(chosen, admission),
             mode=mode,
             padding_idx=padding_idx,
             include_last_offset=True,
@@ -87,6 +92,21 @@ class HashedEmbeddingCollection(HashedTables):
     def features(self) -> tuple[str, ...]:
         """The features' names, in the output's order."""
         return self._features
+
+    @property
+    def admission(self) -> Admission | None:
+        """It may be replaced. An id that both filters admit keeps its vector."""
+        return self._scheme.admission if isinstance(self._scheme, Admitted) else None
+
+    @admission.setter
+    def admission(self, admission: Admission | None) -> None:
+        scheme = self.scheme if admission is None else Admitted(self.scheme, admission)
+        scheme = scheme._filled_in(self.embedding_dim, self._tables, self._claim_seed)
+        self._configure(scheme, self._lookup_for(scheme, self.scale))
+
+    def extra_repr(self) -> str:
+        admission = "" if self.admission is None else f", admission={self.admission}"
+        return f"{len(self._features)} features, {super().extra_repr()}{admission}"
 
     def forward(
         self,
@@ -147,6 +167,3 @@ class HashedEmbeddingCollection(HashedTables):
     def materialize(self, num_embeddings: int, feature: str) -> Tensor:
         """[num_embeddings, dim]: one feature's vectors of ids 0, 1, ..., as a differentiable table."""
         return self._materialize(num_embeddings, self._index_of(feature))
-
-    def extra_repr(self) -> str:
-        return f"{len(self._features)} features, {super().extra_repr()}"

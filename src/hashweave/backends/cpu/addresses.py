@@ -8,7 +8,7 @@ from numba import int64, types, uint64
 from numba.extending import intrinsic, overload
 
 from hashweave.backends.cpu.jit import helper
-from hashweave.schemes import lma, uma
+from hashweave.schemes import admission, lma, uma
 from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SPREAD
 
 
@@ -47,6 +47,21 @@ def robe_key(id_: int, feature: int, constants: np.ndarray) -> int:
 def robe_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
     word = (uint64(key) ^ (uint64(chunk_index) * uint64(GOLDEN))) * uint64(SPREAD)
     return _draw_below_twice(word, slots)
+
+
+@helper
+def admitted_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    own = feature * admission.PER_FEATURE
+    hashed = uint64(robe_key(id_, own + admission.FILTER_SALT, constants))
+    index = (hashed >> uint64(32)) * uint64(constants[admission.WORD_COUNT]) >> uint64(32)
+    lacking, misses = ~uint64(constants[uint64(constants[admission.WORDS_AT]) + index]), uint64(0)
+    for probe in range(admission.PROBES):
+        misses |= lacking >> (hashed >> uint64(6 * probe) & uint64(63))
+    key, default = (
+        robe_key(id_, own + admission.SALT, constants),
+        constants[uint64(own + admission.DEFAULT_KEY)],
+    )
+    return default if misses & uint64(constants[uint64(own + admission.IS_FILTERED)]) else key
 
 
 @helper
@@ -117,6 +132,7 @@ def uma_sign_code(key: int, chunk_index: int, constants: np.ndarray, slots: int)
 
 SCHEMES = {
     "robe": (robe_key, robe_code),
+    "admitted robe": (admitted_key, robe_code),
     "table": (own_key, table_code),
     "lma": (lma_key, lma_code),
     "uma": (uma_key, uma_code),

@@ -8,12 +8,17 @@ import triton.language as tl
 from hashweave.backends import value_checks
 from hashweave.backends.cuda.launch import TRITON_DTYPES
 from hashweave.backends.lookup import Lookup, code_dtype, slot_count
-from hashweave.schemes import hashing, lma, uma
+from hashweave.schemes import admission, hashing, lma, uma
 
 GOLDEN = tl.constexpr(hashing.GOLDEN)
 MIX_FIRST = tl.constexpr(hashing.MIX_FIRST)
 MIX_SECOND = tl.constexpr(hashing.MIX_SECOND)
 SPREAD = tl.constexpr(hashing.SPREAD)
+WORD_COUNT, WORDS_AT, PER_FEATURE = map(
+    tl.constexpr, (admission.WORD_COUNT, admission.WORDS_AT, admission.PER_FEATURE)
+)
+SALT, FILTER_SALT, PROBES = map(tl.constexpr, (admission.SALT, admission.FILTER_SALT, admission.PROBES))
+IS_FILTERED, DEFAULT_KEY = map(tl.constexpr, (admission.IS_FILTERED, admission.DEFAULT_KEY))
 LMA_COUNT, LMA_BANDS, LMA_SPANS_AT = map(tl.constexpr, (lma.COUNT, lma.BANDS, lma.SPANS_AT))
 LMA_IDS_AT, LMA_BANDS_AT = map(tl.constexpr, (lma.IDS_AT, lma.BANDS_AT))
 LMA_FIRST_STEP, LMA_HEADER = map(tl.constexpr, (lma.FIRST_STEP, lma.HEADER))
@@ -39,6 +44,19 @@ def robe_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.te
 def robe_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
     word = (keys.to(tl.uint64) ^ (chunk_index.to(tl.uint64) * GOLDEN)) * SPREAD
     return tl.umulhi(word, tl.zeros_like(word) + slots.to(tl.uint64) * 2)
+
+
+@triton.jit
+def admitted_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    own = features * PER_FEATURE
+    hashed = robe_key(ids, own + FILTER_SALT, constants).to(tl.uint64)
+    index = ((hashed >> 32) * tl.load(constants + WORD_COUNT).to(tl.uint64) >> 32).to(tl.int64)
+    word = tl.load(constants + tl.load(constants + WORDS_AT) + index).to(tl.uint64)
+    hits = word >> (hashed & 63)
+    for probe in tl.static_range(1, PROBES):
+        hits &= word >> (hashed >> 6 * probe & 63)
+    is_refused = (hits & 1).to(tl.int64) < tl.load(constants + own + IS_FILTERED)
+    return tl.where(is_refused, tl.load(constants + own + DEFAULT_KEY), robe_key(ids, own + SALT, constants))
 
 
 @triton.jit
@@ -126,6 +144,7 @@ class Scheme(NamedTuple):
 
 SCHEMES = {
     "robe": Scheme(robe_key, robe_code),
+    "admitted robe": Scheme(admitted_key, robe_code),
     "table": Scheme(own_key, table_code),
     "ranked table": Scheme(own_key, ranked_code),
     "lma": Scheme(lma_key, lma_code),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import Lookup, chunk_count, slot_count
-from hashweave.schemes import lma, uma
+from hashweave.schemes import admission, lma, uma
 from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SPREAD, as_int64
 
 _LOW_HALF = 2**32 - 1
@@ -37,6 +37,19 @@ def robe_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
 
 def robe_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
     return _multiply_high((keys ^ (chunk_index * as_int64(GOLDEN))) * as_int64(SPREAD), 2 * slots)
+
+
+def admitted_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    own = features * admission.PER_FEATURE
+    hashed = robe_key(ids, own + admission.FILTER_SALT, constants)
+    index = _shift_right(_shift_right(hashed, 32) * constants[admission.WORD_COUNT], 32)
+    lacking, misses = ~constants[constants[admission.WORDS_AT] + index], torch.zeros_like(hashed)
+    for probe in range(admission.PROBES):
+        misses = misses | (lacking >> ((hashed >> 6 * probe) & 63))
+    is_refused = (misses & constants[own + admission.IS_FILTERED]) != 0
+    return torch.where(
+        is_refused, constants[own + admission.DEFAULT_KEY], robe_key(ids, own + admission.SALT, constants)
+    )
 
 
 def own_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
@@ -98,6 +111,7 @@ def uma_sign_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: i
 
 SCHEMES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "robe": (robe_key, robe_code),
+    "admitted robe": (admitted_key, robe_code),
     "table": (own_key, table_code),
     "lma": (lma_key, lma_code),
     "uma": (uma_key, uma_code),

@@ -1,0 +1,207 @@
+"""A filter of frequent ids, and Robe behind it. docs/formats.md states the filter's hash."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hashweave.arguments import int64, positive
+from hashweave.schemes.base import Layout, Scheme
+from hashweave.schemes.counting import KEYS_IN_A_RUN, Ranking, count_keys, scratch_file
+from hashweave.schemes.hashing import GOLDEN, as_int64, mix, mix_all, table_salt
+from hashweave.schemes.robe import Robe
+from hashweave.sizes import format_size, parse_size
+
+PROBES = 4  # bits of one word, so that an id costs one read
+_WORD_BITS = 64
+_MOST_WORDS = 2**32 - 1
+_ROOM_TO_GROW = 2  # times the ids that qualify, if the size allows
+_FILTER_SEEDS = 0xAD317  # keeps a filter's hash apart from that of a layer with the same seed
+
+# The constants are the count of words and their start, these four for each feature, and then the words.
+WORD_COUNT, WORDS_AT, SALT, FILTER_SALT, IS_FILTERED, DEFAULT_KEY = range(6)
+PER_FEATURE = 4
+
+Ids = Mapping[str, Any]
+
+
+def _filter_salt(seed: int, table: str) -> int:
+    if not isinstance(table, str):
+        raise TypeError(f"tables are named by strings, not by {table!r}")
+    return table_salt(seed ^ _FILTER_SEEDS, table)
+
+
+def _flat_ids(table: str, ids: Any) -> np.ndarray:
+    values = ids.numpy(force=True) if isinstance(ids, Tensor) else np.asarray(ids)
+    if values.size and values.dtype.kind != "i":
+        raise TypeError(f"the ids of table {table!r} must be signed integers, not {values.dtype}")
+    return values.reshape(-1)
+
+
+def _keys(ids: np.ndarray, salt: int) -> np.ndarray:
+    return mix_all((ids.astype(np.int64) ^ salt).view(np.uint64))
+
+
+def _places(keys: np.ndarray, word_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each key's word, and its bits in that."""
+    bits = np.zeros_like(keys)
+    for probe in range(PROBES):
+        bits |= np.uint64(1) << (keys >> 6 * probe & 63)
+    return ((keys >> 32) * word_count >> 32).astype(np.int64), bits
+
+
+class Admission:
+    """The most frequent ids of some tables, as a Bloom filter. Other ids read their table's default vector.
+
+    Args:
+        ids: a dict of table to ids of any shape, or an iterable of such dicts. They are read once, and
+            counted exactly, with a temporary file if there are many.
+        size: the most bytes, as a count or as text such as "4MB". Fewer are taken if few ids qualify.
+        min_count: an id that is seen fewer times is not admitted.
+        bits_per_id: bounds how many ids fit. With 6, a full filter lets in about 8% of the others too.
+        previous: an earlier filter, whose ids stay admitted if there is room for them and the new ones.
+            Otherwise they must compete again, but each starts with a count of `min_count - 1`.
+        seed: by default 0, or that of `previous`.
+    """
+
+    _words: Tensor
+    _salts: tuple[int, ...]  # of the tables that were counted
+
+    def __init__(
+        self,
+        ids: Ids | Iterable[Ids],
+        size: int | str,
+        *,
+        min_count: int = 2,
+        bits_per_id: int = 6,
+        previous: "Admission | None" = None,
+        seed: int | None = None,
+    ) -> None:
+        most_words = min(parse_size(size) * 8 // _WORD_BITS, _MOST_WORDS)
+        min_count, bits_per_id = positive("min_count", min_count), positive("bits_per_id", bits_per_id)
+        if most_words * _WORD_BITS < bits_per_id:
+            raise ValueError(
+                f"a filter of size {size!r} has no room for an id: it grows by 8 bytes at a time"
+            )
+        if not isinstance(previous, Admission | None):
+            raise TypeError(f"previous must be an Admission, not {type(previous).__name__}")
+        if previous is not None and seed not in (None, previous._seed):
+            raise ValueError(f"the seed must be that of the previous filter, {previous._seed}, not {seed}")
+        self._seed: int = int64("seed", seed or 0) if previous is None else previous._seed
+        salts: set[int] = set()
+        with scratch_file() as file:
+            ranking, newcomers = Ranking(file), 0
+            for tallies in count_keys(self._stream_keys(ids, salts)):
+                was_in = np.zeros(len(tallies), bool) if previous is None else previous._holds(tallies["key"])
+                tallies["count"] += was_in * (min_count - 1)
+                ranking.add(tallies[qualifies := tallies["count"] >= min_count])
+                newcomers += int(np.count_nonzero(qualifies & ~was_in))
+            if not salts:
+                raise ValueError("there are no ids to count. Was the iterable read before?")
+            if previous is not None and previous._has_room(newcomers, most_words, bits_per_id):
+                words, self._count = (
+                    previous._words.numpy().view(np.uint64).copy(),
+                    previous.count + newcomers,
+                )
+                wanted, salts = len(ranking), salts | set(previous._salts)
+            else:
+                roomy = math.ceil(_ROOM_TO_GROW * len(ranking) * bits_per_id / _WORD_BITS)
+                words = np.zeros(min(max(roomy, 1), most_words), np.uint64)
+                wanted = self._count = min(len(ranking), len(words) * _WORD_BITS // bits_per_id)
+            for keys in ranking.top(wanted):
+                np.bitwise_or.at(words, *_places(keys, len(words)))
+        self._words, self._salts = torch.from_numpy(words.view(np.int64)), tuple(sorted(salts))
+
+    @classmethod
+    def _restore(cls, seed: int, count: int, salts: tuple[int, ...], words: Tensor) -> Self:
+        if not len(words):
+            raise ValueError("a saved admission filter is damaged: it has no words")
+        restored = cls.__new__(cls)
+        restored._seed, restored._count, restored._salts, restored._words = seed, count, salts, words
+        return restored
+
+    def _stream_keys(self, ids: Ids | Iterable[Ids], salts: set[int]) -> Iterator[np.ndarray]:
+        for batch in ids if isinstance(ids, Iterable) and not isinstance(ids, Mapping | Tensor) else [ids]:
+            if not isinstance(batch, Mapping):
+                raise TypeError(
+                    f"ids must be a dict of table to ids, or an iterable of those, not {type(batch).__name__}"
+                )
+            for table, values in batch.items():
+                salts.add(salt := _filter_salt(self._seed, table))
+                flat = _flat_ids(table, values)
+                yield from (
+                    _keys(flat[at : at + KEYS_IN_A_RUN], salt) for at in range(0, len(flat), KEYS_IN_A_RUN)
+                )
+
+    def _holds(self, keys: np.ndarray) -> np.ndarray:
+        indices, bits = _places(keys, len(self._words))
+        return self._words.numpy().view(np.uint64)[indices] & bits == bits
+
+    def _has_room(self, newcomers: int, most_words: int, bits_per_id: int) -> bool:
+        words = len(self._words)
+        return words <= most_words and (self.count + newcomers) * bits_per_id <= words * _WORD_BITS
+
+    @property
+    def count(self) -> int:
+        """How many ids were put in."""
+        return self._count
+
+    @property
+    def nbytes(self) -> int:
+        return self._words.nbytes
+
+    def admits(self, ids: Tensor, table: str) -> Tensor:
+        """Whether each id has a vector of its own. In a table that was not counted, all do."""
+        salt, ids = _filter_salt(self._seed, table), torch.as_tensor(ids)
+        admitted = self._holds(_keys(_flat_ids(table, ids), salt)) | (salt not in self._salts)
+        return torch.from_numpy(admitted).view(ids.shape).to(ids.device)
+
+    def __repr__(self) -> str:
+        return f"Admission({self.count:,} ids of {len(self._salts)} tables in {format_size(self.nbytes)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Admitted(Scheme):
+    """An id that the filter refuses gets its table's default key in place of Robe's."""
+
+    robe: Robe
+    admission: Admission
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.admission, Admission):
+            raise TypeError(f"admission must be a hashweave.Admission, not {type(self.admission).__name__}")
+        if not isinstance(self.robe, Robe):
+            raise TypeError(f"admission works with the scheme Robe, and not with {self.robe!r}")
+
+    @property
+    def seed(self) -> int | None:
+        return self.robe.seed
+
+    def _layout(self, dim: int) -> Layout:
+        return self.robe._layout(dim)._replace(name="admitted robe")
+
+    def _is_filtered(self, table: str) -> bool:
+        return _filter_salt(self.admission._seed, table) in self.admission._salts
+
+    def _filled_in(self, dim: int, tables: tuple[str, ...], claim_seed: Callable[[int | None], int]) -> Self:
+        if not any(map(self._is_filtered, tables)):
+            raise ValueError(
+                f"the admission has counted none of this collection's tables, {sorted(set(tables))}"
+            )
+        return replace(self, robe=self.robe._filled_in(dim, tables, claim_seed))
+
+    def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
+        words, seed = self.admission._words, self.admission._seed
+        header = [len(words), SALT + PER_FEATURE * len(tables)]
+        for table, salt in zip(tables, self.robe._constants(dim, tables).tolist(), strict=True):
+            header += [
+                salt,
+                _filter_salt(seed, table),
+                self._is_filtered(table),
+                as_int64(mix(salt + GOLDEN)),
+            ]
+        return torch.cat([torch.tensor(header, dtype=torch.int64, device="cpu"), words])

@@ -1,0 +1,93 @@
+"""Counts 64-bit keys exactly in bounded memory: sorted runs go to a file, and are merged by ranges."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+
+KEYS_IN_A_RUN = 2**19
+_RANGES = 256  # the keys are hashes, so each range gets about as many
+_IN_MEMORY_BYTES = 2**22  # a smaller file never reaches the disk
+_TALLY = np.dtype([("key", np.uint64), ("count", np.int64)])
+
+
+def _tally(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    tallies = np.empty(len(keys), _TALLY)
+    tallies["key"], tallies["count"] = keys, counts
+    return tallies
+
+
+def _runs(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    room, filled = np.empty(KEYS_IN_A_RUN, np.uint64), 0
+    for keys in batches:
+        while len(keys):
+            taken = min(len(keys), len(room) - filled)
+            room[filled : filled + taken], keys, filled = keys[:taken], keys[taken:], filled + taken
+            if filled == len(room):
+                yield _tally(*np.unique(room, return_counts=True))
+                filled = 0
+    yield _tally(*np.unique(room[:filled], return_counts=True))
+
+
+def _merged(parts: list[np.ndarray]) -> np.ndarray:
+    tallies = np.concatenate(parts)
+    keys, ranks = np.unique(tallies["key"], return_inverse=True)
+    return _tally(keys, np.bincount(ranks, tallies["count"], len(keys)))
+
+
+def _read(file: IO[bytes], start: int, end: int) -> np.ndarray:
+    file.seek(start * _TALLY.itemsize)
+    return np.frombuffer(file.read((end - start) * _TALLY.itemsize), _TALLY)
+
+
+def scratch_file() -> IO[bytes]:
+    return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)
+
+
+def count_keys(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each distinct key with its count, a range of keys at a time."""
+    firsts = np.arange(_RANGES, dtype=np.uint64) * np.uint64(2**64 // _RANGES)
+    with scratch_file() as file:
+        edges, written = [], 0
+        for run in _runs(batches):
+            edges.append(written + np.append(np.searchsorted(run["key"], firsts), len(run)))
+            written += file.write(run.tobytes()) // _TALLY.itemsize
+        for index in range(_RANGES):
+            parts, waiting = [np.empty(0, _TALLY)], 0
+            for own in edges:
+                parts.append(_read(file, int(own[index]), int(own[index + 1])))
+                if (waiting := waiting + len(parts[-1])) > max(KEYS_IN_A_RUN, len(parts[0])):
+                    parts, waiting = [_merged(parts)], 0
+            yield _merged(parts)
+
+
+class Ranking:
+    """Holds tallies in a file, and gives back the keys of the highest counts."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._keys_by_count = file, Counter[int]()
+
+    def __len__(self) -> int:
+        return self._keys_by_count.total()
+
+    def add(self, tallies: np.ndarray) -> None:
+        self._file.write(tallies.tobytes())
+        counts, keys = np.unique(tallies["count"], return_counts=True)
+        self._keys_by_count.update(dict(zip(counts.tolist(), keys.tolist(), strict=True)))
+
+    def top(self, wanted: int) -> Iterator[np.ndarray]:
+        """Of the keys that tie for the last places, it takes some from every range."""
+        least, tied, places = 0, 1, wanted
+        for least, tied in sorted(self._keys_by_count.items(), reverse=True):  # noqa: B007
+            if tied >= places:
+                break
+            places -= tied
+        places, seen = min(places, tied) if wanted < len(self) else tied, 0
+        for start in range(0, len(self), KEYS_IN_A_RUN):
+            tallies = _read(self._file, start, start + KEYS_IN_A_RUN)
+            chosen, ties = tallies["count"] > least, np.flatnonzero(tallies["count"] == least)
+            chosen[ties] = np.diff(np.arange(seen, seen + len(ties) + 1) * places // tied) > 0
+            seen += len(ties)
+            yield tallies["key"][chosen]
