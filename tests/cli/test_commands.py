@@ -61,7 +61,8 @@ def test_train_evaluate_and_predict(hashweave, real_device, network):
         "embedding_bytes",
         "model_bytes",
     ]
-    assert (report["rows"], report["embedding_bytes"]) == (5000, 4000)
+    assert report["rows"] == 5000
+    assert 4000 < report["embedding_bytes"] <= 4010
     assert report["auc"] > best - 0.02
 
     printed = hashweave("predict m test.csv --device cpu")
@@ -92,7 +93,7 @@ def test_predict_takes_odd_values_new_ids_and_any_column_order(hashweave, model)
     )
     chances = np.array(hashweave("predict m one.csv two.csv").split(), float).reshape(2, 7)
     assert ((chances > 0) & (chances < 1)).all()
-    assert len(set(chances[0])) == 7
+    assert len(set(chances[0].round(5))) == 5  # a blank is as NaN, and 1e30 as inf
     np.testing.assert_allclose(chances[0], chances[1][::-1], rtol=1e-5)
 
 
@@ -104,6 +105,18 @@ def test_predict_keeps_what_its_destination_had(hashweave, model):
     Path("all.txt").chmod(0o600)
     hashweave("predict m log.csv --out all.txt")
     assert Path("all.txt").stat().st_mode & 0o777 == 0o600
+
+
+def test_rare_and_new_ids_share_a_prediction_and_a_large_budget_is_not_spent(hashweave):
+    rows = [f"{row % 2},often {row % 2}\n{int(row % 10 > 0)},once {row}\n" for row in range(1000)]
+    Path("log.csv").write_text("label,item\n" + "".join(rows))
+    Path("new.csv").write_text("item\noften 0\noften 1\nonce 0\nonce 1\nnever\n")
+    hashweave("train log.csv --out m")
+    low, high, *rest = map(float, hashweave("predict m new.csv").split())
+    assert low < 0.1 < 0.9 < high
+    assert rest == pytest.approx([rest[0]] * 3, rel=1e-5)
+    assert rest[0] == pytest.approx(0.9, abs=0.05)
+    assert json.loads(hashweave("evaluate m log.csv --json"))["embedding_bytes"] < 30_000
 
 
 def test_timestamps_keep_their_signal(hashweave):
@@ -152,7 +165,7 @@ def test_ids_alone_and_a_file_sorted_by_label(hashweave):
         ("train log.csv --out n --drop typo", "no column 'typo'"),
         ("train log.csv --out n --drop price --numeric price", "only once"),
         ("train log.csv --out n --drop user_id,request", "no column of ids"),
-        ("train log.csv --out n --budget 8B", "less than one chunk"),
+        ("train log.csv --out n --budget 8B", "the least is 32"),
         ("train log.csv --out n --budget 999TB", "Lower --budget"),
         ("train log.csv --out n --valid absent.csv --valid log.csv", "absent.csv does not exist"),
         ("train log.csv --out n --budget lots", "is not a size"),
@@ -185,7 +198,7 @@ def test_demo_learns_the_planted_signal(hashweave, real_device):
     printed = hashweave(f"demo --rows 20000 --device {real_device}")
     reached, best = map(float, re.findall(r"0\.\d{4}", printed))
     assert 0.68 < reached < best < 0.9
-    assert "2 MB; full tables would need 2.16 GB" in printed
+    assert "MB; full tables would need 2.16 GB" in printed
 
 
 def test_doctor_as_a_module():
@@ -202,5 +215,6 @@ def test_real_criteo_rows_in_100_kilobytes(hashweave, real_device):
     Path("data").symlink_to(CRITEO)
     hashweave(f"train data/criteo_train.tsv.gz --budget 100kB --out m --device {real_device}")
     report = json.loads(hashweave(f"evaluate m data/criteo_test.tsv.gz --json --device {real_device}"))
-    assert (report["rows"], report["embedding_bytes"]) == (4169, 100_000)
-    assert report["auc"] >= 0.74
+    assert report["rows"] == 4169
+    assert 99_990 < report["embedding_bytes"] <= 100_000
+    assert report["auc"] >= 0.745

@@ -4,20 +4,22 @@ import os
 import pytest
 import torch
 
+import hashweave as hw
 from hashweave.data.rows import read_rows
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
-from hashweave.models.click import ClickModel, architecture_for
+from hashweave.models.click import ClickModel
 from hashweave.serving.folder import load_model, save_model
 from hashweave.serving.score import score
+from hashweave.training.sizing import architecture_for
 from tests.support import ROOT
 
 CPU = torch.device("cpu")
 INPUTS = torch.tensor([[1.5], [torch.nan]]), torch.tensor([[1, 2], [3, 4]])
 
 
-def new_model(network="dcn", seed=0):
-    model = ClickModel(Schema("y", ("price",), ("user", "item")), architecture_for(network, 1000), seed)
+def new_model(network="dcn", seed=0, size=100_000):
+    model = ClickModel(Schema("y", ("price",), ("user", "item")), architecture_for(network, size, 0), seed)
     model.numbers.fit([torch.rand(9, 1)])
     return model
 
@@ -31,10 +33,24 @@ def test_round_trip(tmp_path, network):
     assert torch.equal(loaded(*INPUTS), model(*INPUTS))
 
 
-@pytest.mark.parametrize("network", ["dcn", "dlrm"])
-def test_folders_of_the_first_format_give_their_logits(real_device, network):
+def test_an_int8_memory_and_a_filter_take_the_bytes_that_are_reported(tmp_path):
+    model = new_model(size=1000)
+    bare = model.model_bytes - model.embedding_bytes
+    model.embeddings.admission = hw.Admission({"user": [1, 1], "item": range(500)}, 80, min_count=1)
+    exact = model(*INPUTS)
+    model.load_stored_state(model.stored_state())
+    save_model(model, tmp_path, {})
+    loaded = load_model(tmp_path, CPU)
+    assert torch.equal(loaded(*INPUTS), model(*INPUTS))
+    assert 0 < (loaded(*INPUTS) - exact).abs().max() < 1e-3
+    assert loaded.embedding_bytes == 1080
+    assert loaded.model_bytes == bare + 1080 + 6 * 8  # the filter's header
+
+
+@pytest.mark.parametrize(("version", "network"), [(1, "dcn"), (1, "dlrm"), (2, "dcn")])
+def test_folders_of_each_format_give_their_logits(real_device, version, network):
     """The fixtures are tiny models with random weights. They must never be regenerated."""
-    fixtures = ROOT / "tests/fixtures/format-1"
+    fixtures = ROOT / f"tests/fixtures/format-{version}"
     model = load_model(fixtures / network, torch.device(real_device))
     ((logits, _),) = score(model, read_rows([fixtures / "rows.csv"], model.schema, labelled=False))
     assert logits.tolist() == pytest.approx(
@@ -76,10 +92,11 @@ def test_saving_again_drops_the_old_weights_and_nothing_else(tmp_path):
         ("*.json", lambda data: b"[]", "does not describe a hashweave model"),
         (
             "*.json",
-            lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'),
-            "format version 2",
+            lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'),
+            "format version 3",
         ),
         ("*.json", lambda data: data.replace(b'"dim": 16', b'"dim": 8'), "does not fit its weights"),
+        ("*.json", lambda data: data.replace(b'"float32"', b'"int8"'), "does not fit its weights"),
         ("*.json", lambda data: data.replace(b'"schema"', b'"x"'), "model.json is damaged"),
     ],
 )

@@ -4,7 +4,8 @@ import torch
 
 from hashweave.data.rows import row_dtype, to_tensors
 from hashweave.data.schema import Schema
-from hashweave.models.click import ClickModel, architecture_for
+from hashweave.models.click import ClickModel
+from hashweave.training.sizing import architecture_for
 from hashweave.training.step import add_gradients
 
 
@@ -15,7 +16,7 @@ def test_slices_give_the_whole_batchs_gradients(network, count):
     rows = np.zeros(count, row_dtype(schema))
     rows["ids"], rows["numbers"] = generator.integers(50, size=(count, 2)), generator.random((count, 1))
     rows["label"] = generator.integers(2, size=count)
-    model = ClickModel(schema, architecture_for(network, 4000))
+    model = ClickModel(schema, architecture_for(network, 4000, 100))
 
     numbers, ids, labels = to_tensors(rows, model.device)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(model(numbers, ids), labels, reduction="sum")

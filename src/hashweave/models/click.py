@@ -7,19 +7,15 @@ import torch
 from torch import Tensor
 
 from hashweave.data.schema import Schema
-from hashweave.errors import InputError
 from hashweave.memory import Memory
 from hashweave.models.networks import DcnV2, Dlrm
 from hashweave.models.numbers import NumberTransform
+from hashweave.models.precision import from_int8, stored_bytes, to_int8
 from hashweave.nn import HashedEmbeddingCollection
 from hashweave.schemes import Robe
 
 _NETWORKS = {"dcn": DcnV2, "dlrm": Dlrm}
-_SIZES: dict[str, dict[str, Any]] = {
-    "dcn": {"layers": 2, "rank": 64, "deep": [256, 128]},
-    "dlrm": {"bottom": [64], "top": [256, 128]},
-}
-_DIM, _CHUNK = 16, 4
+_MEMORY, _EXPONENTS = "embeddings.memory.weight", "embeddings.memory.exponents"
 
 
 @dataclass(frozen=True)
@@ -31,13 +27,11 @@ class Architecture:
     dim: int
     chunk: int
     memory_numel: int
+    precision: str  # in which the memory is stored
 
-
-def architecture_for(network: str, budget: int) -> Architecture:
-    chunk_bytes = _CHUNK * torch.float32.itemsize
-    if budget < chunk_bytes:
-        raise InputError(f"a budget of {budget} bytes is less than one chunk of {chunk_bytes} bytes")
-    return Architecture(network, _SIZES[network], _DIM, _CHUNK, budget // chunk_bytes * _CHUNK)
+    def __post_init__(self) -> None:
+        if self.precision not in ("float32", "int8"):
+            raise ValueError(f"precision must be 'float32' or 'int8', not {self.precision!r}")
 
 
 class ClickModel(torch.nn.Module):
@@ -59,11 +53,25 @@ class ClickModel(torch.nn.Module):
 
     @property
     def embedding_bytes(self) -> int:
-        return self.embeddings.memory.weight.nbytes
+        admission, architecture = self.embeddings.admission, self.architecture
+        memory = stored_bytes(architecture.memory_numel, architecture.precision)
+        return memory + (0 if admission is None else admission.nbytes)
 
     @property
     def model_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.state_dict().values())
+        return sum(tensor.nbytes for tensor in self.stored_state().values())
+
+    def stored_state(self) -> dict[str, Tensor]:
+        state = dict(self.state_dict())
+        if self.architecture.precision == "int8":
+            state[_MEMORY], state[_EXPONENTS] = to_int8(state[_MEMORY])
+        return state
+
+    def load_stored_state(self, stored: dict[str, Tensor]) -> None:
+        state = dict(stored)
+        if self.architecture.precision == "int8":
+            state[_MEMORY] = from_int8(state[_MEMORY], state.pop(_EXPONENTS))
+        self.load_state_dict(state, assign=True)
 
     def forward(self, numbers: Tensor, ids: Tensor) -> Tensor:
         return self.network(self.numbers(numbers), self.embeddings(ids))

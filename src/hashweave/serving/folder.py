@@ -17,7 +17,7 @@ from hashweave.models.click import Architecture, ClickModel
 from hashweave.serving.atomic import replacing
 from hashweave.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 _FORMAT = "hashweave model"
 _WEIGHTS_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
@@ -63,7 +63,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 
 def save_model(model: ClickModel, folder: Path, training: dict[str, Any]) -> None:
     """The weights go first, under a new name. So replacing model.json swaps the whole model at once."""
-    weights = safetensors.torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    weights = safetensors.torch.save({name: tensor.cpu() for name, tensor in model.stored_state().items()})
     sha256 = hashlib.sha256(weights).hexdigest()
     description = {
         "format": _FORMAT,
@@ -96,17 +96,18 @@ def _read_weights(folder: Path, sha256: str) -> dict[str, torch.Tensor]:
 
 def load_model(folder: Path, device: torch.device) -> ClickModel:
     description = _read_description(folder)
-    if description.get("format_version") != FORMAT_VERSION:
+    if (version := description.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"the model in {folder} has format version {description.get('format_version')!r}, and "
-            f"hashweave {__version__} reads version {FORMAT_VERSION}. Upgrade hashweave"
+            f"the model in {folder} has format version {version!r}, and "
+            f"hashweave {__version__} reads versions 1 to {FORMAT_VERSION}. Upgrade hashweave"
         )
     try:
         columns = description["schema"]
         schema = Schema(columns["label"], tuple(columns["numeric"]), tuple(columns["categorical"]))
+        architecture = description["architecture"] | ({"precision": "float32"} if version == 1 else {})
         with torch.device("meta"):
-            model = ClickModel(schema, Architecture(**description["architecture"]))
-        model.load_state_dict(_read_weights(folder, description["weights_sha256"]), assign=True)
+            model = ClickModel(schema, Architecture(**architecture))
+        model.load_stored_state(_read_weights(folder, description["weights_sha256"]))
     except InputError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:

@@ -17,11 +17,12 @@ from hashweave.data.rows import Rows, read_rows, row_dtype
 from hashweave.data.schema import Schema, infer_schema
 from hashweave.data.split import MOST_VALIDATION_ROWS, hold_out
 from hashweave.errors import InputError
-from hashweave.models.click import ClickModel, architecture_for
+from hashweave.models.click import ClickModel
 from hashweave.serving.folder import check_destination, save_model
 from hashweave.sizes import format_size
 from hashweave.training.loop import Outcome, Watcher, fit, recipe_for
 from hashweave.training.metrics import require_both_classes
+from hashweave.training.sizing import admit_frequent_ids, architecture_for, check_budget, most_weights
 
 # The weights, their gradient, two moments, the average, and the best average before and after a check.
 _COPIES_OF_THE_MEMORY = 7
@@ -83,17 +84,34 @@ def _check_room(budget: int, device: torch.device) -> None:
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     else:
         return
-    if _COPIES_OF_THE_MEMORY * budget > room:
+    if _COPIES_OF_THE_MEMORY * 4 * most_weights(budget) > room:
         raise InputError(
-            f"training holds {_COPIES_OF_THE_MEMORY} copies of a budget of {format_size(budget)}, "
-            f"and {device} has {format_size(room)}. Lower --budget"
+            f"training holds {_COPIES_OF_THE_MEMORY} float32 copies of the weights in a budget of "
+            f"{format_size(budget)}, and {device} has {format_size(room)}. Lower --budget"
         )
+
+
+def _fresh_model(job: Job, schema: Schema, training: RowCache, watcher: Watcher) -> ClickModel:
+    watcher.start_stage("counting ids", None)
+    admission = admit_frequent_ids(training, schema, job.budget, job.seed)
+    architecture = architecture_for(job.network, job.budget - admission.nbytes, admission.count)
+    watcher.note(
+        f"{admission.count:,} frequent ids, in a filter of {format_size(admission.nbytes)}, share "
+        f"{architecture.memory_numel:,} {architecture.precision} weights. Others read their column's default"
+    )
+    torch.manual_seed(job.seed)
+    model = ClickModel(schema, architecture, job.seed)
+    model.embeddings.admission = admission
+    model.numbers.fit(torch.from_numpy(rows["numbers"].copy()) for rows in training.in_order())
+    # Starting at the base rate keeps the first steps from bending every weight towards it.
+    model.network.head.bias.data.fill_(math.log(training.positives / (training.count - training.positives)))
+    return model
 
 
 def train(job: Job, watcher: Watcher) -> tuple[ClickModel, Outcome]:
     check_destination(job.out, job.overwrite)
     _check_room(job.budget, job.device)
-    architecture = architecture_for(job.network, job.budget)
+    check_budget(job.budget)
     layouts = [detect_layout(path) for path in job.files]
     schema = infer_schema(layouts[0], job.label, job.numeric, job.categorical, job.drop)
     watcher.note(f"numbers: {', '.join(schema.numeric) or 'none'}\nids: {', '.join(schema.categorical)}")
@@ -105,13 +123,7 @@ def train(job: Job, watcher: Watcher) -> tuple[ClickModel, Outcome]:
             RowCache(file, row_dtype(schema)) for file in (training_file, validation_file)
         )
         _fill(job, schema, training, validation, watcher)
-        torch.manual_seed(job.seed)
-        model = ClickModel(schema, architecture, job.seed)
-        model.numbers.fit(torch.from_numpy(rows["numbers"].copy()) for rows in training.in_order())
-        # Starting at the base rate keeps the first steps from bending every weight towards it.
-        model.network.head.bias.data.fill_(
-            math.log(training.positives / (training.count - training.positives))
-        )
+        model = _fresh_model(job, schema, training, watcher)
         recipe = recipe_for(training.count, job.epochs, job.seed)
         outcome = fit(model.to(job.device), training, validation, recipe, watcher)
 

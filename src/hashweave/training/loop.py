@@ -24,6 +24,8 @@ class Recipe:
     seed: int
     batch_size: int
     learning_rate: float
+    memory_learning_rate: float
+    memory_penalty: float  # half of this times the memory's squared norm joins the loss of a whole epoch
     steps_between_checks: int
     patience: int  # checks without a better validation loss
     average_over: int  # steps; checks and the saved model use a running average of the weights
@@ -33,7 +35,7 @@ def recipe_for(rows: int, epochs: int, seed: int) -> Recipe:
     batch_size = min(max(2 ** int(math.log2(max(rows // 256, 1))), 256), 8192)
     steps = math.ceil(rows / batch_size)
     between = min(max(math.ceil(steps / 4), 16), steps)
-    return Recipe(epochs, seed, batch_size, 2e-3, between, patience=4, average_over=between)
+    return Recipe(epochs, seed, batch_size, 2e-3, 4e-3, 10.0, between, patience=4, average_over=between)
 
 
 class Outcome(NamedTuple):
@@ -76,7 +78,9 @@ class _BestAverage:
 def fit(
     model: ClickModel, training: RowCache, validation: RowCache, recipe: Recipe, watcher: Watcher
 ) -> Outcome:
-    optimizer = AdamW(model.parameters(), recipe.learning_rate, weight_decay=0)
+    memory = model.embeddings.memory.weight
+    groups = [{"params": model.network.parameters()}, {"params": [memory], "lr": recipe.memory_learning_rate}]
+    optimizer = AdamW(groups, recipe.learning_rate, weight_decay=0)
     keeper, generator = _BestAverage(model, validation, recipe), np.random.default_rng(recipe.seed)
     batches = (
         rows for _ in range(recipe.epochs) for rows in training.shuffled_batches(recipe.batch_size, generator)
@@ -88,6 +92,7 @@ def fit(
     for step, rows in enumerate(batches, 1):
         optimizer.zero_grad()
         loss_sum += add_gradients(model, rows, recipe.batch_size)
+        memory.grad.add_(memory.detach(), alpha=recipe.memory_penalty / training.count)
         optimizer.step()
         keeper.update()
         seen += len(rows)
@@ -105,6 +110,8 @@ def fit(
             break
         resumed = time.perf_counter()
     assert keeper.best is not None
-    metrics, best_epoch, state = keeper.best
+    _, best_epoch, state = keeper.best
     model.load_state_dict(state)
+    model.load_stored_state(model.stored_state())  # so that the metrics are those of the rounded memory
+    metrics = measure(score(model, validation.in_order()))
     return Outcome(metrics, best_epoch, seen / training.count, seen / seconds)

@@ -1,0 +1,44 @@
+"""A memory in 8 bits a weight: whole numbers, times a power of two for each block. It trains in float32."""
+
+import torch
+from torch import Tensor
+
+BLOCK = 64
+_LARGEST = 127
+_LEAST_EXPONENT = -126
+
+
+def stored_bytes(numel: int, precision: str) -> int:
+    return 4 * numel if precision == "float32" else numel + -(-numel // BLOCK)
+
+
+def most_int8_weights(size: int) -> int:
+    return size - -(-size // (BLOCK + 1))
+
+
+def _in_blocks(values: Tensor) -> Tensor:
+    return torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """From their bits, since `pow` need not be exact."""
+    return ((exponents.int() + 127) << 23).view(torch.float32)[:, None]
+
+
+def to_int8(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole numbers and the exponents. Weights that came from `from_int8` lose nothing."""
+    blocks = _in_blocks(weights.detach())
+    fractions, exponents = torch.frexp(blocks.abs().amax(1))
+    exponents = (exponents - 7 + (fractions * 128 > _LARGEST).int()).clamp(min=_LEAST_EXPONENT)
+    numbers = (blocks / _powers_of_two(exponents)).round_().view(-1)[: len(weights)]
+    return numbers.to(torch.int8), exponents.to(torch.int8)
+
+
+def from_int8(numbers: Tensor, exponents: Tensor) -> Tensor:
+    if (numbers.dtype, exponents.dtype, exponents.shape) != (
+        torch.int8,
+        torch.int8,
+        (-(-len(numbers) // BLOCK),),
+    ):
+        raise ValueError(f"an int8 memory needs an int8 exponent for each {BLOCK} weights")
+    return (_in_blocks(numbers) * _powers_of_two(exponents)).view(-1)[: len(numbers)].clone()
