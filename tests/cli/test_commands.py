@@ -166,7 +166,6 @@ def test_ids_alone_and_a_file_sorted_by_label(hashweave):
         ("train log.csv --out n --drop price --numeric price", "only once"),
         ("train log.csv --out n --drop user_id,request", "no column of ids"),
         ("train log.csv --out n --budget 8B", "the least is 32"),
-        ("train log.csv --out n --budget 999TB", "Lower --budget"),
         ("train log.csv --out n --valid absent.csv --valid log.csv", "absent.csv does not exist"),
         ("train log.csv --out n --budget lots", "is not a size"),
         ("train log.csv --out n --device cuda:99", "not available"),
@@ -182,6 +181,22 @@ def test_failures_exit_with_the_cause_and_leave_nothing(hashweave, model, comman
         Path(f"{name}.csv").write_text(header + rows)
     assert cause in hashweave(command, fails=True)
     assert not Path("n").exists()
+
+
+def test_only_the_memory_that_is_used_must_fit(hashweave, monkeypatch):
+    write_log("log.csv", 600, 0)
+    hashweave("train log.csv --out m --budget 999TB --epochs 1")
+    monkeypatch.setattr(job, "_COPIES_OF_THE_MEMORY", 10**9)
+    assert "Lower --budget" in hashweave("train log.csv --out n", fails=True)
+
+
+def test_a_full_disk_while_counting_names_the_remedy(hashweave, monkeypatch):
+    def full():
+        raise OSError(28, "No space left on device")
+
+    write_log("log.csv", 600, 0)
+    monkeypatch.setattr("hashweave.schemes.counting.scratch_file", full)
+    assert "No space left on device. Set TMPDIR" in hashweave("train log.csv --out m", fails=True)
 
 
 def test_a_loss_that_turns_nan_saves_no_model(hashweave, monkeypatch):

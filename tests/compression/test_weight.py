@@ -123,3 +123,19 @@ def test_cross_attention_and_a_masked_encoder(model):
         )
     attention = model.block.self_attn
     assert_matches(attention(inputs, inputs.clone(), inputs.clone())[0], attention(inputs, inputs, inputs)[0])
+
+
+def test_copies_of_it_are_its_own(model):
+    weight = model.head.weight.detach()
+    copies = [weight.T.contiguous(), weight[[0, 1]].mul_(2), weight.double()]
+    before = [copy.clone() for copy in copies]
+    model.head.memory.weight.data.zero_()
+    assert all(map(torch.equal, copies, before))
+    assert not weight[:5].any()
+
+
+def test_a_step_between_a_product_and_its_backward_is_noticed(model):
+    loss = (torch.randn(3, 32, requires_grad=True) @ model.head.weight.T).sum()
+    model.head.memory.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

@@ -76,7 +76,9 @@ def test_a_full_filter_holds_the_most_frequent_ids_and_few_others():
 
 
 def test_few_ids_take_few_bytes():
-    admission = hw.Admission({"a": torch.cat([twice(range(1000)), torch.arange(1000, 9000)]).int()}, "1MB")
+    admission = hw.Admission(
+        {"a": torch.cat([twice(range(1000)), torch.arange(1000, 9000)]).int()}, "1MB", most_room=2
+    )
     assert (admission.count, admission.nbytes) == (1000, 1504)
     assert admission.admits(torch.arange(1000, 9000), "a").float().mean() < 0.02
     assert hw.Admission({"a": [1, 2, 2]}, "1MB", min_count=1).count == 2
@@ -90,9 +92,36 @@ def test_new_frequent_ids_get_in():
     assert today.admits(torch.cat([old, new]), "a").all()
     assert yesterday.admits(new, "a").float().mean() < 0.05
     # No room for all: ids that are no longer seen make way.
-    tomorrow = hw.Admission({"a": torch.cat([twice(many), old[:50]])}, 750, previous=today)
+    with pytest.warns(UserWarning, match="not seen again"):
+        tomorrow = hw.Admission({"a": torch.cat([twice(many), old[:50]])}, 750, previous=today)
     assert tomorrow.admits(torch.cat([many, old[:50]]), "a").all()
     assert tomorrow.admits(old[50:], "a").float().mean() < 0.15
+
+
+def test_a_roomy_filter_keeps_every_days_ids():
+    admission = None
+    for day in torch.arange(5000).split(250):
+        admission = hw.Admission({"a": twice(day)}, "4kB", previous=admission)
+    assert admission.admits(torch.arange(5000), "a").all()
+
+
+@pytest.mark.filterwarnings("ignore:the previous filter")
+def test_a_rebuilt_filter_prefers_counts_to_chance_and_keeps_its_tables():
+    full, frequent = hw.Admission({"a": twice(range(1000)), "b": []}, 750), torch.arange(2000, 2900)
+    ids = torch.cat([twice(frequent), torch.arange(10**5, 2 * 10**5)])
+    assert hw.Admission({"a": ids, "b": []}, 750, previous=full).admits(frequent, "a").all()
+    with pytest.raises(ValueError, match="1 more of its tables"):
+        hw.Admission({"a": ids}, 750, previous=full)
+
+
+def test_a_filter_is_never_silently_out_of_use():
+    admission = hw.Admission({"a": [1], "history": [1]}, 8)
+    with pytest.raises(ValueError, match="feature 'history', but goes by its table, 'items'"):
+        collection(admission, features={"a": "a", "history": "items"})
+    with pytest.raises(ValueError, match="counted none of"):
+        collection(None, features=["other"]).load_state_dict(collection(admission).state_dict())
+    with pytest.warns(UserWarning, match="set it after loading"):
+        collection(admission).load_state_dict(collection(None).state_dict())
 
 
 def test_the_filter_follows_the_documented_formula():

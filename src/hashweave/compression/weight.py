@@ -33,19 +33,30 @@ _WRITES = {
 _WRITES |= {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _VIEWS = {
     "__getitem__",
+    "narrow",
+    "select",
+    "split",
+    "chunk",
+    "tensor_split",
+    "diagonal",
+    "real",
+    "contiguous",
+}
+_VIEWS |= {
     "T",
     "mT",
     "H",
     "mH",
-    "real",
     "t",
     "transpose",
     "permute",
-    "narrow",
-    "select",
-    "split",
+    "swapaxes",
+    "view",
+    "reshape",
+    "flatten",
+    "unflatten",
 }
-_VIEWS |= {"chunk", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+_VIEWS |= {"squeeze", "unsqueeze", "float", "double", "half", "bfloat16"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm", "einsum"}
 
 
@@ -90,7 +101,9 @@ def _lazy_view(
     def then(view: Callable[[Tensor], Tensor]) -> Tensor:
         return _Connect.apply(recipe.memory, recipe._replace(views=(*recipe.views, view)))
 
-    outline = func(recipe.outline(), *args, **kwargs)
+    outline = func(whole := recipe.outline(), *args, **kwargs)
+    if not all(part.untyped_storage() is whole.untyped_storage() for part in tree_leaves(outline)):  # torch would copy
+        return func(recipe.values(), *args, **kwargs)
     if isinstance(outline, Tensor):
         return then(lambda dense: func(dense, *args, **kwargs))
     return tuple(then(lambda dense, at=at: func(dense, *args, **kwargs)[at]) for at in range(len(outline)))  # type: ignore[misc]
@@ -154,7 +167,14 @@ class LazyWeight(Tensor):
             if not any(isinstance(other, LazyWeight) for other in others) and not weight._recipe.views:
                 return weight._recipe.source._times_weight(weight._recipe.memory, *others)
 
+        memories = [
+            leaf._recipe.memory for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyWeight)
+        ]
+        versions = [memory._version for memory in memories if not memory.is_inference()]
+
         def run(*own: Any) -> Any:
+            if versions != [memory._version for memory in memories if not memory.is_inference()]:
+                raise RuntimeError("a memory that the backward needs was modified by an inplace operation")
             own, named = tree_map_only(LazyWeight, lambda weight: weight._recipe.values(), (own, kwargs))
             return func(*own, **named)
 

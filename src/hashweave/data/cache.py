@@ -14,6 +14,12 @@ PAGE_BYTES = 2**16
 WINDOW_BYTES = 2**25
 
 
+def scratch_error(task: str, error: OSError) -> InputError:
+    return InputError(
+        f"cannot {task} in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with more room"
+    )
+
+
 class RowCache:
     def __init__(self, file: IO[bytes], dtype: np.dtype) -> None:
         self._file, self._dtype = file, dtype
@@ -28,10 +34,7 @@ class RowCache:
             self._file.write(rows.tobytes())
             self._file.flush()
         except OSError as error:
-            raise InputError(
-                f"cannot cache the parsed rows in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room"
-            ) from error
+            raise scratch_error("cache the parsed rows", error) from error
         self.count += len(rows)
         self.positives += int(np.count_nonzero(rows["label"]))
 

@@ -1,5 +1,6 @@
 """What the hashed embedding layers share: settings, saved state and inspection."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -134,6 +135,13 @@ class HashedTables(HashedLayer):
                 f"the saved layer has {scheme}, and this one {self._scheme}: only one has a memory"
             )
         lookup = self._lookup_for(scheme, scale)
+        if isinstance(scheme, Admitted):
+            scheme = scheme._filled_in(dim, self._tables, self._claim_seed)
+        elif isinstance(self._scheme, Admitted):
+            warnings.warn(
+                "this state_dict has no admission, so the layer's is dropped: set it after loading",
+                stacklevel=2,
+            )
         self._warn_if_ranks_may_differ(state)
         self._claim_seed(getattr(scheme, "seed", 0))
         if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device

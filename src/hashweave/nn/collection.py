@@ -86,7 +86,19 @@ class HashedEmbeddingCollection(HashedTables):
             sparse=sparse,
         )
         self._features = tuple(tables)
+        self._check_names(admission)
         self._feature_index = {name: index for index, name in enumerate(tables)}
+
+    def _check_names(self, admission: Admission | None) -> None:
+        for feature, table in zip(self._features, self._tables, strict=True):
+            if (
+                admission is not None
+                and admission._has_counted(feature)
+                and not admission._has_counted(table)
+            ):
+                raise ValueError(
+                    f"the admission has counted feature {feature!r}, but goes by its table, {table!r}"
+                )
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -102,6 +114,7 @@ class HashedEmbeddingCollection(HashedTables):
     def admission(self, admission: Admission | None) -> None:
         scheme = self.scheme if admission is None else Admitted(self.scheme, admission)
         scheme = scheme._filled_in(self.embedding_dim, self._tables, self._claim_seed)
+        self._check_names(admission)
         self._configure(scheme, self._lookup_for(scheme, self.scale))
 
     def extra_repr(self) -> str:

@@ -1,6 +1,7 @@
 """A filter of frequent ids, and Robe behind it. docs/formats.md states the filter's hash."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -19,7 +20,6 @@ from hashweave.sizes import format_size, parse_size
 PROBES = 4  # bits of one word, so that an id costs one read
 _WORD_BITS = 64
 _MOST_WORDS = 2**32 - 1
-_ROOM_TO_GROW = 2  # times the ids that qualify, if the size allows
 _FILTER_SEEDS = 0xAD317  # keeps a filter's hash apart from that of a layer with the same seed
 
 # The constants are the count of words and their start, these four for each feature, and then the words.
@@ -60,11 +60,12 @@ class Admission:
     Args:
         ids: a dict of table to ids of any shape, or an iterable of such dicts. They are read once, and
             counted exactly, with a temporary file if there are many.
-        size: the most bytes, as a count or as text such as "4MB". Fewer are taken if few ids qualify.
+        size: bytes, as a count or as text such as "4MB".
         min_count: an id that is seen fewer times is not admitted.
         bits_per_id: bounds how many ids fit. With 6, a full filter lets in about 8% of the others too.
-        previous: an earlier filter, whose ids stay admitted if there is room for them and the new ones.
-            Otherwise they must compete again, but each starts with a count of `min_count - 1`.
+        most_room: if given, the filter takes no more of `size` than this many times the qualifying ids need.
+        previous: an earlier filter, whose ids stay admitted if it has room for the new ones. Otherwise
+            this warns, and of its ids keeps only those that are seen again.
         seed: by default 0, or that of `previous`.
     """
 
@@ -78,11 +79,13 @@ class Admission:
         *,
         min_count: int = 2,
         bits_per_id: int = 6,
+        most_room: int | None = None,
         previous: "Admission | None" = None,
         seed: int | None = None,
     ) -> None:
         most_words = min(parse_size(size) * 8 // _WORD_BITS, _MOST_WORDS)
         min_count, bits_per_id = positive("min_count", min_count), positive("bits_per_id", bits_per_id)
+        most_room = None if most_room is None else positive("most_room", most_room)
         if most_words * _WORD_BITS < bits_per_id:
             raise ValueError(
                 f"a filter of size {size!r} has no room for an id: it grows by 8 bytes at a time"
@@ -97,8 +100,11 @@ class Admission:
             ranking, newcomers = Ranking(file), 0
             for tallies in count_keys(self._stream_keys(ids, salts)):
                 was_in = np.zeros(len(tallies), bool) if previous is None else previous._holds(tallies["key"])
-                tallies["count"] += was_in * (min_count - 1)
-                ranking.add(tallies[qualifies := tallies["count"] >= min_count])
+                qualifies = (tallies["count"] >= min_count) | was_in
+                tallies["count"] = (
+                    2 * tallies["count"] + was_in
+                )  # which may be chance, so it only breaks ties
+                ranking.add(tallies[qualifies])
                 newcomers += int(np.count_nonzero(qualifies & ~was_in))
             if not salts:
                 raise ValueError("there are no ids to count. Was the iterable read before?")
@@ -109,8 +115,13 @@ class Admission:
                 )
                 wanted, salts = len(ranking), salts | set(previous._salts)
             else:
-                roomy = math.ceil(_ROOM_TO_GROW * len(ranking) * bits_per_id / _WORD_BITS)
-                words = np.zeros(min(max(roomy, 1), most_words), np.uint64)
+                if previous is not None:
+                    previous._check_it_can_be_rebuilt(salts)
+                if most_room is not None:
+                    most_words = min(
+                        most_words, math.ceil(most_room * len(ranking) * bits_per_id / _WORD_BITS) or 1
+                    )
+                words = np.zeros(most_words, np.uint64)
                 wanted = self._count = min(len(ranking), len(words) * _WORD_BITS // bits_per_id)
             for keys in ranking.top(wanted):
                 np.bitwise_or.at(words, *_places(keys, len(words)))
@@ -144,6 +155,17 @@ class Admission:
     def _has_room(self, newcomers: int, most_words: int, bits_per_id: int) -> bool:
         words = len(self._words)
         return words <= most_words and (self.count + newcomers) * bits_per_id <= words * _WORD_BITS
+
+    def _check_it_can_be_rebuilt(self, salts: set[int]) -> None:
+        full = f"the previous filter, {self}, has no room for the new ids"
+        if missing := set(self._salts) - salts:
+            raise ValueError(
+                f"{full}, and to build a new one, {len(missing)} more of its tables must be counted"
+            )
+        warnings.warn(f"{full}. The new one admits none of its ids that were not seen again", stacklevel=3)
+
+    def _has_counted(self, table: str) -> bool:
+        return _filter_salt(self._seed, table) in self._salts
 
     @property
     def count(self) -> int:
@@ -184,11 +206,8 @@ class Admitted(Scheme):
     def _layout(self, dim: int) -> Layout:
         return self.robe._layout(dim)._replace(name="admitted robe")
 
-    def _is_filtered(self, table: str) -> bool:
-        return _filter_salt(self.admission._seed, table) in self.admission._salts
-
     def _filled_in(self, dim: int, tables: tuple[str, ...], claim_seed: Callable[[int | None], int]) -> Self:
-        if not any(map(self._is_filtered, tables)):
+        if not any(map(self.admission._has_counted, tables)):
             raise ValueError(
                 f"the admission has counted none of this collection's tables, {sorted(set(tables))}"
             )
@@ -201,7 +220,7 @@ class Admitted(Scheme):
             header += [
                 salt,
                 _filter_salt(seed, table),
-                self._is_filtered(table),
+                self.admission._has_counted(table),
                 as_int64(mix(salt + GOLDEN)),
             ]
         return torch.cat([torch.tensor(header, dtype=torch.int64, device="cpu"), words])

@@ -22,7 +22,7 @@ from hashweave.serving.folder import check_destination, save_model
 from hashweave.sizes import format_size
 from hashweave.training.loop import Outcome, Watcher, fit, recipe_for
 from hashweave.training.metrics import require_both_classes
-from hashweave.training.sizing import admit_frequent_ids, architecture_for, check_budget, most_weights
+from hashweave.training.sizing import admit_frequent_ids, architecture_for, check_budget
 
 # The weights, their gradient, two moments, the average, and the best average before and after a check.
 _COPIES_OF_THE_MEMORY = 7
@@ -77,17 +77,17 @@ def _fill(job: Job, schema: Schema, training: RowCache, validation: RowCache, wa
     watcher.note(f"{training.count:,} training rows; {validation.count:,} validation rows, {origin}")
 
 
-def _check_room(budget: int, device: torch.device) -> None:
+def _check_room(numel: int, device: torch.device) -> None:
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     else:
         return
-    if _COPIES_OF_THE_MEMORY * 4 * most_weights(budget) > room:
+    if _COPIES_OF_THE_MEMORY * 4 * numel > room:
         raise InputError(
-            f"training holds {_COPIES_OF_THE_MEMORY} float32 copies of the weights in a budget of "
-            f"{format_size(budget)}, and {device} has {format_size(room)}. Lower --budget"
+            f"training holds {_COPIES_OF_THE_MEMORY} copies of a memory of {format_size(4 * numel)}, "
+            f"and {device} has {format_size(room)}. Lower --budget"
         )
 
 
@@ -95,6 +95,7 @@ def _fresh_model(job: Job, schema: Schema, training: RowCache, watcher: Watcher)
     watcher.start_stage("counting ids", None)
     admission = admit_frequent_ids(training, schema, job.budget, job.seed)
     architecture = architecture_for(job.network, job.budget - admission.nbytes, admission.count)
+    _check_room(architecture.memory_numel, job.device)
     watcher.note(
         f"{admission.count:,} frequent ids, in a filter of {format_size(admission.nbytes)}, share "
         f"{architecture.memory_numel:,} {architecture.precision} weights. Others read their column's default"
@@ -110,7 +111,6 @@ def _fresh_model(job: Job, schema: Schema, training: RowCache, watcher: Watcher)
 
 def train(job: Job, watcher: Watcher) -> tuple[ClickModel, Outcome]:
     check_destination(job.out, job.overwrite)
-    _check_room(job.budget, job.device)
     check_budget(job.budget)
     layouts = [detect_layout(path) for path in job.files]
     schema = infer_schema(layouts[0], job.label, job.numeric, job.categorical, job.drop)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hashweave.data.cache import RowCache
+from hashweave.data.cache import RowCache, scratch_error
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
 from hashweave.models.click import Architecture
@@ -27,18 +27,23 @@ def check_budget(budget: int) -> None:
         raise InputError(f"a budget of {budget} bytes is too small: the least is {_LEAST_BUDGET}")
 
 
-def most_weights(size: int) -> int:
+def _most_weights(size: int) -> int:
     return max(size // 4, min(most_int8_weights(size), _MOST_INT8_WEIGHTS))
 
 
 def admit_frequent_ids(training: RowCache, schema: Schema, budget: int, seed: int) -> Admission:
     batches = (dict(zip(schema.categorical, rows["ids"].T, strict=True)) for rows in training.in_order())
-    return Admission(batches, int(_FILTER_SHARE * budget), bits_per_id=_BITS_PER_ID, seed=seed)
+    try:
+        return Admission(
+            batches, int(_FILTER_SHARE * budget), bits_per_id=_BITS_PER_ID, most_room=2, seed=seed
+        )
+    except OSError as error:
+        raise scratch_error("count the ids", error) from error
 
 
 def architecture_for(network: str, size: int, ids: int) -> Architecture:
     """For a memory of at most `size` bytes that serves so many ids."""
-    numel = min(_ROOM_PER_WEIGHT * _DIM * (ids + _SPARE_IDS), most_weights(size)) // _CHUNK * _CHUNK
+    numel = min(_ROOM_PER_WEIGHT * _DIM * (ids + _SPARE_IDS), _most_weights(size)) // _CHUNK * _CHUNK
     return Architecture(
         network, _SIZES[network], _DIM, _CHUNK, numel, "float32" if 4 * numel <= size else "int8"
     )
