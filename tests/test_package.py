@@ -20,7 +20,7 @@ RANKS = [
     {"backends"},
     {"schemes"},
     {"memory"},
-    {"sizes", "arguments", "version"},
+    {"sizes", "tables", "arguments", "version"},
 ]
 
 
@@ -45,6 +45,7 @@ def test_import_loads_no_application_dependency_or_compiler():
     assert result.returncode == 0, result.stderr
     assert not set(result.stdout.split()) & {
         "pyarrow",
+        "matplotlib",
         "typer",
         "rich",
         "safetensors",

@@ -7,40 +7,11 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from hashweave.cli import main
 from hashweave.training import job
+from tests.cli.support import write_log
 from tests.support import ROOT, run_python
 
 CRITEO = ROOT.parent / "shared/data"
-
-
-@pytest.fixture
-def hashweave(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder. Returns its stdout, or its stderr if it is meant to fail."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(command, fails=False):
-        with pytest.raises(SystemExit) as stop:
-            main(command.split())
-        printed = capsys.readouterr()
-        assert bool(stop.value.code) == fails, printed.err
-        return printed.err if fails else printed.out
-
-    return run
-
-
-def write_log(name, count, seed, noise=False):
-    """Synthetic rows whose label follows the user and the price. Returns the labels, and the best AUC."""
-    generator = np.random.default_rng(seed)
-    users, prices = generator.integers(40, size=count), generator.exponential(size=count)
-    logits = (users % 4 - 1.5 - np.log(prices) / 2) * (not noise)
-    labels = (generator.logistic(size=count) < logits).astype(int)
-    lines = [
-        f"{user},{price},{label},r{seed}-{row}"
-        for row, (user, price, label) in enumerate(zip(users, prices, labels, strict=True))
-    ]
-    Path(name).write_text("\n".join(["user_id,price,label,request", *lines]))
-    return labels, roc_auc_score(labels, logits)
 
 
 @pytest.mark.parametrize("network", ["dcn", "dlrm"])

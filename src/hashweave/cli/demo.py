@@ -22,8 +22,9 @@ def demo(
     from hashweave.data.synthetic import write_click_log
     from hashweave.serving.folder import load_model
     from hashweave.serving.score import score
-    from hashweave.training.job import Job, train
+    from hashweave.training.job import Run, train
     from hashweave.training.metrics import measure
+    from hashweave.training.source import Source
 
     place = resolve_device(device)
     with tempfile.TemporaryDirectory() as name, progress_bar() as bar:
@@ -31,7 +32,7 @@ def demo(
         bar.note(f"writing a synthetic log of {rows:,} rows, with {sum(KAGGLE):,} possible ids")
         write_click_log(log, rows, seed=0)
         best = measure([write_click_log(test_log, rows // 8, seed=1)])
-        _, outcome = train(Job([log], folder, _BUDGET, "dcn", _EPOCHS, seed=0, device=place), bar)
+        _, outcome = train(Source([log]), Run(_BUDGET, "dcn", _EPOCHS, 0, place), folder, False, bar)
         model = load_model(folder, place)
         reached = measure(score(model, read_rows([test_log], model.schema)))
     full_tables = sum(KAGGLE) * model.architecture.dim * model.embeddings.memory.weight.element_size()

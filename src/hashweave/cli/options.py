@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,13 @@ import torch
 import typer
 
 from hashweave.errors import InputError
+from hashweave.sizes import parse_size
+
+
+class Network(enum.StrEnum):
+    dcn = "dcn"
+    dlrm = "dlrm"
+
 
 Files = Annotated[
     list[Path],
@@ -14,6 +22,22 @@ Files = Annotated[
 ]
 ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `train` wrote.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
+Model = Annotated[Network, typer.Option(help="The network on top of the embeddings.")]
+Label = Annotated[str, typer.Option(metavar="COL", help="The column of 0s and 1s to predict.")]
+Valid = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Validation rows. By default, a tenth of the input.")
+]
+Epochs = Annotated[int, typer.Option(min=1, help="At most; it stops once validation stops improving.")]
+Numeric = Annotated[list[str] | None, typer.Option(metavar="COLS", help="Read as numbers: a,b,c.")]
+Categorical = Annotated[list[str] | None, typer.Option(metavar="COLS", help="Read as ids.")]
+Drop = Annotated[list[str] | None, typer.Option(metavar="COLS", help="Leave out.")]
+
+
+def size_of(text: str, flag: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from error
 
 
 def resolve_device(name: str) -> torch.device:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hashweave.memory import Memory
 from hashweave.sizes import format_size
+from hashweave.tables import aligned
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,7 @@ class Report:
     def __repr__(self) -> str:
         table = [["Replaced", "Kind", "Bytes", "Scale", "Fit error"]] if self.replaced else []
         table += [[name, *layer._cells()] for name, layer in self.replaced.items()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        lines = aligned(table)
         lines += [f"Skipped {name}: {reason}." for name, reason in self.skipped.items()]
         sizes = f"Parameters: {format_size(self.bytes_before)} before, {format_size(self.bytes_after)} now"
         if self.memory is not None:

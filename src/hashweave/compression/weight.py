@@ -102,7 +102,9 @@ def _lazy_view(
         return _Connect.apply(recipe.memory, recipe._replace(views=(*recipe.views, view)))
 
     outline = func(whole := recipe.outline(), *args, **kwargs)
-    if not all(part.untyped_storage() is whole.untyped_storage() for part in tree_leaves(outline)):  # torch would copy
+    if not all(
+        part.untyped_storage() is whole.untyped_storage() for part in tree_leaves(outline)
+    ):  # torch would copy
         return func(recipe.values(), *args, **kwargs)
     if isinstance(outline, Tensor):
         return then(lambda dense: func(dense, *args, **kwargs))

@@ -8,6 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from hashweave.errors import InputError
+
+
+def check_writable(folder: Path, task: str) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"cannot {task} in {folder}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot {task} in {folder}: {nearest} is not writable")
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:

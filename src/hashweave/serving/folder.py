@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
 from hashweave.models.click import Architecture, ClickModel
-from hashweave.serving.atomic import replacing
+from hashweave.serving.atomic import check_writable, replacing
 from hashweave.version import __version__
 
 FORMAT_VERSION = 2
@@ -50,11 +49,7 @@ def model_files(folder: Path) -> list[Path]:
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Raises now what `save_model` would meet after the training."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InputError(f"cannot save a model in {folder}: {nearest} is not a folder")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot save a model in {folder}: {nearest} is not writable")
+    check_writable(folder, "save a model")
     if (folder / DESCRIPTION).exists():
         if not overwrite:
             raise InputError(f"{folder} already holds a model. Choose another folder, or pass --overwrite")

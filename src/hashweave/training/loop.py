@@ -38,11 +38,18 @@ def recipe_for(rows: int, epochs: int, seed: int) -> Recipe:
     return Recipe(epochs, seed, batch_size, 2e-3, 4e-3, 10.0, between, patience=4, average_over=between)
 
 
+class Check(NamedTuple):
+    epoch: float
+    training_logloss: float  # of the steps since the last check
+    validation: Metrics
+
+
 class Outcome(NamedTuple):
     validation: Metrics
     best_epoch: float
     epochs_run: float
     samples_per_second: float
+    checks: list[Check]
 
 
 class Watcher(Protocol):
@@ -88,7 +95,8 @@ def fit(
     most_rows, seen, seconds = recipe.epochs * training.count, 0, 0.0
     loss_sum = torch.zeros((), device=model.device)  # read only at checks, so that a GPU is not stalled
     watcher.start_stage("training", most_rows)
-    resumed = time.perf_counter()
+    checks: list[Check] = []
+    resumed, seen_before = time.perf_counter(), 0
     for step, rows in enumerate(batches, 1):
         optimizer.zero_grad()
         loss_sum += add_gradients(model, rows, recipe.batch_size)
@@ -104,6 +112,8 @@ def fit(
         seconds += time.perf_counter() - resumed
         epoch = seen / training.count
         metrics = keeper.check(epoch)
+        checks.append(Check(epoch, float(loss_sum) / (seen - seen_before), metrics))
+        loss_sum, seen_before = loss_sum.zero_(), seen
         watcher.note(f"epoch {epoch:5.2f}  validation AUC {metrics.auc:.4f}  log loss {metrics.logloss:.4f}")
         # Every row is seen once before a lull can end the run.
         if keeper.stale_checks >= recipe.patience and seen >= training.count:
@@ -114,4 +124,4 @@ def fit(
     model.load_state_dict(state)
     model.load_stored_state(model.stored_state())  # so that the metrics are those of the rounded memory
     metrics = measure(score(model, validation.in_order()))
-    return Outcome(metrics, best_epoch, seen / training.count, seen / seconds)
+    return Outcome(metrics, best_epoch, seen / training.count, seen / seconds, checks)

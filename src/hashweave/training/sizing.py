@@ -9,7 +9,7 @@ from hashweave.models.click import Architecture
 from hashweave.models.precision import most_int8_weights
 from hashweave.schemes.admission import Admission
 
-_SIZES: dict[str, dict[str, Any]] = {
+NETWORK_SIZES: dict[str, dict[str, Any]] = {
     "dcn": {"layers": 2, "rank": 64, "deep": [256, 128]},
     "dlrm": {"bottom": [64], "top": [256, 128]},
 }
@@ -45,5 +45,5 @@ def architecture_for(network: str, size: int, ids: int) -> Architecture:
     """For a memory of at most `size` bytes that serves so many ids."""
     numel = min(_ROOM_PER_WEIGHT * _DIM * (ids + _SPARE_IDS), _most_weights(size)) // _CHUNK * _CHUNK
     return Architecture(
-        network, _SIZES[network], _DIM, _CHUNK, numel, "float32" if 4 * numel <= size else "int8"
+        network, NETWORK_SIZES[network], _DIM, _CHUNK, numel, "float32" if 4 * numel <= size else "int8"
     )

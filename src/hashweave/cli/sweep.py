@@ -1,0 +1,38 @@
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hashweave.cli import options
+from hashweave.cli.progress import progress_bar
+
+
+def sweep(
+    files: options.Files,
+    budgets: Annotated[str, typer.Option(metavar="SIZES", help="Bytes for all embeddings: 1MB,10MB.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the CSV and the plot.")],
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each method at each budget.")] = 3,
+    model: options.Model = options.Network.dcn,
+    label: options.Label = "label",
+    valid: options.Valid = None,
+    epochs: options.Epochs = 20,
+    device: options.Device = "auto",
+    numeric: options.Numeric = None,
+    categorical: options.Categorical = None,
+    drop: options.Drop = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a sweep already in --out.")] = False,
+) -> None:
+    """Compare validation AUC over budgets, beside the hashing trick and a frequency cut-off."""
+    from hashweave.training import sweep_report
+    from hashweave.training.job import Run
+    from hashweave.training.source import Source
+    from hashweave.training.sweep import run_sweep
+
+    sizes = sorted({options.size_of(text, "--budgets") for text in budgets.split(",")})
+    first = Run(sizes[0], model.value, epochs, 0, options.resolve_device(device))
+    runs = [dataclasses.replace(first, budget=size, seed=seed) for seed in range(seeds) for size in sizes]
+    source = Source(files, valid or (), label, numeric or (), categorical or (), drop or ())
+    with progress_bar() as bar:
+        results = run_sweep(source, runs, out, overwrite, bar)
+    print(sweep_report.as_table(results))

@@ -1,0 +1,86 @@
+"""The two usual ways to fit ids into a budget, for `sweep` to compare with. Both keep float32 rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hashweave.data.cache import scratch_error
+from hashweave.errors import InputError
+from hashweave.memory import Memory
+from hashweave.models.click import Architecture, ClickModel
+from hashweave.nn import HashedEmbeddingCollection
+from hashweave.schemes import Robe
+from hashweave.schemes.counting import Ranking, count_keys, scratch_file
+from hashweave.schemes.hashing import table_salts
+from hashweave.training.job import Run, check_room
+from hashweave.training.sizing import NETWORK_SIZES
+from hashweave.training.source import Data
+
+_MIN_COUNT = 2
+
+
+def check_budget(budget: int, dim: int, columns: int) -> None:
+    if budget < (least := 4 * dim * (columns + 1)):
+        raise InputError(f"a budget of {budget} bytes is too small for the baselines, which need {least}")
+
+
+def _model_with_rows(run: Run, data: Data, dim: int, rows: int) -> ClickModel:
+    check_room(rows * dim, run.device)
+    torch.manual_seed(run.seed)
+    return ClickModel(
+        data.schema, Architecture(run.network, NETWORK_SIZES[run.network], dim, dim, rows * dim, "float32")
+    )
+
+
+def hashing_trick(run: Run, data: Data, dim: int) -> ClickModel:
+    """All columns share one table, and each id reads one whole row."""
+    model = _model_with_rows(run, data, dim, run.budget // (4 * dim))
+    scheme = Robe(dim, signed=False, seed=run.seed)
+    model.embeddings = HashedEmbeddingCollection(
+        model.embeddings.memory, data.schema.categorical, dim, scheme=scheme
+    )
+    return model
+
+
+class FrequentRows(torch.nn.Module):
+    """A row for each key, and then a default row for each column. A key is an id xor its column's salt."""
+
+    admission = None
+    keys: Tensor
+    salts: Tensor
+
+    def __init__(self, memory: Memory, dim: int, keys: Tensor, salts: Tensor) -> None:
+        super().__init__()
+        self.memory, self.dim = memory, dim
+        self.register_buffer("keys", torch.cat([keys.sort().values, keys.new_full((1,), 2**63 - 1)]))
+        self.register_buffer("salts", salts)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        keys, count = ids ^ self.salts, len(self.keys) - 1
+        places, defaults = (
+            torch.searchsorted(self.keys, keys),
+            count + torch.arange(ids.shape[1], device=ids.device),
+        )
+        rows = torch.where((places < count) & (self.keys[places] == keys), places, defaults)
+        return torch.nn.functional.embedding(rows, self.memory.weight.view(-1, self.dim))
+
+
+def frequency_cut_off(run: Run, data: Data, dim: int) -> ClickModel:
+    """The most frequent ids have rows of their own. The list of those ids is not counted in its bytes."""
+    salts = table_salts(0, data.schema.categorical)
+    batches = ((rows["ids"] ^ salts.numpy()).view(np.uint64).ravel() for rows in data.training.in_order())
+    try:
+        with scratch_file() as file:
+            ranking = Ranking(file)
+            for tallies in count_keys(batches):
+                ranking.add(tallies[tallies["count"] >= _MIN_COUNT])
+            keys = np.concatenate(
+                [np.empty(0, np.uint64), *ranking.top(run.budget // (4 * dim) - len(salts))]
+            )
+    except OSError as error:
+        raise scratch_error("count the ids", error) from error
+    model = _model_with_rows(run, data, dim, len(keys) + len(salts))
+    model.embeddings = FrequentRows(
+        model.embeddings.memory, dim, torch.from_numpy(keys.view(np.int64)), salts
+    )  # type: ignore[assignment]
+    return model

@@ -1,0 +1,18 @@
+import pytest
+
+from hashweave.cli import main
+
+
+@pytest.fixture
+def hashweave(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder. Returns its stdout, or its stderr if it is meant to fail."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, fails=False):
+        with pytest.raises(SystemExit) as stop:
+            main(command.split())
+        printed = capsys.readouterr()
+        assert bool(stop.value.code) == fails, printed.err
+        return printed.err if fails else printed.out
+
+    return run

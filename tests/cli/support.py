@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+
+def write_log(name, count, seed, noise=False):
+    """Synthetic rows whose label follows the user and the price. Returns the labels, and the best AUC."""
+    generator = np.random.default_rng(seed)
+    users, prices = generator.integers(40, size=count), generator.exponential(size=count)
+    logits = (users % 4 - 1.5 - np.log(prices) / 2) * (not noise)
+    labels = (generator.logistic(size=count) < logits).astype(int)
+    lines = [
+        f"{user},{price},{label},r{seed}-{row}"
+        for row, (user, price, label) in enumerate(zip(users, prices, labels, strict=True))
+    ]
+    Path(name).write_text("\n".join(["user_id,price,label,request", *lines]))
+    return labels, roc_auc_score(labels, logits)

@@ -1,0 +1,115 @@
+"""`sweep`, and the log and plot that `train` leaves."""
+
+import csv
+import importlib.util
+import json
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hashweave.memory import Memory
+from hashweave.training import sweep
+from hashweave.training.baselines import FrequentRows
+from hashweave.training.curves import calibration_points
+from tests.cli.support import write_log
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def assert_is_drawn(path):
+    if importlib.util.find_spec("matplotlib"):
+        assert Path(path).read_bytes().startswith(b"\x89PNG")
+
+
+def test_train_leaves_a_log_and_a_plot(hashweave, monkeypatch):
+    write_log("log.csv", 3000, 0)
+    hashweave("train log.csv --out m --epochs 6")
+    log, record = rows_of("m/learning-curve.csv"), json.loads(Path("m/model.json").read_text())["training"]
+    best = min(log, key=lambda row: float(row["logloss"]))
+    assert [float(row["epoch"]) for row in log] == [1, 2, 3, 4, 5, 6]
+    assert (float(best["epoch"]), float(best["auc"])) == (record["best_epoch"], record["validation"]["auc"])
+    assert 0.5 < float(log[-1]["training_logloss"]) < float(log[0]["training_logloss"]) < 0.7
+    assert_is_drawn("m/learning-curve.png")
+
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    hashweave("train log.csv --out m --epochs 1 --overwrite")
+    assert len(rows_of("m/learning-curve.csv")) == 1
+    assert not Path("m/learning-curve.png").exists()
+
+
+def test_train_does_not_replace_a_users_file_of_that_name(hashweave):
+    write_log("learning-curve.csv", 600, 0)
+    assert "learning-curve.csv already exists" in hashweave("train learning-curve.csv --out .", fails=True)
+    assert "one of the inputs" in hashweave("train learning-curve.csv --out . --overwrite", fails=True)
+    assert len(rows_of("learning-curve.csv")) == 600
+
+
+def test_calibration_points():
+    logits, labels = np.repeat([0, np.log(3)], [30, 10]), np.array([0, 0, 1] * 10 + [1] * 10, np.float32)
+    np.testing.assert_allclose(calibration_points(logits, labels), [[0.5, 0.75], [1 / 3, 1]])
+
+
+def test_sweep(hashweave, real_device):
+    write_log("log.csv", 3000, 0)
+    options = f"log.csv --epochs 8 --drop request --device {real_device}"
+    printed = hashweave(f"sweep {options} --budgets 10kB,300 --seeds 2 --out s")
+    results = rows_of("s/sweep.csv")
+    assert len({(row["method"], row["budget"], row["seed"]) for row in results}) == len(results) == 5 * 2 * 2
+    assert all(int(row["embedding_bytes"]) <= int(row["budget"]) for row in results)
+
+    def aucs(method, budget):
+        return [
+            float(row["auc"]) for row in results if (row["method"], int(row["budget"])) == (method, budget)
+        ]
+
+    for method in (
+        "hashing trick, dim 16",
+        "frequency cut-off, dim 16",
+    ):  # 300 bytes hold 4 rows for 40 users
+        assert max(aucs(method, 300)) + 0.03 < min(aucs(method, 10_000))
+    (line,) = (line for line in printed.splitlines() if line.startswith("hashweave"))
+    assert line.split()[1::2] == [f"{statistics.mean(aucs('hashweave', size)):.4f}" for size in (300, 10_000)]
+    assert_is_drawn("s/sweep.png")
+
+    hashweave(f"train {options} --budget 300 --seed 1 --out m")
+    trained = json.loads(Path("m/model.json").read_text())["training"]["validation"]["auc"]
+    assert trained == pytest.approx(aucs("hashweave", 300)[1], abs=0 if real_device == "cpu" else 0.01)
+    assert "already exists" in hashweave(f"sweep {options} --budgets 1kB --out s", fails=True)
+
+
+def test_an_interrupted_sweep_keeps_its_finished_runs(hashweave, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    write_log("log.csv", 600, 0)
+    monkeypatch.setattr(sweep.baselines, "hashing_trick", interrupt)
+    hashweave("sweep log.csv --budgets 1kB --epochs 1 --out s", fails=True)
+    assert [row["method"] for row in rows_of("s/sweep.csv")] == ["hashweave"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--budgets 1kB,much --out s", "is not a size"),
+        ("--budgets 100 --out s", "which need 192"),
+        ("--budgets 1kB --out log.csv/s", "is not a folder"),
+    ],
+)
+def test_bad_sweeps(hashweave, options, cause):
+    write_log("log.csv", 600, 0)
+    assert cause in hashweave(f"sweep log.csv {options}", fails=True)
+    assert not Path("s").exists()
+
+
+def test_frequent_ids_have_rows_of_their_own():
+    memory = Memory(numel=4)
+    memory.weight.data.copy_(torch.arange(4))
+    table = FrequentRows(memory, 1, keys=torch.tensor([5 ^ 8, -7]), salts=torch.tensor([0, 8]))
+    ids = torch.tensor([[-7, 5], [5, -7], [2**63 - 1, 0]])
+    assert table(ids)[..., 0].tolist() == [[0, 1], [2, 3], [2, 3]]
