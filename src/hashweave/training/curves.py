@@ -30,9 +30,12 @@ def write_curves(
     rows = [[check.epoch, check.training_logloss, *check.validation[1:]] for check in outcome.checks]
     write_table(folder / LOG, header, rows)
     columns = dict(zip(header, zip(*rows, strict=True), strict=True))
-    # Copies, since a view of the labels would keep its whole rows.
-    scored = [(logits, labels.copy()) for logits, labels in score(model, validation.in_order())]
-    predicted, observed = calibration_points(*map(np.concatenate, zip(*scored, strict=True)))
+    # Made at once: small arrays kept between the batches' large ones would fragment the heap.
+    scored, start = np.empty((2, validation.count), np.float32), 0
+    for logits, labels in score(model, validation.in_order()):
+        scored[:, start : start + len(logits)] = logits, labels
+        start += len(logits)
+    predicted, observed = calibration_points(scored[0], scored[1])
 
     def draw(figure: Any) -> None:
         figure.set_size_inches(12, 3.8)
