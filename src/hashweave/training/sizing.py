@@ -13,7 +13,7 @@ NETWORK_SIZES: dict[str, dict[str, Any]] = {
     "dcn": {"layers": 2, "rank": 64, "deep": [256, 128]},
     "dlrm": {"bottom": [64], "top": [256, 128]},
 }
-# On four logs and budgets from 10 kB to 2 MB, no dim from 4 to 32, and no shorter chunk, validated better.
+# On four logs, some other dims from 4 to 32 and shorter chunks validated better on one, but none on all.
 _DIM, _CHUNK = 16, 4
 _FILTER_SHARE, _BITS_PER_ID = 0.3, 5
 _LEAST_BUDGET = 32  # a word of the filter, and a chunk
