@@ -11,8 +11,9 @@ from hashweave.data.buffers import Buffers
 from hashweave.data.readers import lines, open_table
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
+from hashweave.data.values import labels
 from hashweave.data.values.numbers import Mark
-from hashweave.data.values.plain_fields import fill_plain_columns
+from hashweave.data.values.plain_fields import fill_plain_columns, fill_plain_labels, plain_labels
 from hashweave.errors import InputError
 from tests.data.support import ids_of, read
 
@@ -65,7 +66,9 @@ def test_the_general_code_agrees(write, monkeypatch, delimiter, decimal):
         path = write("\n".join(map(delimiter.join, [[*"abcd", "label"], *fields])))
         settings = {"decimal": decimal, "skip_bad_rows": generator.random() < 0.5}
         with monkeypatch.context() as patch:
-            patch.setattr(convert, "fill_plain_columns", lambda *_: set())
+            patch.setattr(
+                convert, "_started", lambda chunk, *_: (Rows.blank(schema, len(chunk.lines)), set())
+            )
             expected = outcome(path, schema, **settings)
         assert outcome(path, schema, **settings) == expected, nasty
 
@@ -78,6 +81,47 @@ def test_plain_columns_are_the_kernels_and_rightly_rounded(write):
     assert fill_plain_columns(chunk.fields, schema, Mark.POINT, records) == {"a", "c"}
     assert records["numbers"][:, 0].tobytes() == np.array([float(text or "nan") for text in texts]).tobytes()
     assert records["ids"][:, 0].tolist() == ids_of(*texts)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_label_gets_its_class_whether_the_kernel_knows_it_or_not(write, monkeypatch, seed):
+    generator = random.Random(seed)
+    names = [
+        "a",
+        "a\0",
+        "\0a",
+        "ab",
+        "ba",
+        "abcdefg",
+        "abcdefgh",
+        "abcdefgi",
+        "é",
+        'a"b',
+        'a""b',
+        *"0123456789xy",
+    ]
+    classes = ["a", *generator.sample(names[1:], [1, 2, 4, len(names) - 1][seed % 4])]
+    texts = [generator.choice(names if generator.random() < 0.02 else classes) for _ in range(300)]
+    fields = [text if generator.random() < 0.7 else as_field(text, ",", always=True) for text in texts]
+    path = write("label,c\n" + "".join(f"{field},x\n" for field in fields))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 20)
+    schema, found = Schema("label", (), ("c",), classes=tuple(classes)), []
+    monkeypatch.setattr(
+        labels, "fill_plain_labels", lambda *a: found.append(fill_plain_labels(*a)) or found[-1]
+    )
+    got = read(path, schema, skip_bad_rows=True).records["label"].tolist()
+    assert got == [classes.index(text) for text in texts if text in classes]
+    assert any(found)
+
+
+def test_a_label_is_known_by_all_its_bytes_and_no_quote(write):
+    known = plain_labels({'a""b': 0, "a": 1, "abcdefg": 2, "abcdefgh": 3, "é": 4})
+    cases = {"a": 1, '"a"': 1, "abcdefg": 2, "é": 4}
+    for field in [*cases, '"a""b"', "a\0", "\0a", "", "abcdef", "abcdefgh", "A"]:
+        table, numbers = open_table(write(f"label,c\n{field},x\n"), "label"), np.full(1, -1, np.int32)
+        chunk = next(table.read(table.require(["label"])))()
+        assert fill_plain_labels(chunk.fields, "label", known, numbers) == (field in cases)
+        assert numbers[0] == cases.get(field, -1)
 
 
 @pytest.mark.parametrize("is_short", [False, True])

@@ -81,11 +81,17 @@ def _add_pairs(column: pa.ListArray, rows: Rows) -> Rows:
     return Rows(rows.records, entries)
 
 
-def _blank(schema: Schema, count: int, buffers: Buffers) -> Rows:
-    one = Rows.blank(schema, 1)
+def _started(chunk: Chunk, schema: Schema, mark: Mark, buffers: Buffers | None) -> tuple[Rows, set[str]]:
+    """With the names of the columns that are filled already. Other numbers and ids may hold anything."""
+    if buffers is None:
+        return Rows.blank(schema, len(chunk.lines)), set()
+    one, count = Rows.blank(schema, 1), len(chunk.lines)
     memory = buffers.empty(count * one.records.itemsize)
+    rows = Rows(memory.view(one.records.dtype), one.entries)
+    if chunk.fields:
+        return rows, fill_plain_columns(chunk.fields, schema, mark, rows.records)
     memory.reshape(count, one.records.itemsize)[:] = one.records.view(np.uint8)
-    return Rows(memory.view(one.records.dtype), one.entries)
+    return rows, set()
 
 
 def _fill(table: np.ndarray, columns: dict[int, np.ndarray]) -> None:
@@ -96,10 +102,8 @@ def _fill(table: np.ndarray, columns: dict[int, np.ndarray]) -> None:
 
 def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: Buffers | None = None) -> Rows:
     """All but the labels. Rows weigh 1 if the chunk has no weights."""
-    count = len(chunk.lines)
-    rows = _blank(schema, count, buffers) if buffers else Rows.blank(schema, count)
+    rows, done = _started(chunk, schema, mark, buffers)
     records = rows.records
-    done = fill_plain_columns(chunk.fields, schema, mark, records) if chunk.fields else set()
     hint = ". If the column holds ids, train with --categorical"
     numbers = {
         index: _numbers(chunk, name, mark, hint).clip(-LARGEST, LARGEST)

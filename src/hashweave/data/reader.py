@@ -73,7 +73,8 @@ def _head(chunk: Chunk, name: str) -> Column:
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
     for name in names:
         texts = as_text(_head(chunk, name))[0].view(pa.binary())
-        if (row := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
+        if (matches := pc.match_substring_regex(texts, pattern)).true_count:
+            row = pc.index(matches, True).as_py()
             chunk.notices[chunk.describe(name, row, doubt)] = int(chunk.lines[row])
             return
 

@@ -19,7 +19,7 @@ from hashweave.backends.cpu.jit import compile_kernel
 from hashweave.data.buffers import Buffers
 from hashweave.data.checksum import Piece, joined_crc
 
-STRIPE_BYTES = 2**22
+STRIPE_BYTES = 2**24
 _MOST_FILES = 8
 _FEW_SPANS = 16
 _WAITING_WRITES = 3  # for each file
@@ -49,11 +49,17 @@ class _File:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.descriptor, self._seeking = self._file.fileno(), threading.Lock()
 
-    def write(self, values: np.ndarray, position: int) -> None:
+    def _write_some(self, values: np.ndarray, position: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self.descriptor, values.data, position)
         with self._seeking:
             self._file.seek(position)
-            while len(values):
-                values = values[self._file.write(values.data) :]
+            return self._file.write(values.data)
+
+    def write(self, values: np.ndarray, position: int) -> None:
+        while len(values):
+            count = self._write_some(values, position)
+            values, position = values[count:], position + count
 
     def _read_some(self, target: np.ndarray, position: int) -> int:
         if hasattr(os, "preadv"):

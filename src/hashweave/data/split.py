@@ -1,10 +1,12 @@
 """Holds validation rows out of the training rows."""
 
+import functools
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
+from hashweave.data.ahead import run_ahead
 from hashweave.data.cache import RowCache
 from hashweave.data.rows import Rows
 from hashweave.data.shares import Order
@@ -28,13 +30,22 @@ def _labels_are_unlike(last: np.ndarray, whole: np.ndarray) -> bool:
     return bool((~is_chance & ((odds > 3 * usual) | (3 * odds < usual))).any())
 
 
-def _sorting_column(training: RowCache, start: int, size: int, ranks: Ranks) -> str | None:
+def _tally(rows: Rows, classes: int) -> np.ndarray:
+    ids = rows.records["ids"]
+    return np.append(np.bincount(rows.records["label"], minlength=classes), (ids[1:] == ids[:-1]).sum(0))
+
+
+def _survey(training: RowCache, start: int) -> list[np.ndarray]:
+    """From `start` on: the rows of each class, and for each column those that repeat the id above."""
+    classes = len(training.class_counts)
+    tallies = run_ahead(functools.partial(_tally, rows, classes) for rows in training.in_order(start))
+    return np.split(sum(tallies, np.zeros(classes + len(training.schema.categorical), np.int64)), [classes])
+
+
+def _sorting_column(training: RowCache, start: int, has_runs: np.ndarray, ranks: Ranks) -> str | None:
     """A column whose ids come in runs, and in the last rows are nearly all new."""
     names = training.schema.categorical
-    repeats = np.zeros(len(names), np.int64)
-    for rows in training.in_order(start):
-        repeats += (np.diff(rows.records["ids"], axis=0) == 0).sum(0)
-    for index in np.flatnonzero(ranks.sum(repeats) > size / 3):
+    for index in np.flatnonzero(has_runs):
         if _PASSING.search(names[index].casefold()):
             continue
         own = [np.unique(rows.records["ids"][:, index]) for rows in training.in_order(start)]
@@ -73,12 +84,11 @@ def _hold_out_evenly(training: RowCache, validation: RowCache, size: int, ranks:
 def hold_out(training: RowCache, validation: RowCache, order: Order, ranks: Ranks) -> str:
     """Moves a tenth of the rows, which must hold two classes or more, to `validation`. Says which it took."""
     size = min(max(1, order.total // _VALIDATION_SHARE), MOST_VALIDATION_ROWS)
-    start, last = order.own_rows_before(order.total - size), np.zeros_like(training.class_counts)
-    for rows in training.in_order(start):
-        last += np.bincount(rows.records["label"], minlength=len(last))
+    start = order.own_rows_before(order.total - size)
+    last, repeats = _survey(training, start)
     if _labels_are_unlike(*ranks.sum([last, training.class_counts])):
         reason = "the labels of its last rows are unlike the rest"
-    elif column := _sorting_column(training, start, size, ranks):
+    elif column := _sorting_column(training, start, ranks.sum(repeats) > size / 3, ranks):
         reason = f"it is sorted by {column!r}"
     else:
         # Logs are in time order, so their last rows are the most like what the model will meet.

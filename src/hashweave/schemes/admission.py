@@ -150,6 +150,17 @@ class Admission:
     ) -> Iterator[np.ndarray]:
         """A GPU that has counted them all keeps back the keys that were seen under `least_count` times."""
         counters: dict[torch.device, DeviceCounter] = {}
+        has_given_some = False
+        for keys in self._keys_not_kept(ids, salts, counters):
+            has_given_some = True
+            yield keys
+        for counter in counters.values():
+            yield counter.emptied(1 if has_given_some or len(counters) > 1 else least_count)
+
+    def _keys_not_kept(
+        self, ids: Ids | Iterable[Ids], salts: set[int], counters: dict[torch.device, DeviceCounter]
+    ) -> Iterator[np.ndarray]:
+        """Those of the CPU's ids, and the runs that a GPU's counter has no room for."""
         salt_of = functools.cache(functools.partial(_filter_salt, self._seed))
         for batch in ids if isinstance(ids, Iterable) and not isinstance(ids, Mapping | Tensor) else [ids]:
             if not isinstance(batch, Mapping):
@@ -162,16 +173,11 @@ class Admission:
                     if values.device not in counters:
                         counters[values.device] = DeviceCounter(values.device)
                     for part in values.reshape(-1).split(KEYS_IN_A_RUN):
-                        for run in counters[values.device].add(part.long() ^ salt):
-                            least_count = 1
-                            yield run
+                        yield from counters[values.device].add(part.long() ^ salt)
                     continue
-                flat, least_count = _flat_ids(table, values), 1
+                flat = _flat_ids(table, values)
                 for at in range(0, len(flat), KEYS_IN_A_RUN):
                     yield _keys(flat[at : at + KEYS_IN_A_RUN], salt)
-        yield from (
-            counter.emptied(least_count if len(counters) == 1 else 1) for counter in counters.values()
-        )
 
     def _holds(self, keys: np.ndarray) -> np.ndarray:
         indices, bits = _places(keys, len(self._words))

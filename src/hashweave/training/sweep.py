@@ -19,15 +19,10 @@ from hashweave.training.sizing import check_budget
 from hashweave.training.source import Source, open_source
 from hashweave.training.starting import new_model
 from hashweave.training.sweep_report import Result
-from hashweave.training.watcher import Unwatched, Watcher
+from hashweave.training.watcher import Watcher, WithoutNotes
 
 _TABLE, _PLOT = "sweep.csv", "sweep.png"
 _BASELINE_DIMS = (16, 4)  # at tight budgets, more and shorter rows do better
-
-
-class _WithoutNotes(Unwatched):
-    def __init__(self, watcher: Watcher) -> None:
-        self.start_stage, self.advance = watcher.start_stage, watcher.advance  # type: ignore[method-assign]
 
 
 def _methods(network: str, watcher: Watcher) -> dict[str, Callable[[Run, Survey], AnyModel]]:
@@ -53,7 +48,7 @@ def run_sweep(
     source: Source, runs: Sequence[Run], out: Path, overwrite: bool, watcher: Watcher
 ) -> list[Result]:
     """The runs share one network, which is blank for the files' default."""
-    opened, quiet, results = open_source(source, watcher), _WithoutNotes(watcher), []
+    opened, quiet, results = open_source(source, watcher), WithoutNotes(watcher), []
     check_outputs(out, (_TABLE, _PLOT), overwrite, opened.paths)
     network = network_for(opened.schema, runs[0].network or None)
     runs = [dataclasses.replace(run, network=network) for run in runs]

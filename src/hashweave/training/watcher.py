@@ -18,3 +18,14 @@ class Unwatched:
 
     def note(self, message: str) -> None:
         pass
+
+
+class WithoutNotes(Unwatched):
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def start_stage(self, name: str, rows: int | None) -> None:
+        self._watcher.start_stage(name, rows)
+
+    def advance(self, rows: int) -> None:
+        self._watcher.advance(rows)

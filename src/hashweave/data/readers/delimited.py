@@ -22,11 +22,11 @@ class _Scan(NamedTuple):
     bounds: np.ndarray  # [rows, columns, 2]
     rows: np.ndarray
     unfinished: Block
+    are_all_good: bool
+    is_ascii: bool
 
 
 def _is_utf8(text: np.ndarray) -> bool:
-    if text.max() < 128:
-        return True
     offsets = np.array([0, len(text)], np.int32)
     whole = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])
     try:
@@ -79,16 +79,17 @@ class DelimitedTable(Table):
             len(self.columns),
             self._keeps_blank_rows,
         )
-        count, used, end, line = fields.scan_rows(text, *settings, is_last, block.first_line, bounds, rows)
+        found = fields.scan_rows(text, *settings, is_last, block.first_line, bounds, rows)
+        count, used, end, line, are_all_good, is_ascii = found
         unfinished = Block(block.text[end:], line, block.first_line + block.line_count - line)
-        return _Scan(text, bounds[:used].reshape(-1, len(self.columns), 2), rows[:count], unfinished)
+        bounds = bounds[:used].reshape(-1, len(self.columns), 2)
+        return _Scan(text, bounds, rows[:count], unfinished, are_all_good, is_ascii)
 
     def _chunk(self, source: Block | _Scan, wanted: Mapping[str, int], buffers: Buffers) -> Chunk:
         scan = source if isinstance(source, _Scan) else self._scan(source, buffers, is_last=True)
-        starts, kinds, _, is_kept = scan.rows.T
-        are_all_good = not kinds.any()
-        chunk = Chunk(f"{self.path}, line", starts if are_all_good else starts[is_kept == 1], {})
-        if _is_utf8(scan.text):
+        starts, _, _, is_kept = scan.rows.T
+        chunk = Chunk(f"{self.path}, line", starts if scan.are_all_good else starts[is_kept == 1], {})
+        if scan.is_ascii or _is_utf8(scan.text):
             chunk.fields = Fields(scan.text, scan.bounds, wanted)
             chunk.columns = fields.LazyColumns(chunk.fields)
         else:
@@ -96,7 +97,7 @@ class DelimitedTable(Table):
                 name: fields.copy_column(scan.text, scan.bounds, wanted[name]) for name in wanted
             }
             chunk.columns = {name: _decoded(chunk, name) for name in wanted}
-        if not are_all_good:
+        if not scan.are_all_good:
             self._report(scan, chunk)
         return chunk
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from llvmlite import ir
-from numba import int64, types, uint64
+from numba import int64, types, uint8, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
@@ -167,6 +167,14 @@ def _scan_row(
     return kind, fields, at, breaks
 
 
+@helper
+def _is_ascii(text: np.ndarray) -> bool:
+    bits = uint8(0)
+    for at in range(len(text)):
+        bits = uint8(bits | text[uint64(at)])
+    return bits < 128
+
+
 @text_kernel
 def scan_rows(
     text: np.ndarray,
@@ -179,13 +187,14 @@ def scan_rows(
     line: int,
     bounds: np.ndarray,
     rows: np.ndarray,
-) -> tuple[int, int, int, int]:
+) -> tuple[int, int, int, int, bool, bool]:
     """Fills `bounds` with each field's start (~start, if it is quoted) and end, and `rows` with each row's
     line, kind, count of fields and whether it is in `bounds`.
 
-    Stops at a quote that later text may close. Returns the counts of both, and the offset and line reached.
+    Stops at a quote that later text may close. Returns the counts of both, the offset and line reached,
+    whether all rows are good, and whether the text is ASCII.
     """
-    at = row_count = used = 0
+    at = row_count = used = worst = 0
     while at < len(text):
         kind, fields, end, breaks = _scan_row(text, at, delimiter, quoting, padded, columns, bounds, used)
         if kind == OPEN_QUOTE and not is_last:
@@ -198,11 +207,11 @@ def scan_rows(
         if is_kept or kind != BLANK_FIELDS or fields > 1:
             rows[row_count, 0], rows[row_count, 1], rows[row_count, 2] = line, kind, fields
             rows[row_count, 3] = is_kept
-            row_count += 1
+            row_count, worst = row_count + 1, max(worst, kind)
         if is_kept:
             at, line, used = end, line + breaks, used + 2 * fields
         at, line = next_line(text, at), line + 1
-    return row_count, used, at, line
+    return row_count, used, at, line, worst == GOOD, _is_ascii(text)
 
 
 @compile_kernel

@@ -11,6 +11,7 @@ import numpy as np
 from hashweave.data.chunks import Chunk
 from hashweave.data.names import some
 from hashweave.data.values.numbers import MISSING
+from hashweave.data.values.plain_fields import fill_plain_labels, plain_labels
 from hashweave.data.values.text import as_text, distinct_texts
 from hashweave.errors import InputError
 from hashweave.ranks import Ranks
@@ -51,7 +52,8 @@ class Labels:
         self._column, self._classes, self._hint = column, list(classes), hint and f". {hint}"
         self._numbers = {name.casefold(): index for index, name in enumerate(classes)}
         self._negatives: set[tuple[str, str]] = set()  # a file, and "0" or "-1"
-        self._accepted: dict[tuple[str, str], int] = {}  # by file and text
+        self._accepted: dict[str, dict[str, int]] = {}  # by file and text
+        self._plain: dict[str, np.ndarray] = {}  # some of the same, for a kernel
 
     def files_with_both_negatives(self, ranks: Ranks) -> list[str]:
         pairs = {(origin, name) for own in ranks.values(list(self._negatives)) for origin, name in own}
@@ -72,10 +74,17 @@ class Labels:
 
     def fill_if_known(self, chunk: Chunk, numbers: np.ndarray) -> LabelTexts | None:
         """For any thread. If some text is new to the file, `fill` must follow, with what this returns."""
-        column = as_text(chunk.columns[self._column])[0]
+        plain = None if chunk.faults else self._plain.get(chunk.origin)
+        if (
+            plain is not None
+            and chunk.fields
+            and fill_plain_labels(chunk.fields, self._column, plain, numbers)
+        ):
+            return None
+        column, accepted = as_text(chunk.columns[self._column])[0], self._accepted.get(chunk.origin, {})
         rows = chunk.are_good() if chunk.faults else slice(None)
         texts = LabelTexts(*distinct_texts(column.filter(rows) if chunk.faults else column), rows)
-        known = [self._accepted.get((chunk.origin, text), -1) for text in texts.distinct]
+        known = [accepted.get(text, -1) for text in texts.distinct]
         if -1 in known:
             return texts
         numbers[rows] = np.array(known, np.int32).take(texts.indices)
@@ -83,14 +92,16 @@ class Labels:
 
     def fill(self, chunk: Chunk, texts: LabelTexts, numbers: np.ndarray) -> None:
         """Chunk after chunk, in their order."""
-        known, problems = [], []
+        known, problems, accepted = [], [], self._accepted.setdefault(chunk.origin, {})
         for text in texts.distinct:
             if isinstance(number := self._number(class_name(text), chunk.origin), str):
                 problems.append(number)
             else:
-                self._accepted[chunk.origin, text] = number
-            known.append(self._accepted.get((chunk.origin, text), -1))
+                accepted[text] = number
+            known.append(accepted.get(text, -1))
         numbers[texts.rows] = np.array(known, np.int32).take(texts.indices)
+        if chunk.fields:
+            self._plain[chunk.origin] = plain_labels(accepted)
         if problems:
             chunk.reject(self._column, numbers < 0, problems[0] + self._hint)
 

@@ -1,9 +1,12 @@
 """From the fields of delimited text straight into records, for the columns whose values are all plain.
 
-The others are left to `read_numbers` and `hash_ids`, which would give the same bits for these.
+The others are left to `read_numbers`, `hash_ids` and `Labels`, which would give the same bits for these.
+Each call into NumPy or Arrow hands the GIL over, and with many threads that costs more than the parsing.
 """
 
+import itertools
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numba import int64, uint64
@@ -11,7 +14,7 @@ from numba import int64, uint64
 from hashweave.backends.cpu.jit import helper
 from hashweave.data.chunks import Fields
 from hashweave.data.kernels import text_kernel
-from hashweave.data.rows import as_words
+from hashweave.data.rows import Rows, as_words
 from hashweave.data.schema import Schema
 from hashweave.data.values.ids import id_of, little_endian
 from hashweave.data.values.numbers import Mark
@@ -19,6 +22,7 @@ from hashweave.data.values.text import EXACT_FLOATS
 
 _QUOTE, _MINUS, _POINT, _COMMA, _ZERO = b'"-.,0'
 _MOST_CHARACTERS = 18  # so many digits fit an int64
+_LABEL_BYTES, _MOST_LABELS = 7, 16  # with its length, a label is then a word; each is tried in turn
 _POWERS_OF_TEN = np.array([10**power for power in range(_MOST_CHARACTERS)], np.float64)  # all exact
 _NAN_IF = np.array([0, math.nan])
 _IN_EACH_BYTE = 0x0101010101010101
@@ -82,10 +86,13 @@ def _fill(
     number_words: tuple[int, int],
     ids: np.ndarray,
     first_id_word: int,
+    blank: np.ndarray,
 ) -> None:
     """`columns` are those of the numbers and then of the ids. Each that is not plain is set to -1."""
     first_number_word, number_count = number_words
     for row in range(len(bounds)):
+        for word in range(first_number_word + number_count, len(blank)):
+            ids[row, uint64(word)] = blank[uint64(word)]
         for index in range(number_count):
             if columns[uint64(index)] >= 0:
                 start, end, _ = _inside(bounds, row, columns[uint64(index)])
@@ -105,15 +112,50 @@ def _fill(
 
 
 def fill_plain_columns(fields: Fields, schema: Schema, mark: Mark, records: np.ndarray) -> set[str]:
-    """Returns the names of the columns of numbers and of ids that it has filled."""
+    """Returns the names of the columns of numbers and of ids that it has filled. What follows those in a
+    record is made blank.
+    """
     names = (*schema.numeric, *schema.categorical)
     columns = np.array([fields.places.get(name, -1) for name in names], np.int64)
     # As rows of words, since a record's own fields would be compiled for anew with each of their layouts.
-    words = as_words(records)
+    words, blank = as_words(records), as_words(Rows.blank(schema, 1).records)[0]
     layout = records.dtype.fields
     assert layout is not None
     first_number, first_id = (layout[name][1] // 8 for name in ("numbers", "ids"))
     marks = (_COMMA if mark is Mark.COMMA else _POINT, mark is not Mark.UNKNOWN)
     numbers = (words.view(np.float64), (first_number, len(schema.numeric)))
-    _fill(fields.text, fields.bounds, columns, *marks, *numbers, words, first_id)
+    _fill(fields.text, fields.bounds, columns, *marks, *numbers, words, first_id, blank)
     return {name for name, column in zip(names, columns.tolist(), strict=True) if column >= 0}
+
+
+@text_kernel
+def _fill_labels(
+    text: np.ndarray, bounds: np.ndarray, column: int, known: np.ndarray, numbers: np.ndarray
+) -> bool:
+    for row in range(len(bounds)):
+        start, end, _ = _inside(bounds, row, column)
+        if end - start > _LABEL_BYTES:
+            return False
+        word, number = int64(little_endian(text, start, end - start)) << 3 | (end - start), -1
+        for index in range(len(known)):
+            number = known[index, 1] if known[index, 0] == word else number
+        if number < 0:
+            return False
+        numbers[row] = number
+    return True
+
+
+def plain_labels(numbers: Mapping[str, int]) -> np.ndarray:
+    """[count, 2]: the first few short texts, each as a word and with its number."""
+    texts = ((text.encode(), number) for text, number in numbers.items() if '"' not in text)
+    pairs = (
+        (int.from_bytes(raw, "little") << 3 | len(raw), number)
+        for raw, number in texts
+        if len(raw) <= _LABEL_BYTES
+    )
+    return np.array(list(itertools.islice(pairs, _MOST_LABELS)), np.int64).reshape(-1, 2)
+
+
+def fill_plain_labels(fields: Fields, column: str, known: np.ndarray, numbers: np.ndarray) -> bool:
+    """Whether it found every row's label in `known`, which is from `plain_labels`."""
+    return _fill_labels(fields.text, fields.bounds, fields.places[column], known, numbers)

@@ -127,4 +127,4 @@ def distinct_texts(texts: pa.Array) -> tuple[list[str], np.ndarray]:
     """Each text once, and each row's index among those."""
     encoded = texts.view(pa.binary()).dictionary_encode()
     distinct = [raw.decode(errors="replace") for raw in encoded.dictionary.to_pylist()]
-    return distinct, encoded.indices.to_numpy()
+    return distinct, np.from_dlpack(encoded.indices)  # `to_numpy` would import pandas
