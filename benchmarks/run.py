@@ -40,7 +40,7 @@ FIGURES = {
     "step": (step.figures, "cpu cuda"),
     "pipeline": (pipeline.figures, "cpu cuda"),
     "host": (host.figures, "cpu cuda"),
-    "latency": (latency.figures, "cpu"),
+    "latency": (latency.figures, "cpu cuda"),
     "reading": (lambda _: files.reading(), "cpu"),
     "memory": (lambda _: files.memory(), "cpu"),
 }

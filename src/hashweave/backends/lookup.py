@@ -47,9 +47,9 @@ class Bags(NamedTuple):
     constants: Tensor | None  # int64 words for the scheme's functions; for Robe, a salt for each feature
 
 
-# A gather whose settings are fixed. It takes the memory, the bags, and a list of all their tensors, which are
-# of the kinds that it was made for. It gives None if it cannot serve them after all.
-BoundGather = Callable[[Tensor, Bags, list[Tensor]], Tensor | None]
+# A gather whose settings are fixed, for a memory and bags of the kinds that it was made for. It gives None if
+# it cannot serve them after all.
+BoundGather = Callable[[Tensor, Bags], Tensor | None]
 
 
 def table_lookup(

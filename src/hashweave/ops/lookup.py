@@ -1,5 +1,6 @@
 """The gather operator and its gradients: fakes and autograd."""
 
+import functools
 import math
 from typing import Any
 
@@ -21,10 +22,11 @@ from hashweave.ops.in_backward import Contribution, receiver_of
 from hashweave.ops.inductor import fake_memory_gradient
 from hashweave.ops.modes import autocast_dtype, is_watched, needs_autograd
 from hashweave.ops.prepare import per_bag
-from hashweave.ops.repeats import repeats_of, tensors_of
+from hashweave.ops.repeats import repeats_of
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # after the memory and one other
+_as_bags = functools.partial(tuple.__new__, Bags)  # in half the time of Bags(...)
 
 
 def _fake_gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
@@ -141,23 +143,22 @@ for _gradient in (scatter, scatter_sparse, weights_gradient):
 class _Call:
     """How one eager call gets its result: as an earlier call did if it can, and else along its route."""
 
-    __slots__ = ("bags", "bound", "dtype", "lookup", "repeats", "route", "squeezes", "tensors")
+    __slots__ = ("bound", "dtype", "lookup", "repeats", "route", "squeezes")
 
     def __init__(
         self, memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup, squeezes: bool
     ) -> None:
-        self.dtype, self.bags, self.lookup, self.squeezes = dtype, bags, lookup, squeezes
-        self.repeats = self.bound = None  # `tensors` comes with the first
+        self.dtype, self.lookup, self.squeezes = dtype, lookup, squeezes
+        self.repeats = self.bound = None
         self.route: Route = "reference"
         if backends.override.reference:
             return
         if not is_watched() and (repeats := repeats_of(memory, dtype, bags, lookup, squeezes)):
-            self.repeats, self.tensors = repeats, tensors_of(memory, bags)
-            self.bound = repeats.find(self.tensors)
+            self.repeats, self.bound = repeats, repeats.find(memory, bags)
         self.route = "kernels" if self.bound else route_for(memory, *bags)
 
     def gather(self, memory: Tensor, bags: Bags) -> tuple[Tensor, Tensor | None]:
-        if self.bound and (output := self.bound(memory, bags, self.tensors)) is not None:
+        if self.bound and (output := self.bound(memory, bags)) is not None:
             return output, None
         output, winners = call("gather", self.route, (memory, self.dtype), bags, self.lookup)
         if self.squeezes:  # in place is quicker, but a mode may have kept the operator's result
@@ -172,10 +173,7 @@ class _EagerGather(EagerFunction):
     def forward(ctx: Any, memory: Tensor, settings: tuple[_Call, Any], *tensors: Any) -> Tensor:
         """The tensors are the bags' and a token. torch.jit would take those in a tuple for constants."""
         gather_call, ctx.shared = settings
-        bags, ctx.on_reference = (
-            gather_call.bags if gather_call.bound else Bags(*tensors[:-1]),
-            gather_call.route == "reference",
-        )
+        bags, ctx.on_reference = _as_bags(tensors[:-1]), gather_call.route == "reference"
         output, winners = gather_call.gather(memory, bags)
         _save(ctx, memory, winners, bags, gather_call.lookup)
         if receiver := receiver_of(memory):

@@ -5,7 +5,9 @@ the dispatch keys of the tensors and of the thread.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from hashweave.backends.lookup import Bags, BoundGather, Lookup, forward_lookup
 from hashweave.ops.modes import PLAIN_TYPES
 
 _EARLY_LESSONS, _MISSES_BETWEEN_LESSONS = (2, 4, 8), 16
+_is_given = functools.partial(operator.is_not, None)
 
 
 class Repeats:
@@ -25,8 +28,8 @@ class Repeats:
         self._misses = 0
         self._known: tuple[Callable[..., bool], BoundGather] | None = None
 
-    def find(self, tensors: list[Tensor]) -> BoundGather | None:
-        return known[1] if (known := self._known) is not None and known[0](*tensors) else None
+    def find(self, memory: Tensor, bags: Bags) -> BoundGather | None:
+        return known[1] if (known := self._known) and known[0](memory, *filter(_is_given, bags)) else None
 
     def learn(self, memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> None:
         """From a call that has passed every check. Only now and then, in case the calls do not repeat."""
@@ -35,19 +38,14 @@ class Repeats:
             return
         bind = getattr(backends.kernels_beside(memory), "bind_gather", None)
         if bound := bind and bind(memory, output, bags, forward_lookup(lookup)):
-            guards = TensorGuards(
-                *tensors_of(memory, bags), dynamic_dims_sizes=None, dynamic_dims_strides=None
-            )
+            tensors: list[Any] = [memory, *filter(_is_given, bags)]
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._known = guards.check, bound
 
 
 @functools.lru_cache(maxsize=1024)
 def _kept(*key: Hashable) -> Repeats:
     return Repeats()
-
-
-def tensors_of(memory: Tensor, bags: Bags) -> list[Tensor]:
-    return [tensor for tensor in (memory, *bags) if tensor is not None]
 
 
 def repeats_of(

@@ -108,10 +108,23 @@ def flat_constants(bags: Bags) -> np.ndarray:
     return _NO_INTEGERS if bags.constants is None else flat(bags.constants)
 
 
-def bag_arguments(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> tuple[Any, ...]:
-    """ids, offsets, weights, field_features, constants, batch, length, padding and scale."""
+class BagArguments(NamedTuple):
+    """In the order in which kernels take them."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+    weights: np.ndarray
+    field_features: np.ndarray
+    constants: np.ndarray
+    batch: int
+    length: int
+    padding: int
+    scale: np.floating
+
+
+def bag_arguments(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> BagArguments:
     no_weights, same_features, padding, scale = _defaults(lookup, dtype)
-    return (
+    return BagArguments(
         *checked_ids(bags, lookup),
         no_weights if bags.weights is None else flat(bags.weights.to(dtype)),
         same_features if bags.field_features is None else flat(bags.field_features),

@@ -133,26 +133,23 @@ def _is_streamed(output: Tensor, bags: Bags, lookup: Lookup) -> bool:
     return not any(edge % LINE_BYTES for edge in edges)
 
 
-def _work(
-    memory: Tensor, output: Tensor, winners: Tensor | None, bags: Bags, lookup: Lookup
-) -> tuple[Any, ...]:
-    """The arguments of `run`."""
-    return (
-        _gather_kernel,
-        (shape_of(bags, lookup), _is_streamed(output, bags, lookup)),
-        max(output.numel(), bags.ids.numel() * lookup.dim),
-        flat(memory),
-        flat(output),
-        slot_count(lookup, memory.numel()),
-        flat_winners(winners),
-        lookup.features,
-        *bag_arguments(bags, lookup, sum_dtype(memory.dtype)),
-    )
+def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape, bool], int]:
+    """What `run` takes before the kernel's own arguments."""
+    settings = shape_of(bags, lookup), _is_streamed(output, bags, lookup)
+    return _gather_kernel, settings, max(output.numel(), bags.ids.numel() * lookup.dim)
+
+
+def _sizes_and_winners(memory: Tensor, winners: Tensor | None, lookup: Lookup) -> tuple[int, np.ndarray, int]:
+    return slot_count(lookup, memory.numel()), flat_winners(winners), lookup.features
 
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor | None]:
     output, winners = empty_results(bags, lookup, dtype, allocate)
-    run(*_work(memory, output, winners, bags, lookup))
+    middle, of_bags = (
+        _sizes_and_winners(memory, winners, lookup),
+        bag_arguments(bags, lookup, sum_dtype(memory.dtype)),
+    )
+    run(*_work(output, bags, lookup), flat(memory), flat(output), *middle, *of_bags)
     return output, winners
 
 
@@ -160,17 +157,19 @@ def bind_gather(memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> B
     """The gather that gave `output`, for other tensors of the same kinds, if it is small and plain."""
     if lookup.mode == "max" or bags.weights is not None or bags.field_features is not None:
         return None
-    if (kernel := lone_kernel(*(work := _work(memory, output, None, bags, lookup)))) is None:
+    middle, old = (
+        _sizes_and_winners(memory, None, lookup),
+        bag_arguments(bags, lookup, sum_dtype(memory.dtype)),
+    )
+    kernel = lone_kernel(*_work(output, bags, lookup), flat(memory), flat(output), *middle, *old)
+    if kernel is None:
         return None
-    *_, slots, winners, features, _, _, weights, field_features, _, batch, length, padding, scale = work
+    defaults, last = (old.weights, old.field_features), (old.batch, old.length, old.padding, old.scale)
     shape, dtype = tuple(output.shape), output.dtype
 
-    def gather_again(memory: Tensor, bags: Bags, _: list[Tensor]) -> Tensor:
-        fresh, (ids, offsets) = memory.new_empty(*shape, dtype=dtype), checked_ids(bags, lookup)
-        kernel(
-            flat(memory), flat(fresh), slots, winners, features, ids, offsets, weights, field_features,
-            flat_constants(bags), batch, length, padding, scale,
-        )  # fmt: skip
+    def gather_again(memory: Tensor, bags: Bags) -> Tensor:
+        fresh, ids_and_offsets = memory.new_empty(*shape, dtype=dtype), checked_ids(bags, lookup)
+        kernel(flat(memory), flat(fresh), *middle, *ids_and_offsets, *defaults, flat_constants(bags), *last)
         return fresh
 
     return gather_again

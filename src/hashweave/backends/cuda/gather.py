@@ -306,9 +306,8 @@ def bind_gather(memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> B
         return None
     shape, dtype = tuple(output.shape), output.dtype
 
-    def gather_again(memory: Tensor, _: Bags, tensors: list[Tensor]) -> Tensor | None:
+    def gather_again(memory: Tensor, bags: Bags) -> Tensor | None:
         fresh = unfilled(memory, shape, dtype=dtype)
-        # The kernel takes the bags' tensors in the order of their fields, as the list has them.
-        return fresh if launch_again([memory, fresh, *tensors[1:]]) else None
+        return fresh if launch_again(memory, fresh, None, *bags) else None
 
     return gather_again

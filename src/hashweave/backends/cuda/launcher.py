@@ -1,7 +1,7 @@
 """Launches a kernel again without Triton's search for its variant, which outlasts a small kernel."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import triton
@@ -37,6 +37,12 @@ def _settings(kernel: Any) -> Hashable:
     return kernel.debug or knobs.runtime.debug, knobs.compilation.instrumentation_mode
 
 
+def _run(variant: CompiledKernel, programs: int, stream: int, arguments: Iterable[Any]) -> None:
+    variant.run(
+        programs, 1, 1, stream, variant.function, variant.packed_metadata, None, None, None, *arguments
+    )
+
+
 class Launcher:
     """A kernel whose last arguments, with all its constexprs among them, are fixed by name.
 
@@ -63,17 +69,14 @@ class Launcher:
         if not (programs and gpu) or _has_hooks(kernel) or device != gpu.get_current_device():
             launch(kernel, programs, *arguments, **self.fixed)
         elif (variant := self._variants.get(key := self._key(arguments, device))) is not None:
-            variant.run(
-                programs, 1, 1, gpu.get_current_stream(device), variant.function, variant.packed_metadata,
-                None, None, None, *arguments, *self._last,
-            )  # fmt: skip
+            _run(variant, programs, gpu.get_current_stream(device), arguments + self._last)
         elif isinstance(variant := launch(kernel, programs, *arguments, **self.fixed), CompiledKernel):
             self._variants[key] = variant
 
-    def bind(self, programs: int, *arguments: Any) -> Callable[[list[Tensor]], bool] | None:
+    def bind(self, programs: int, *arguments: Any) -> Callable[..., bool] | None:
         """A launch that was made before, for other tensors of the same dtypes, device and sizes.
 
-        The result takes those in their order, and says whether it could launch.
+        The result takes the first arguments again, all tensors or None, and says whether it could launch.
         """
         kernel, device = self._kernel, arguments[0].get_device()
         places = [place for place, value in enumerate(arguments) if isinstance(value, Tensor)]
@@ -82,13 +85,13 @@ class Launcher:
         if (variant := self._variants.get(self._key(arguments, device))) is None:
             return None
         template = [None if isinstance(value, Tensor) else value for value in (*arguments, *self._last)]
-        settings, run = _settings(kernel), variant.run
+        settings = _settings(kernel)
         current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
 
-        def launch_again(tensors: list[Tensor]) -> bool:
+        def launch_again(*tensors: Any) -> bool:
             values, low_bits = template.copy(), 0
-            for index, place in enumerate(places):
-                values[place] = address = tensors[index].data_ptr()
+            for place in places:
+                values[place] = address = tensors[place].data_ptr()
                 low_bits |= address
             if (
                 low_bits % _ALIGNMENT
@@ -97,18 +100,7 @@ class Launcher:
                 or current_device() != device
             ):
                 return False
-            run(
-                programs,
-                1,
-                1,
-                current_stream(device),
-                variant.function,
-                variant.packed_metadata,
-                None,
-                None,
-                None,
-                *values,
-            )
+            _run(variant, programs, current_stream(device), values)
             return True
 
         return launch_again
