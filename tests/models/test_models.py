@@ -33,13 +33,19 @@ def test_dlrm_feeds_each_pair_once_in_the_papers_order():
     torch.testing.assert_close(seen[0][0], torch.cat([rows[0], pairs]))
 
 
-def test_dcn_crosses_with_the_first_layer():
-    network = DcnV2(1, 2, 2, layers=2, rank=3, deep=[4])
-    x0 = torch.randn(6, 5)
-    x1 = x0 * network.cross[0](x0) + x0
-    x2 = x0 * network.cross[1](x1) + x1
-    expected = network.head(torch.cat([x2, network.deep(x0)], 1))[:, 0]
-    torch.testing.assert_close(network(x0[:, :1], x0[:, 1:].view(6, 2, 2)), expected)
+@pytest.mark.parametrize("alignment", [1, 8])
+@pytest.mark.parametrize(("layers", "rank"), [(1, 3), (2, 3), (2, 8), (3, 1), (4, 64)])
+def test_dcn_crosses_with_the_first_layer(layers, rank, alignment, monkeypatch):
+    monkeypatch.setattr(networks, "_alignment", lambda _: alignment)
+    network = DcnV2(1, 3, 4, layers, rank, deep=[4]).double()
+    crossed = first = torch.randn(6, 13, dtype=torch.float64, requires_grad=True)
+    for layer in network.cross:
+        crossed = first * layer(crossed) + crossed
+    expected = network.head(torch.cat([crossed, network.deep(first)], 1))[:, 0]
+    logits, leaves = network(first[:, :1], first[:, 1:].view(6, 3, 4)), [first, *network.parameters()]
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-12)
+    grads = (torch.autograd.grad(own.square().sum(), leaves) for own in (logits, expected))
+    torch.testing.assert_close(*grads, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("inputs", [0, 3])
