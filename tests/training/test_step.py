@@ -10,7 +10,7 @@ from hashweave.data.schema import Schema
 from hashweave.models.click import ClickModel
 from hashweave.training.gradients import add_gradients
 from hashweave.training.recipe import Recipe, Run
-from hashweave.training.rehearsal import rehearse
+from hashweave.training.rehearsal import rehearse, warm_up
 from hashweave.training.shape import Shape
 from hashweave.training.sizing import architecture_for
 from hashweave.training.step import Step
@@ -82,6 +82,7 @@ def test_a_rehearsal_takes_one_step(network, schema, real_device, monkeypatch):
     """`train` passes over its errors, so only this test would show one."""
     steps, take_step = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda *arguments: steps.append(take_step(*arguments)))
+    warm_up(torch.device(real_device))
     rehearse(Run(4000, network, 20, 0, torch.device(real_device), Shape(dim=5), batch_size=7), schema)
     assert len(steps) == 1
 

@@ -47,6 +47,12 @@ def _is_for_a_gpu(ids: Any) -> bool:
     return isinstance(ids, Tensor) and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)
 
 
+def _int64_parts(ids: Tensor) -> Iterable[Tensor]:
+    if ids.dim() == 1 and ids.dtype == torch.int64 and ids.numel() <= KEYS_IN_A_RUN:
+        return [ids]  # the host's time for three more calls would outlast the GPU's
+    return (part.long() for part in ids.reshape(-1).split(KEYS_IN_A_RUN))
+
+
 def _keys(ids: np.ndarray, salt: int) -> np.ndarray:
     return mix_all((ids.astype(np.int64) ^ salt).view(np.uint64))
 
@@ -172,8 +178,8 @@ class Admission:
                 if _is_for_a_gpu(values):
                     if values.device not in counters:
                         counters[values.device] = DeviceCounter(values.device)
-                    for part in values.reshape(-1).split(KEYS_IN_A_RUN):
-                        yield from counters[values.device].add(part.long() ^ salt)
+                    for part in _int64_parts(values):
+                        yield from counters[values.device].add(part ^ salt)
                     continue
                 flat = _flat_ids(table, values)
                 for at in range(0, len(flat), KEYS_IN_A_RUN):

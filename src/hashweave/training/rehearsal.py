@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from hashweave import backends
 from hashweave.data.cache import row_cache
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
@@ -18,6 +19,13 @@ from hashweave.training.starting import new_model
 from hashweave.training.watcher import Unwatched
 
 _ROWS = 4096
+
+
+def warm_up(device: torch.device) -> None:
+    """What needs no schema: the GPU's context, cuBLAS, and Triton, which first hashes its own library."""
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        square = torch.zeros(16, 16, device=device)
+        backends.kernels_beside(square).relu_gradients(square @ square, square)
 
 
 def rehearse(run: Run, schema: Schema) -> None:
@@ -42,9 +50,17 @@ def rehearse(run: Run, schema: Schema) -> None:
 
 
 @contextlib.contextmanager
-def rehearsing(run: Run, schema: Schema) -> Iterator[None]:
-    """On a thread, which is waited for. An error in it is left for the real training to meet and report."""
-    with ThreadPoolExecutor(1) as thread:
-        if run.device.type == "cuda" and run.network != "linear":
+def rehearsing(device: torch.device) -> Iterator[Callable[[Run, Schema], None]]:
+    """Warms up on a thread, which is waited for, and gives a function that adds a rehearsal to its work.
+
+    An error in either is left for the real training to meet and report.
+    """
+
+    def add_rehearsal(run: Run, schema: Schema) -> None:
+        if device.type == "cuda" and run.network != "linear":
             thread.submit(rehearse, run, schema)
-        yield
+
+    with ThreadPoolExecutor(1) as thread:
+        if device.type == "cuda":
+            thread.submit(warm_up, device)
+        yield add_rehearsal
