@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,8 +83,9 @@ def test_a_rehearsal_takes_one_step(network, schema, real_device, monkeypatch):
     """`train` passes over its errors, so only this test would show one."""
     steps, take_step = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda *arguments: steps.append(take_step(*arguments)))
-    warm_up(torch.device(real_device))
-    rehearse(Run(4000, network, 20, 0, torch.device(real_device), Shape(dim=5), batch_size=7), schema)
+    run = Run(4000, network, 20, 0, torch.device(real_device), Shape(dim=5), batch_size=7)
+    with ThreadPoolExecutor(1) as thread:
+        rehearse(run, schema, thread.submit(warm_up, run.device))
     assert len(steps) == 1
 
 

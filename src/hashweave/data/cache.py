@@ -69,7 +69,8 @@ class RowCache:
     def _page_starts(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Among these rows, and among their entries. A page ends with the row that reaches its last byte."""
         records, entries, size = self._records, self._entries, rows.records.nbytes + rows.entries.nbytes
-        edges = np.arange(PAGE_BYTES - self.nbytes % PAGE_BYTES, size + 1, PAGE_BYTES)
+        # `arange` would hand the GIL over, on the one thread that all rows pass through.
+        edges = np.fromiter(range(PAGE_BYTES - self.nbytes % PAGE_BYTES, size + 1, PAGE_BYTES), np.int64)
         if not len(rows.entries) and records.dtype.itemsize <= PAGE_BYTES:  # with no pass over the rows
             return -(-edges // records.dtype.itemsize), np.zeros_like(edges)
         sizes = np.arange(len(rows) + 1) * records.dtype.itemsize + rows.offsets * entries.dtype.itemsize

@@ -200,8 +200,8 @@ def _shared_plan(request: Request, out: Path, ranks: Ranks, watcher: Watcher) ->
     return Plan(*fields), held
 
 
-def _open(source: Source, plan: Plan, request: Request, out: Path, watcher: Watcher, ranks: Ranks) -> Opened:
-    """Also settles the plan's network, which may follow from the files."""
+def _attempt(source: Source, request: Request, out: Path, watcher: Watcher, ranks: Ranks) -> _Trained:
+    plan, held = _shared_plan(request, out, ranks, watcher)
     opened = open_source(
         source, watcher, None if plan.schema is None else Schema.from_json(plan.schema), ranks
     )
@@ -210,19 +210,12 @@ def _open(source: Source, plan: Plan, request: Request, out: Path, watcher: Watc
         check_outputs(out, curves.NAMES, request.overwrite or is_ours, opened.paths)
     plan.settings["network"] = network = network_for(opened.schema, plan.settings["network"])
     request.shape.check(network, opened.schema)
-    return opened
-
-
-def _attempt(source: Source, request: Request, out: Path, watcher: Watcher, ranks: Ranks) -> _Trained:
-    plan, held = _shared_plan(request, out, ranks, watcher)
     is_fresh = plan.schema is None  # or else a saved model or checkpoint has the classes and the shape
     with contextlib.ExitStack() as stack:
-        with rehearsing(request.device) as add_rehearsal:
-            opened = _open(source, plan, request, out, watcher, ranks)
-            if is_fresh and plan.finished is None:
-                add_rehearsal(_run_of(plan, request), opened.schema)
-            gathers = is_fresh and plan.settings["network"] == "linear"
-            data = stack.enter_context(cached(opened, watcher, gather_classes=gathers))
+        with rehearsing(_run_of(plan, request), opened.schema, is_fresh and plan.finished is None):
+            data = stack.enter_context(
+                cached(opened, watcher, gather_classes=network == "linear" and is_fresh)
+            )
         return _carry_out(plan, held, request, opened, data, out, watcher)
 
 

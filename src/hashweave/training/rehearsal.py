@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
@@ -22,13 +22,13 @@ _ROWS = 4096
 
 
 def warm_up(device: torch.device) -> None:
-    """What needs no schema: the GPU's context, cuBLAS, and Triton, which first hashes its own library."""
+    """Starts cuBLAS, and Triton, which first hashes its own library."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
         square = torch.zeros(16, 16, device=device)
         backends.kernels_beside(square).relu_gradients(square @ square, square)
 
 
-def rehearse(run: Run, schema: Schema) -> None:
+def rehearse(run: Run, schema: Schema, warming: Future[None]) -> None:
     """One step on blank rows. Of the real training it changes nothing, since that seeds torch anew."""
     rows, run = Rows.blank(schema, _ROWS), dataclasses.replace(run, epochs=1, batch_size=_ROWS)
     rows.records["label"][::2] = 1
@@ -46,21 +46,19 @@ def rehearse(run: Run, schema: Schema) -> None:
             fingerprint=[],
         )
         model = new_model(run, data.survey(run.device), Unwatched()).to(run.device)
+        warming.result()  # so that no two threads start Triton
         Training(model, data, recipe_for(run, data), Unwatched()).run()
 
 
 @contextlib.contextmanager
-def rehearsing(device: torch.device) -> Iterator[Callable[[Run, Schema], None]]:
-    """Warms up on a thread, which is waited for, and gives a function that adds a rehearsal to its work.
+def rehearsing(run: Run, schema: Schema, is_new: bool) -> Iterator[None]:
+    """On threads, which are waited for. An error in one is left for the real training to meet and report.
 
-    An error in either is left for the real training to meet and report.
+    Only of a new model does `run` tell the shape.
     """
-
-    def add_rehearsal(run: Run, schema: Schema) -> None:
-        if device.type == "cuda" and run.network != "linear":
-            thread.submit(rehearse, run, schema)
-
-    with ThreadPoolExecutor(1) as thread:
-        if device.type == "cuda":
-            thread.submit(warm_up, device)
-        yield add_rehearsal
+    with ThreadPoolExecutor(2) as threads:
+        if run.device.type == "cuda":
+            warming = threads.submit(warm_up, run.device)
+            if is_new and run.network != "linear":
+                threads.submit(rehearse, run, schema, warming)
+        yield
