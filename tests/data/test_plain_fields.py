@@ -114,6 +114,14 @@ def test_each_label_gets_its_class_whether_the_kernel_knows_it_or_not(write, mon
     assert any(found)
 
 
+def test_a_folder_gives_the_label_of_every_block(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 20)
+    for label in "01":
+        (folder := tmp_path / f"label={label}").mkdir()
+        (folder / "rows.csv").write_text("c,d\n" + "x,y\n" * 500)
+    assert read(tmp_path, Schema("label", (), ("c",))).records["label"].tolist() == [0] * 500 + [1] * 500
+
+
 def test_a_label_is_known_by_all_its_bytes_and_no_quote(write):
     known = plain_labels({'a""b': 0, "a": 1, "abcdefg": 2, "abcdefgh": 3, "é": 4})
     cases = {"a": 1, '"a"': 1, "abcdefg": 2, "é": 4}

@@ -100,7 +100,7 @@ class Labels:
                 accepted[text] = number
             known.append(accepted.get(text, -1))
         numbers[texts.rows] = np.array(known, np.int32).take(texts.indices)
-        if chunk.fields:
+        if chunk.fields and self._column in chunk.fields.places:  # and is no folder's name
             self._plain[chunk.origin] = plain_labels(accepted)
         if problems:
             chunk.reject(self._column, numbers < 0, problems[0] + self._hint)

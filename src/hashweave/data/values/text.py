@@ -127,4 +127,5 @@ def distinct_texts(texts: pa.Array) -> tuple[list[str], np.ndarray]:
     """Each text once, and each row's index among those."""
     encoded = texts.view(pa.binary()).dictionary_encode()
     distinct = [raw.decode(errors="replace") for raw in encoded.dictionary.to_pylist()]
-    return distinct, np.from_dlpack(encoded.indices)  # `to_numpy` would import pandas
+    # `to_numpy` would import pandas.
+    return distinct, np.frombuffer(encoded.indices.buffers()[1] or b"", np.int32, len(encoded))
