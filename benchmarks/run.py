@@ -8,6 +8,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
 
 import dense
+import embedding_step
 import files
 import hashed
 import host
@@ -37,6 +38,8 @@ SUITES = {
 }
 # These make their own rows, and run on the devices named.
 FIGURES = {
+    "embedding-step": (embedding_step.figures, "cpu cuda"),
+    "embedding-step-shapes": (embedding_step.other_shapes, "cpu cuda"),
     "step": (step.figures, "cpu cuda"),
     "pipeline": (pipeline.figures, "cpu cuda"),
     "host": (host.figures, "cpu cuda"),

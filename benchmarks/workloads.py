@@ -13,12 +13,20 @@ BATCHES = 8  # rotated through, so that no run finds its ids in a cache
 _SCATTER = 2_654_435_761  # a prime above every table's size, so that it permutes the rows
 
 
+# The tables of MLPerf's DLRM-DCNv2 benchmark, and the ids in each one's bags.
+MLPERF = (
+    40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282, 10, 2_209,
+    11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108, 36,
+)  # fmt: skip
+MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     tables: tuple[int, ...]  # rows in each
     batch: int
-    bag_length: int
+    bag_length: int | tuple[int, ...]  # of all tables, or of each
     dim: int
     chunk: int | None = None
     memory_bytes: int | None = None  # by default, a share of the tables
@@ -33,31 +41,30 @@ class Workload:
             return self.memory_bytes // self.dtype.itemsize
         return sum(self.tables) * self.dim // COMPRESSION
 
-    @property
-    def ids_per_table(self) -> int:
-        return (self.batch - self.long_bags) * self.bag_length + self.long_bags * self.long_length
-
     def lengths(self, device: str) -> Tensor:
-        """[batch]: of each sample's bags."""
-        lengths = torch.full((self.batch,), self.bag_length, device=device)
-        lengths[[self.batch * bag // self.long_bags for bag in range(self.long_bags)]] = self.long_length
+        """[tables, batch]: of each bag."""
+        usual = torch.tensor(self.bag_length, device=device).expand(len(self.tables))
+        lengths = usual[:, None].repeat(1, self.batch)
+        lengths[:, [self.batch * bag // self.long_bags for bag in range(self.long_bags)]] = self.long_length
         return lengths
 
     def offsets(self, device: str, samples: slice = slice(None)) -> Tensor:
-        return torch.nn.functional.pad(
-            self.lengths(device)[samples].repeat(len(self.tables)).cumsum(0), (1, 0)
-        )
+        return torch.nn.functional.pad(self.lengths(device)[:, samples].flatten().cumsum(0), (1, 0))
 
-    def draw_rows(self, seed: int, device: str) -> Tensor:
-        """[tables, ids_per_table]: ranks that follow a power law, scattered over each table's rows."""
+    def draw_by_table(self, seed: int, device: str) -> list[Tensor]:
+        """Each table's ids: ranks that follow a power law, scattered over its rows."""
         generator = torch.Generator(device).manual_seed(seed)
         rows = []
-        for size in self.tables:
+        for size, count in zip(self.tables, self.lengths(device).sum(1).tolist(), strict=True):
             shares = torch.arange(1, size + 1, dtype=torch.float64, device=device) ** -self.exponent
             cumulative = shares.cumsum(0)
-            draws = torch.rand(self.ids_per_table, generator=generator, dtype=torch.float64, device=device)
+            draws = torch.rand(count, generator=generator, dtype=torch.float64, device=device)
             rows.append(torch.searchsorted(cumulative, draws * cumulative[-1]) * _SCATTER % size)
-        return torch.stack(rows)
+        return rows
+
+    def draw_rows(self, seed: int, device: str) -> Tensor:
+        """[tables, ids], for tables whose bags are alike."""
+        return torch.stack(self.draw_by_table(seed, device))
 
 
 WORKLOADS = {

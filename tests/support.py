@@ -135,6 +135,11 @@ class Jagged:
         return self._weights
 
 
+def table(name, dim, pooling="sum", features=()):
+    """Stands in for TorchRec's EmbeddingBagConfig."""
+    return SimpleNamespace(name=name, embedding_dim=dim, pooling=pooling, feature_names=list(features))
+
+
 def fit(transform, *numbers):
     list(transform.fitting(SimpleNamespace(numbers=part) for part in numbers))
 

@@ -1,5 +1,7 @@
 """The flat array of weights that hashed layers share."""
 
+import itertools
+import math
 import weakref
 from typing import Any
 
@@ -19,7 +21,7 @@ class Memory(torch.nn.Module):
     Args:
         size: bytes, as a count or as text such as "16MB". It is rounded down to whole elements or rows.
         numel: the number of elements, in place of `size`.
-        width: shapes `weight` as [slots, width], which `sparse=True` needs. Addresses do not change.
+        width: shapes `weight` as [rows, width], where it is otherwise flat. Addresses do not change.
     """
 
     def __init__(
@@ -77,13 +79,30 @@ class Memory(torch.nn.Module):
 _memories: weakref.WeakSet[Memory] = weakref.WeakSet()
 
 
-def check_rows_are_slots(parameter: torch.Tensor) -> None:
-    """Raises if the parameter is a memory's, and its rows are not what the layers read as chunks."""
+def _layouts_on(parameter: torch.Tensor) -> set[tuple[int, int]] | None:
+    """The (chunk, align) of each layer that reads the parameter, or None if it is no memory's."""
     for memory in list(_memories):
-        if memory.weight is parameter:
-            width = parameter.shape[1] if parameter.dim() == 2 else None
-            if width is None or any(layout != (width, width) for layout in memory._layouts.values()):
-                raise ValueError(
-                    f"RowwiseAdagrad needs width = chunk = align, as in Memory(..., width=chunk), but the "
-                    f"width is {width}, and the layers' (chunk, align) are {set(memory._layouts.values())}"
-                )
+        if memory._parameters.get("weight") is parameter:
+            return set(memory._layouts.values())
+    return None
+
+
+def row_width(parameter: torch.Tensor) -> int | None:
+    """The elements in a row. A flat memory's rows are the widest that every chunk covers whole.
+
+    None for any other flat parameter, and for a memory that no layer reads yet.
+    """
+    if parameter.dim() > 1:
+        return math.prod(parameter.shape[1:])
+    layouts = _layouts_on(parameter)
+    return math.gcd(*itertools.chain(*layouts)) if layouts else None
+
+
+def check_chunks_cover_rows(parameter: torch.Tensor) -> None:
+    """Raises if the parameter is a memory's, and was given a width that its layers' chunks do not suit."""
+    layouts = _layouts_on(parameter) if parameter.dim() == 2 else None
+    if layouts and math.gcd(*itertools.chain(*layouts)) % parameter.shape[1]:
+        raise ValueError(
+            f"RowwiseAdagrad needs a width that divides chunk and align, but the width is "
+            f"{parameter.shape[1]}, and the layers' (chunk, align) are {layouts}. Leave the width out"
+        )

@@ -10,6 +10,7 @@ import hashweave as hw
 from hashweave import backends
 from tests.backends.test_agreement import SETTINGS, skewed_inputs
 from tests.optim.support import ADAMW, LAMB, MOMENTUM, ROWWISE, sparse_gradient
+from tests.support import Jagged, table
 
 
 class AbsentGpu:
@@ -58,6 +59,17 @@ def run_dense_layers():
         hw.nn.DotInteraction(pad_to=8)(dense, torch.ones(2, features, dim, dtype=dtype)).sum().backward()
 
 
+def run_touched_rows():
+    """The sizes choose each layout of the scratch in turn."""
+    for numel, ids in ((2**10, 64), (2**24, 4096), (2**24, 8)):
+        layer = hw.nn.HashedEmbeddingBag(hw.Memory(numel=numel, dtype=torch.bfloat16), 128, sparse=True)
+        ROWWISE(layer.parameters()).step_in_backward(layer)
+        layer(torch.ones(ids, 1, dtype=torch.int64)).sum().backward()
+    tables = [table("a", 16), table("b", 64, "mean")]
+    layer = hw.nn.HashedEmbeddingBagCollection(tables, hw.Memory("1kB"))
+    layer(Jagged({"a": [[1] * 2000], "b": [[2]]})).values().sum().backward()
+
+
 def run_optimizers():
     for kind, dtype, width, sparse in (
         (ADAMW, torch.bfloat16, 8, False),
@@ -100,5 +112,6 @@ def print_ptx(capability):
     run_other_layers()
     run_admission()
     run_dense_layers()
+    run_touched_rows()
     run_optimizers()
     print(json.dumps({name: list(variants.values()) for name, variants in compiled.items()}))

@@ -105,7 +105,7 @@ MISTAKES = {
     "scale must be finite": lambda: bag(scale=float("nan")),
     "padding_idx must fit": lambda: bag(padding_idx=2**63),
     "scheme must be": lambda: bag(scheme=hw.schemes.Robe),
-    "needs width = chunk = align": lambda: bag(sparse=True),
+    "needs a width that divides": lambda: hw.nn.HashedEmbeddingBag(hw.Memory("1kB", width=3), 8, sparse=True),
     "ids must be int32 or int64": lambda: bag()(IDS.float(), OFFSETS),
     "offsets must be int32 or int64": lambda: bag()(IDS, OFFSETS.float()),
     "must be a tensor, not list": lambda: bag()([1, 2], OFFSETS),

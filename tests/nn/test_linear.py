@@ -197,7 +197,7 @@ def test_bad_arguments(call, error, message):
 def test_rowwise_adagrad_refuses_tiles():
     layer = hw.nn.HashedLinear(hw.Memory("4kB", width=4), 9, 9)
     layer(torch.ones(9)).sum().backward()
-    with pytest.raises(ValueError, match="width = chunk = align"):
+    with pytest.raises(ValueError, match="a width that divides"):
         hw.optim.RowwiseAdagrad(layer.parameters()).step()
 
 

@@ -7,7 +7,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hashweave as hw
-from tests.optim.support import ADAGRAD, ADAMW, MOMENTUM, ROWWISE, SGD, Kind, assert_same_bits, everything
+from tests.optim.support import (
+    ADAGRAD,
+    ADAMW,
+    LAMB,
+    MOMENTUM,
+    ROWWISE,
+    SGD,
+    Kind,
+    assert_same_bits,
+    everything,
+)
 from tests.support import assert_matches
 
 PLAIN_ADAGRAD = Kind("Adagrad", {"initial_accumulator_value": 0.1})
@@ -47,7 +57,7 @@ class Linear(hw.nn.IndexLinear):
 @pytest.mark.parametrize("model", [SharedMemory, Table, Linear])
 @pytest.mark.parametrize(
     ("kind", "sparse"),
-    [(SGD, False), (PLAIN_ADAGRAD, False), (MOMENTUM, True), (ADAGRAD, True), (ROWWISE, True)],
+    [(SGD, False), (PLAIN_ADAGRAD, False), (MOMENTUM, True), (ADAGRAD, True), (ROWWISE, True), (ADAMW, True)],
     ids=str,
 )
 @pytest.mark.wide
@@ -197,6 +207,19 @@ def test_a_grad_scaler_is_refused(enrolled):
     assert counts(layer) == [1, 2, 1, 0, 2, 0]
 
 
+def test_a_grad_scaler_that_starts_later_is_refused_before_its_step(enrolled):
+    layer, _, _, ids = enrolled
+    layer(ids).sum().backward()
+    scaler = torch.amp.GradScaler(ids.device.type)
+    layer(ids).sum().backward()  # it has scaled nothing yet
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.scale(layer(ids).sum()).backward()
+    assert counts(layer) == [2, 4, 2, 0, 4, 0]
+    del scaler
+    layer(ids).sum().backward()
+    assert counts(layer) == [3, 6, 3, 0, 6, 0]
+
+
 def test_a_gradient_that_bypasses_the_kernels_is_stepped_too(real_device):
     layer = hw.nn.IndexLinear(6, 5, device=real_device)
     layer.bias.requires_grad_(False)
@@ -217,23 +240,13 @@ def test_a_lookup_of_padding_alone_moves_no_row(device):
     assert (layer.weight[:, 0] != 1).nonzero().tolist() == [[4]]
 
 
-def test_several_ranks_are_refused_at_once_and_later(enrolled, monkeypatch):
-    layer, optimizer, _, ids = enrolled
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    for use in (lambda: optimizer.step_in_backward(layer), lambda: layer(ids).sum().backward()):
-        with pytest.raises(RuntimeError, match="several ranks"):
-            use()
-    assert not layer.weight.any()
-
-
 @pytest.mark.parametrize(
     ("kind", "layer", "cause"),
     [
-        (ADAMW, hw.nn.Embedding(6, 5), "for SGD and Adagrad"),
+        (LAMB, hw.nn.Embedding(6, 5), "not for Lamb"),
+        (lambda parameters: ADAMW(parameters, weight_decay=0), hw.nn.Embedding(6, 5), "move every row"),
         (SGD, torch.nn.Embedding(6, 5), "none of hashweave's"),
         (MOMENTUM, hw.nn.Embedding(6, 5), "move every row"),
-        (SGD, hw.nn.HashedEmbedding(hw.Memory("1kB"), 8, scheme=hw.schemes.Robe(align=1)), "chunk = align"),
         (lambda _: SGD(hw.Memory("1kB").parameters()), hw.nn.Embedding(6, 5), "not among"),
     ],
 )

@@ -196,9 +196,8 @@ def rowwise_on(memory, **scheme):
         (lambda: hw.optim.Lamb(one(), max_weight_norm=0), "max_weight_norm must be above 0"),
         (lambda: take_step(LAMB(held := one()), held, [sparse_gradient((3, 5), [1])]), "no sparse gradient"),
         (lambda: take_step(SGD(held := one(torch.float16)), held, [torch.ones(3, 5)]), "not torch.float16"),
-        (lambda: rowwise_on(hw.Memory("1kB")), "width = chunk = align"),
-        (lambda: rowwise_on(hw.Memory("1kB", width=8)), "width = chunk = align"),
-        (lambda: rowwise_on(hw.Memory("1kB", width=4), align=2), "width = chunk = align"),
+        (lambda: rowwise_on(hw.Memory("1kB", width=8)), "a width that divides"),
+        (lambda: rowwise_on(hw.Memory("1kB", width=4), align=2), "a width that divides"),
     ],
 )
 def test_bad_arguments(call, cause):

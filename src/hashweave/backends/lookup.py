@@ -35,6 +35,8 @@ class Lookup(NamedTuple):
     first_id: int = 0
     reads_padding: bool = False  # the padding id gives its vector, and lacks only a gradient
     by_frequency: bool = False  # an id's gradient is divided by its count in the batch
+    group_dims: tuple[int, ...] = ()  # for tables that differ in dim or pooling: see mixed.py
+    group_means: tuple[bool, ...] = ()
 
 
 class Bags(NamedTuple):
@@ -79,7 +81,7 @@ def slot_count(lookup: Lookup, numel: int) -> int:
 
 
 def field_count(bags: Bags, lookup: Lookup) -> int:
-    return lookup.features if bags.field_features is None else bags.field_features.shape[0]
+    return lookup.features if bags.field_features is None else bags.field_features.shape[-1]
 
 
 def batch_size(bags: Bags, lookup: Lookup) -> int:

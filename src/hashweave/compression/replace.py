@@ -35,10 +35,11 @@ def _reads_padding(weight: Weight) -> bool:
     return is_read and bool(weight.as_matrix[paddings.pop()].any())
 
 
-def build_layers(weight: Weight, memory: Memory, scale: float) -> list[Any]:
+def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = None) -> list[Any]:
     """One for each holder, all with one matrix."""
     (rows, columns), built = weight.as_matrix.shape, []
-    scheme = Robe() if any(holder.is_table for holder in weight.holders) else Tiles()
+    if scheme is None:
+        scheme = Robe() if any(holder.is_table for holder in weight.holders) else Tiles()
     for holder in weight.holders:
         old, kind, settings = holder.module, _CLASSES[holder.kind], {"scheme": scheme, "scale": scale}
         if holder.kind == "EmbeddingBag":

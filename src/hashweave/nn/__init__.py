@@ -1,5 +1,6 @@
 """Layers that read their weights from a `hashweave.Memory`, and plain ones on the same kernels."""
 
+from hashweave.nn.bag_collection import HashedEmbeddingBagCollection
 from hashweave.nn.collection import HashedEmbeddingCollection
 from hashweave.nn.dense import DotInteraction, LinearReLU
 from hashweave.nn.embedding import HashedEmbedding, HashedEmbeddingBag
@@ -13,6 +14,7 @@ __all__ = [
     "EmbeddingBag",
     "HashedEmbedding",
     "HashedEmbeddingBag",
+    "HashedEmbeddingBagCollection",
     "HashedEmbeddingCollection",
     "HashedLinear",
     "IndexLinear",

@@ -1,7 +1,7 @@
 """Many features in one launch."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -22,6 +22,20 @@ class KeyedJagged(Protocol):
     def values(self) -> Tensor: ...
     def offsets(self) -> Tensor: ...
     def weights_or_none(self) -> Tensor | None: ...
+
+
+def jagged_keys(jagged: KeyedJagged, features: Sequence[str]) -> tuple[str, ...]:
+    """The input's keys. Raises unless each feature stands once among them, and all have one batch size."""
+    if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
+        raise ValueError("a KeyedJaggedTensor with a different batch size for each key is not supported")
+    if hasattr(jagged, "inverse_indices_or_none") and jagged.inverse_indices_or_none() is not None:
+        raise ValueError("a KeyedJaggedTensor with inverse indices is not supported")
+    keys = tuple(jagged.keys())
+    if keys != tuple(features) or len(set(keys)) < len(keys):
+        wrong = [name for name in features if keys.count(name) != 1]
+        if wrong:
+            raise ValueError(f"features {wrong} must each stand once among the keys, {list(keys)}")
+    return keys
 
 
 def _tables_by_feature(features: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
@@ -155,14 +169,10 @@ class HashedEmbeddingCollection(HashedTables):
         return Bags(ids, offsets, weights, None, constants)
 
     def _keyed_bags(self, jagged: KeyedJagged, constants: Tensor) -> Bags:
-        if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
-            raise ValueError("a KeyedJaggedTensor with a different batch size for each key is not supported")
-        keys, field_features = tuple(jagged.keys()), None
+        keys = jagged_keys(jagged, self._features)
+        field_features = None
         if keys != self._features:
             indices = tuple(self._feature_index.get(key, -1) for key in keys)
-            if sorted(index for index in indices if index >= 0) != list(range(len(self._features))):
-                wrong = [name for name in self._features if keys.count(name) != 1]
-                raise ValueError(f"features {wrong} must each stand once among the keys, {list(keys)}")
             field_features = shared_constants(indices, constants.device)
         ids, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
         check_bag_tensors(ids, offsets, weights)

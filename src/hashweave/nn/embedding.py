@@ -25,7 +25,7 @@ class HashedEmbedding(_HashedTable):
     Args:
         padding_idx: this id gives zeros and gets no gradient.
         scale: multiplies every vector.
-        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`; not for DDP.
+        sparse: gives the memory a sparse gradient, so that a step moves only the rows that were read.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class HashedEmbeddingBag(_HashedTable):
         padding_idx: this id is left out of its bag, and out of a mean's count.
         include_last_offset: `offsets` ends with the end of the last bag. Ids past that are left out.
         scale: multiplies every vector.
-        sparse: gives the memory a sparse gradient. Needs `Memory(..., width=chunk)`; not for DDP.
+        sparse: gives the memory a sparse gradient, so that a step moves only the rows that were read.
     """
 
     def __init__(

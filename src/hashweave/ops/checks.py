@@ -1,5 +1,7 @@
 """What the host can know of an operator's arguments without reading a value."""
 
+import math
+
 from torch import Tensor, distributed, int32, int64
 
 from hashweave.arguments import check_float_dtype
@@ -26,11 +28,11 @@ def check_memory(memory: Tensor, lookup: Lookup) -> None:
     check_float_dtype("the memory", memory.dtype)
     if memory.numel() < lookup.chunk:
         raise ValueError(f"a memory of {memory.numel()} elements is smaller than one chunk of {lookup.chunk}")
-    width = memory.shape[1] if memory.dim() == 2 else None
-    if lookup.sparse and lookup.scheme != "table" and not width == lookup.chunk == lookup.align:
+    width = math.prod(memory.shape[1:]) if lookup.sparse and lookup.scheme != "table" else 1
+    if math.gcd(lookup.chunk, lookup.align) % width:
         raise ValueError(
-            f"sparse=True needs width = chunk = align, as in Memory(..., width={lookup.chunk}), but the "
-            f"memory's shape is {list(memory.shape)}, chunk is {lookup.chunk} and align is {lookup.align}"
+            f"sparse=True needs a width that divides chunk and align, but the memory's shape is "
+            f"{list(memory.shape)}, chunk is {lookup.chunk} and align is {lookup.align}. Leave the width out"
         )
 
 

@@ -18,10 +18,10 @@ _SHARED_ARGUMENTS = (
     "Tensor ids, Tensor? offsets, Tensor? weights, Tensor? field_features, Tensor? constants, "
     "str scheme, int dim, int chunk, int align, bool signed, float scale, int features, str pooling, "
     "int? padding_idx, bool include_last_offset, bool sparse, SymInt? rows, int first_id, "
-    "bool reads_padding, bool by_frequency"
+    "bool reads_padding, bool by_frequency, int[] group_dims=[], bool[] group_means=[]"
 )
 _BAG_FIELDS = len(Bags._fields)
-_SHARED_FIELDS = _BAG_FIELDS + len(Lookup._fields)
+_GROUPS_AT = Lookup._fields.index("group_dims")
 
 Route = Literal["reference", "kernels", "operator"]
 
@@ -46,10 +46,11 @@ def run_below_autograd(operator: Any, *arguments: Any) -> Any:
         return operator(*arguments)
 
 
-def regroup(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An operator's flat arguments, as a backend takes them: its own, then Bags and Lookup."""
-    own, shared = arguments[:-_SHARED_FIELDS], arguments[-_SHARED_FIELDS:]
-    return *own, Bags(*shared[:_BAG_FIELDS]), Lookup(*shared[_BAG_FIELDS:])
+def regroup(arguments: tuple[Any, ...], leading: int) -> tuple[Any, ...]:
+    """An operator's flat arguments, as a backend takes them: the leading ones, then Bags and Lookup."""
+    bags = Bags(*arguments[leading : leading + _BAG_FIELDS])
+    settings = arguments[leading + _BAG_FIELDS :]
+    return *arguments[:leading], bags, Lookup(*settings[:_GROUPS_AT], *map(tuple, settings[_GROUPS_AT:]))
 
 
 def route_for(first: Tensor, *others: Tensor | None) -> Route:
@@ -74,14 +75,16 @@ def call(name: str, route: Route, own: tuple[Any, ...], bags: Bags, lookup: Look
 
 
 def define(name: str, own_arguments: str, results: str, fake: Callable[..., Any]) -> Any:
+    leading = own_arguments.count(",") + 1
+
     @never_compiled
     def run(*arguments: Any) -> Any:
-        *own, bags, lookup = regroup(arguments)
+        *own, bags, lookup = regroup(arguments, leading)
         results = call(name, "kernels", tuple(own), bags, lookup)
         return with_winners(*results) if name == "gather" else results
 
     arguments = f"{own_arguments}, {_SHARED_ARGUMENTS}"
-    return register(name, arguments, results, run, lambda *arguments: fake(*regroup(arguments)))
+    return register(name, arguments, results, run, lambda *arguments: fake(*regroup(arguments, leading)))
 
 
 def with_winners(output: Tensor, winners: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from hashweave import backends
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
+from hashweave.backends.mixed import contributions
+from hashweave.backends.rows import Contribution, widest_row
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.define import Route, call, define, library, regroup, route_for, with_winners
 from hashweave.ops.eager import (
@@ -18,12 +20,13 @@ from hashweave.ops.eager import (
     never_compiled,
     refuse_transforms,
 )
-from hashweave.ops.in_backward import Contribution, receiver_of
+from hashweave.ops.in_backward import receiver_of
 from hashweave.ops.inductor import fake_memory_gradient
-from hashweave.ops.modes import autocast_dtype, is_watched, needs_autograd
+from hashweave.ops.modes import autocast_dtype, is_in_plain_backward, is_watched, needs_autograd
 from hashweave.ops.prepare import per_bag
 from hashweave.ops.repeats import repeats_of
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
+from hashweave.ops.sparse_gradient import accumulate_sparse, to_coo
 
 _WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # after the memory and one other
 _as_bags = functools.partial(tuple.__new__, Bags)  # in half the time of Bags(...)
@@ -44,7 +47,7 @@ def _fake_scatter_sparse(
     grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
     count: Any = torch.library.get_ctx().new_dynamic_size()
-    return grad.new_empty(count, dtype=torch.int64), grad.new_empty((count, lookup.chunk), dtype=dtype)
+    return grad.new_empty(count, dtype=torch.int64), grad.new_empty((count, widest_row(lookup)), dtype=dtype)
 
 
 def _fake_weights_gradient(grad: Tensor, memory: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
@@ -67,7 +70,7 @@ def _save(ctx: Any, memory: Tensor, winners: Tensor | None, bags: Bags, lookup: 
 
 
 def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    memory, _, bags, lookup = regroup(inputs)
+    memory, _, bags, lookup = regroup(inputs, 2)
     _save(ctx, memory, output[1], bags, lookup)
 
 
@@ -81,23 +84,44 @@ def _divided_by_frequency(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> Bag
     )
 
 
-def _memory_gradient(ctx: Any, part: Contribution, route: Route) -> Tensor | None:
-    grad, winners, bags, lookup, _ = part
-    shape, numel = ctx.shape, math.prod(ctx.shape)
-    if (shared := getattr(ctx, "shared", None)) is not None and shared.takes(grad):
-        kernels = backends.kernels_beside(grad)
-        shared.add(
-            lambda dtype: call("scatter", route, (grad, winners, numel, dtype), bags, lookup),
-            lambda target: kernels.add_scatter(target, grad, winners, bags, lookup),
-        )
+def _scattered(
+    part: Contribution, numel: int, dtype: torch.dtype, route: Route, name: str = "scatter"
+) -> Any:
+    return call(name, route, (part.grad, part.winners, numel, dtype), part.bags, part.lookup)
+
+
+def _add_scattered(part: Contribution, target: Tensor) -> None:
+    backends.kernels_beside(part.grad).add_scatter(target, *part)
+
+
+def _memory_gradient(ctx: Any, parts: list[Contribution], route: Route) -> Tensor | None:
+    shape = ctx.shape
+    numel = math.prod(shape)
+    shared = getattr(ctx, "shared", None)
+    if shared is not None and is_in_plain_backward(parts[0].grad):
+        for part in parts:
+            first = functools.partial(_scattered, part, numel, route=route)
+            shared.add(first, functools.partial(_add_scattered, part))
         return None
-    arguments = (route, (grad, winners, numel, ctx.dtype), bags, lookup)
-    if not lookup.sparse:
-        flat = call("scatter", *arguments)
-        return flat if len(shape) == 1 else flat.view(shape)
-    slots, rows = call("scatter_sparse", *arguments)
-    rows = rows.view(len(rows), *shape[1:])
-    return torch.sparse_coo_tensor(slots[None], rows, shape, check_invariants=False)
+    if ctx.lookup.sparse:
+        rows = [_scattered(part, numel, ctx.dtype, route, "scatter_sparse") for part in parts]
+        return to_coo(*(rows[0] if len(rows) == 1 else map(torch.cat, zip(*rows, strict=True))), shape)
+    if len(parts) == 1:
+        flat = _scattered(parts[0], numel, ctx.dtype, route)
+    else:
+        sums = (_scattered(part, numel, sum_dtype(ctx.dtype), route) for part in parts)
+        flat = functools.reduce(torch.add, sums).to(ctx.dtype)
+    return flat if len(shape) == 1 else flat.view(shape)
+
+
+def _hand_on(ctx: Any, parts: list[Contribution], on_reference: bool) -> bool:
+    """Says whether an optimizer that steps in the backward, or a sparse `.grad`, took the parts."""
+    deliver = getattr(ctx, "deliver", None)
+    if deliver is not None and deliver(ctx.next_functions[0][0], parts, on_reference):
+        return True
+    if not ctx.lookup.sparse or not is_in_plain_backward(parts[0].grad):
+        return False
+    return accumulate_sparse(ctx.next_functions[0][0], parts, on_reference)
 
 
 @never_compiled
@@ -119,15 +143,15 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
         route = "operator" if torch.is_grad_enabled() else route_for(grad, memory, winners, *bags)
     if ctx.needs_input_grad[0]:
         shares = _divided_by_frequency(bags, lookup, sum_dtype(ctx.dtype)) if lookup.by_frequency else bags
-        part, deliver = (
-            Contribution(grad, winners, shares, lookup, on_reference),
-            getattr(ctx, "deliver", None),
-        )
-        if deliver is None or not deliver(ctx.next_functions[0][0], part):
-            grads[0] = _memory_gradient(ctx, part, route)
+        parts = contributions(grad, winners, shares, lookup)
+        if not _hand_on(ctx, parts, on_reference):
+            grads[0] = _memory_gradient(ctx, parts, route)
     if ctx.needs_input_grad[_WEIGHTS_INPUT]:
-        # Autograd rounds this to the weights' dtype.
-        grads[_WEIGHTS_INPUT] = call("weights_gradient", route, (grad, memory), bags, lookup)
+        by_group = (
+            call("weights_gradient", route, (part.grad, memory), part.bags, part.lookup)
+            for part in contributions(grad, None, bags, lookup)
+        )
+        grads[_WEIGHTS_INPUT] = functools.reduce(torch.add, by_group)  # autograd rounds it to their dtype
     return tuple(grads)
 
 

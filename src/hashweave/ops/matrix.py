@@ -20,7 +20,7 @@ from hashweave.ops.checks import check_matrix_memory, check_product
 from hashweave.ops.define import library, register, run_below_autograd
 from hashweave.ops.eager import NO_FORWARD_MODE, EagerFunction, never_compiled, refuse_transforms
 from hashweave.ops.inductor import fake_memory_gradient
-from hashweave.ops.modes import autocast, autocast_dtype, needs_autograd
+from hashweave.ops.modes import autocast, autocast_dtype, is_in_plain_backward, needs_autograd
 from hashweave.ops.prepare import reshaped
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 
@@ -161,7 +161,7 @@ def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def alone(dtype: torch.dtype) -> Tensor:
             return run_below_autograd(fold_product, left, right, ctx.shape.numel(), dtype, constants, *matrix)
 
-        if (shared := getattr(ctx, "shared", None)) is not None and shared.takes(grad):
+        if (shared := getattr(ctx, "shared", None)) is not None and is_in_plain_backward(grad):
             shared.add(alone, lambda target: _add_product(target, left, right, constants, matrix))
         else:
             memory_grad = reshaped(alone(ctx.dtype), *ctx.shape)

@@ -1,5 +1,7 @@
 """What torch is doing around a call, and whether a kernel can take its tensors as they are."""
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -45,6 +47,15 @@ def are_readable(*tensors: Tensor | None) -> bool:
 def is_plain(grad: Tensor) -> bool:
     """A kernel can read this gradient, and nothing traces or differentiates it."""
     return not (torch.is_grad_enabled() or is_traced()) and are_readable(grad)
+
+
+def autograd_is_compiled() -> bool:
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+
+
+def is_in_plain_backward(grad: Tensor) -> bool:
+    """And autograd's own engine is running, so that work can be left for its end."""
+    return is_plain(grad) and torch._C._current_graph_task_id() != -1 and not autograd_is_compiled()
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

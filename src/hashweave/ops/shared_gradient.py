@@ -4,7 +4,6 @@ Autograd would take a whole gradient from each layer and add them up, which cost
 for every layer. Instead the layers add into one buffer, and depend on a node that hands it on after them.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,19 +13,15 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from hashweave.backends.lookup import sum_dtype
-from hashweave.ops.modes import PLAIN_TYPES, is_plain, is_traced
+from hashweave.ops.modes import PLAIN_TYPES, autograd_is_compiled, is_traced
 from hashweave.ops.prepare import reshaped
 
 _RUNS_WHEN_READY = 2**64 - 2  # a node's priority, just below that of a parameter's own
 
 
-def _autograd_is_compiled() -> bool:
-    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
-
-
 def token_gradient(shared: "SharedGradient | None") -> Tensor | None:
     """Compiled autograd adds up whatever the layers return, so it needs tensors."""
-    return torch.empty_like(shared.token) if shared is not None and _autograd_is_compiled() else None
+    return torch.empty_like(shared.token) if shared is not None and autograd_is_compiled() else None
 
 
 class _Sum:
@@ -48,7 +43,7 @@ class _HandOn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, None]:
-        if _autograd_is_compiled():
+        if autograd_is_compiled():
             return torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device), None
         total = ctx.sums.pop(torch._C._current_graph_task_id(), None)
         # With no other reference to it, autograd need not copy it.
@@ -64,10 +59,6 @@ class SharedGradient:
         self.token = _HandOn.apply(memory, self._sums)
         # By age it would run last, after FSDP has collected the gradients of its block.
         self.token.grad_fn._set_sequence_nr(_RUNS_WHEN_READY)
-
-    def takes(self, grad: Tensor) -> bool:
-        """Otherwise the layer must return a gradient of its own."""
-        return is_plain(grad) and torch._C._current_graph_task_id() != -1 and not _autograd_is_compiled()
 
     def add(self, first: Callable[[torch.dtype], Tensor], later: Callable[[Tensor], None]) -> None:
         """The first layer makes its flat gradient in the dtype given. The later ones add theirs to that."""

@@ -8,62 +8,70 @@ import torch
 from torch import Tensor
 
 from hashweave.backends import kernels_beside
-from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
+from hashweave.backends.lookup import sum_dtype, table_lookup
+from hashweave.backends.rows import RowGradient, as_contribution, row_indices
 from hashweave.backends.rule import Rule, Scaling, Trained, row_width
 from hashweave.backends.value_checks import check_ids
 from hashweave.ops.checks import check_counts
-from hashweave.ops.in_backward import Contribution
 
 
 class Update(NamedTuple):
     tensor: Trained
-    slots: Tensor | None = None  # if given, the gradient is [slots, width], for those distinct rows
+    rows: RowGradient | None = None  # for a sparse gradient, whose values are then `tensor.grad`
 
 
-def sum_repeats(
-    slots: Tensor, rows: Tensor, numel: int, kernels: ModuleType, spare: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each slot once, with the sum of its rows in full precision, the same on every run."""
-    width = rows.shape[1]
-    if slots.is_cpu and spare is None and (slots[1:] > slots[:-1]).all():
-        check_ids(torch.cat([slots[:1], slots[-1:]]), numel // width)
-        return slots.contiguous(), rows.contiguous()
-    bags = Bags(slots[:, None, None], None, None, None, None)
-    check_counts(bags)
-    lookup = table_lookup(numel // width, width, padding_idx=spare)
-    return kernels.sum_by_slot(rows[:, None], None, numel, rows.dtype, bags, lookup)
+def _sum_repeats(indices: Tensor, values: Tensor, numel: int, kernels: ModuleType) -> RowGradient:
+    """Each row once, with its sum in full precision, the same on every run."""
+    width = values.shape[1]
+    if indices.is_cpu and (indices[1:] > indices[:-1]).all():
+        check_ids(torch.cat([indices[:1], indices[-1:]]), numel // width)
+        return RowGradient(values.contiguous(), indices.contiguous())
+    part = as_contribution(values, indices, numel)._replace(lookup=table_lookup(numel // width, width))
+    check_counts(part.bags)
+    return kernels.sum_rows([part], numel, width, sum_dtype(values.dtype), in_order=True)
 
 
-def sum_contributions(
-    parameter: Tensor, parts: list[Contribution], kernels: ModuleType
-) -> tuple[Tensor, Tensor]:
-    """The distinct slots that some lookups read, and their gradients."""
-    numel, dtype = parameter.numel(), sum_dtype(parameter.dtype)
-    sums = [
-        kernels.sum_by_slot(part.grad, part.winners, numel, dtype, part.bags, part.lookup) for part in parts
-    ]
-    if len(parts) == 1:
-        return sums[0]
-    slots, rows = (torch.cat(column) for column in zip(*sums, strict=True))
-    return sum_repeats(slots, rows, numel, kernels, spare=-1)
-
-
-def sparse_rows(grad: Tensor, *, whole_rows: bool) -> tuple[Tensor, Tensor]:
-    """A COO gradient as slots, which may repeat, and flat rows: of its dense dimensions, or `whole_rows`."""
+def _flat_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO gradient as rows of its dense dimensions, which may repeat, and their indices."""
     indices, values, shape = grad._indices(), grad._values(), grad.shape
     if not len(indices):
-        indices, shape = indices.new_zeros(1, len(values)), torch.Size((1, *shape))
-    width = math.prod(shape[len(indices) :])
-    slots, rows = indices[0], values.reshape(len(values), width)
+        return indices.new_zeros(len(values)), values.reshape(len(values), grad.numel())
+    flat_indices = indices[0]
     for index, size in zip(indices[1:], shape[1:], strict=False):
-        slots = slots * size + index
-    if not whole_rows or (row := math.prod(grad.shape[1:])) == width:
-        return slots, rows
-    if row < width:
-        return torch.arange(len(grad), device=grad.device).repeat(len(rows)), rows.reshape(-1, row)
-    padded = rows.new_zeros(len(rows), row // width, width)
-    padded[torch.arange(len(rows), device=grad.device), slots % (row // width)] = rows
-    return slots // (row // width), padded.flatten(1)
+        flat_indices = flat_indices * size + index
+    return flat_indices, values.reshape(len(values), math.prod(shape[len(indices) :]))
+
+
+def coo_rows(grad: Tensor, width: int | None, kernels: ModuleType) -> RowGradient:
+    """A COO gradient, summed by rows of this width, or else by those of its dense dimensions."""
+    indices, values = _flat_rows(grad)
+    numel = grad.numel()
+    given = values.shape[1]
+    if width is None or width == given:
+        return _sum_repeats(indices, values, numel, kernels)
+    if width < given:
+        pieces = torch.arange(given // width, device=grad.device)
+        indices = (indices[:, None] * len(pieces) + pieces).view(-1)
+        return _sum_repeats(indices, values.reshape(-1, width), numel, kernels)
+    per_row = width // given
+    if grad.dim() == 1:
+        summed = _sum_repeats(indices, values, numel, kernels)
+        return _join_pieces(summed, per_row, numel // width)
+    padded = values.new_zeros(len(values), per_row, given)
+    padded[torch.arange(len(values), device=grad.device), indices % per_row] = values
+    return _sum_repeats(indices // per_row, padded.flatten(1), numel, kernels)
+
+
+def _join_pieces(pieces: RowGradient, per_row: int, row_count: int) -> RowGradient:
+    """Single elements as rows. The host waits, since padding each to a row would take too much memory."""
+    indices = row_indices(pieces)
+    elements = indices[indices >= 0]
+    rows, ranks = torch.unique(elements // per_row, return_inverse=True)
+    if len(rows) and rows[-1] >= row_count:
+        raise ValueError("a sparse gradient names the memory's last elements, which are in no whole row")
+    values = pieces.values.new_zeros(len(rows), per_row)
+    values[ranks, elements % per_row] = pieces.values[indices >= 0, 0]
+    return RowGradient(values, rows)
 
 
 def _in_one_layout(tensor: Trained, by_rows: bool, copies: list[tuple[Tensor, Tensor]]) -> Trained:
@@ -89,24 +97,34 @@ def _in_one_layout(tensor: Trained, by_rows: bool, copies: list[tuple[Tensor, Te
     return tensor._replace(**changed)
 
 
+def _beside(scaling: Scaling, weight: Tensor) -> Scaling:
+    if scaling.scale is None and scaling.found_inf is None:
+        return scaling
+    return Scaling._make(
+        None if part is None else part.to(weight.device, non_blocking=not weight.is_cpu) for part in scaling
+    )
+
+
 def apply_updates(rule: Rule, updates: list[Update], scaling: Scaling, on_reference: bool) -> None:
     """One launch for each sparse gradient, and one for all dense gradients of a kind."""
     copies: list[tuple[Tensor, Tensor]] = []
-    launches: dict[object, tuple[list[Trained], Tensor | None]] = {}
+    launches: dict[object, list[Trained]] = {}
     starts = set()
-    for index, (tensor, slots) in enumerate(updates):
-        weight, width = tensor.weight, row_width(rule, tensor, slots)
-        alone = slots is not None or weight.data_ptr() in starts  # two parameters on one storage would race
+    for index, (tensor, rows) in enumerate(updates):
+        weight = tensor.weight
+        if rows is not None:
+            tensor = _in_one_layout(tensor, True, copies)
+            kernels = kernels_beside(weight, on_reference)
+            kernels.step_rows(rule, tensor, rows.indices, rows.count, _beside(scaling, weight))
+            continue
+        width = row_width(rule, tensor)
+        alone = weight.data_ptr() in starts  # two parameters on one storage would race
         starts.add(weight.data_ptr())
         kind = index if alone else (weight.device, weight.dtype, tensor.grad.dtype, width)
-        launches.setdefault(kind, ([], slots))[0].append(_in_one_layout(tensor, width is not None, copies))
-    for tensors, slots in launches.values():
+        launches.setdefault(kind, []).append(_in_one_layout(tensor, width is not None, copies))
+    for tensors in launches.values():
         weight = tensors[0].weight
-        nearby = (
-            None if part is None else part.to(weight.device, non_blocking=not weight.is_cpu)
-            for part in scaling
-        )
-        kernels_beside(weight, on_reference).step(rule, tensors, slots, Scaling(*nearby))
+        kernels_beside(weight, on_reference).step(rule, tensors, _beside(scaling, weight))
     for original, copy in copies:
         original.copy_(copy)
     torch.autograd.graph.increment_version([update.tensor.weight for update in updates])

@@ -11,9 +11,12 @@ from torch import Tensor
 from hashweave import backends
 from hashweave.backends import kernels_beside
 from hashweave.backends.reference.split import join, split
+from hashweave.backends.rows import RowGradient
 from hashweave.backends.rule import Rule, Scaling, Trained
+from hashweave.memory import row_width
 from hashweave.ops.eager import never_compiled
-from hashweave.ops.step import Update, apply_updates, sparse_rows, sum_repeats
+from hashweave.ops.sparse_gradient import SparseGradient
+from hashweave.ops.step import Update, apply_updates, coo_rows
 from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
 from hashweave.optim.settings import check_group, check_parameter, is_capturing
 from hashweave.optim.state import LOW_BITS, Moments, ready_parts, restored_state
@@ -23,6 +26,16 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 # torch's own wrapper imports its compiler, which takes seconds.
 _add_param_group = never_compiled(inspect.unwrap(torch.optim.Optimizer.add_param_group))
+
+
+def _sparse_rows(parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> RowGradient:
+    width = (row_width(parameter) or 1) if moments.rowwise else None
+    if isinstance(grad, SparseGradient):
+        rows = grad.rows()
+        if rows is not None and width in (None, rows.values.shape[1]):
+            return rows
+        grad = grad.coo()
+    return coo_rows(grad, width, kernels_beside(parameter, on_reference))
 
 
 class FusedOptimizer(torch.optim.Optimizer, ABC):
@@ -50,22 +63,23 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
     def _group_of(self, parameter: Tensor) -> Group | None:
         return next((g for g in self.param_groups if any(parameter is held for held in g["params"])), None)
 
-    def _trained(self, parameter: Tensor, grad: Tensor, moments: Moments) -> Trained:
-        grad = grad.float() if grad.dtype == torch.float16 else grad
-        return Trained(parameter, grad, *ready_parts(self.state[parameter], parameter, moments))
-
-    def _update(self, parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> Update:
+    def _updates(
+        self, parameter: Tensor, grad: Tensor | RowGradient, moments: Moments, on_reference: bool
+    ) -> list[Update]:
         check_parameter(parameter)
-        if grad.shape != parameter.shape or grad.device != parameter.device:
-            raise ValueError(
-                f"a parameter is {list(parameter.shape)} on {parameter.device}, "
-                f"but its gradient is {list(grad.shape)} on {grad.device}"
-            )
-        if not grad.is_sparse:
-            return Update(self._trained(parameter, grad, moments))
-        slots, rows = sparse_rows(grad, whole_rows=moments.rowwise)
-        slots, rows = sum_repeats(slots, rows, parameter.numel(), kernels_beside(parameter, on_reference))
-        return Update(self._trained(parameter, rows, moments), slots)
+        if isinstance(grad, Tensor):
+            if grad.shape != parameter.shape or grad.device != parameter.device:
+                raise ValueError(
+                    f"a parameter is {list(parameter.shape)} on {parameter.device}, "
+                    f"but its gradient is {list(grad.shape)} on {grad.device}"
+                )
+            if grad.is_sparse:
+                grad = _sparse_rows(parameter, grad, moments, on_reference)
+        rows = grad if isinstance(grad, RowGradient) else None
+        values = grad.values if isinstance(grad, RowGradient) else grad
+        values = values.float() if values.dtype == torch.float16 else values
+        state = ready_parts(self.state[parameter], parameter, moments)
+        return [Update(Trained(parameter, values, *state), rows)]
 
     def _checked_rule(self, group: Group, updates: list[Update]) -> Rule:
         rule = self._rule(group)
@@ -87,9 +101,10 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             check_not_enrolled(self, group["params"])
             moments = self._moments(group)
             updates = [
-                self._update(parameter, parameter.grad, moments, on_reference)
+                update
                 for parameter in group["params"]
                 if parameter.grad is not None and parameter.numel()
+                for update in self._updates(parameter, parameter.grad, moments, on_reference)
             ]
             planned.append((self._checked_rule(group, updates), updates))
         for rule, updates in planned:

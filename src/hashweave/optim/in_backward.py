@@ -5,47 +5,47 @@ gradient still needs its old value, so the result is that of an ordinary step.
 """
 
 import functools
-import gc
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from hashweave.backends import kernels_beside
+from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.rows import Contribution, RowGradient
 from hashweave.backends.rule import Scaling
+from hashweave.memory import row_width
 from hashweave.nn.base import HashedTables
 from hashweave.nn.index_linear import IndexLinear
 from hashweave.nn.plain import Embedding, EmbeddingBag
 from hashweave.ops.checks import has_other_ranks
 from hashweave.ops.eager import never_compiled
-from hashweave.ops.in_backward import RECEIVER, Contribution, receiver_of
-from hashweave.ops.step import Update, apply_updates, sum_contributions
+from hashweave.ops.in_backward import (
+    RECEIVER,
+    Deliver,
+    Streams,
+    at_end_of_backward,
+    receiver_of,
+    will_accumulate,
+)
+from hashweave.ops.sparse_gradient import common_width
+from hashweave.ops.step import apply_updates
+from hashweave.optim import replicas
+from hashweave.optim.grad_scalers import a_scaler_is_in_use
 from hashweave.optim.settings import check_parameter
+from hashweave.optim.state import ready_parts
 
 if TYPE_CHECKING:
     from hashweave.optim.base import FusedOptimizer, Group
 
-_SEVERAL_RANKS = "there are several ranks, and no gradient for them to average"
 _SCALED = "scaled gradients must be unscaled and checked before any step"
+_UNSCALED = Scaling()
 
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(f"step_in_backward would give wrong weights: {reason}")
-
-
-def _a_scaler_is_in_use() -> bool:
-    """Nothing in a backward shows that its loss was scaled, so this searches the process. It is slow."""
-
-    def found() -> bool:
-        scalers = (value for value in gc.get_objects() if issubclass(type(value), torch.amp.GradScaler))
-        return any(getattr(scaler, "_scale", None) is not None for scaler in scalers)
-
-    if not found():
-        return False
-    gc.collect()
-    return found()
 
 
 def check_not_enrolled(optimizer: "FusedOptimizer", parameters: Iterable[Tensor]) -> None:
@@ -59,23 +59,22 @@ def check_not_enrolled(optimizer: "FusedOptimizer", parameters: Iterable[Tensor]
                 raise _refusal(f"a GradScaler's {_SCALED}. The last backward may have applied some")
 
 
-def _check_layout(group: "Group", chunk: int, align: int, sparse: bool) -> None:
-    if chunk != align:
-        raise _refusal(f"it needs chunk = align, so that rows do not overlap, not {chunk} and {align}")
-    if not sparse and (group["weight_decay"] or group.get("momentum")):
+def _check_unread_rows_rest(group: "Group") -> None:
+    """For a layer with sparse=False."""
+    if group["weight_decay"] or group.get("momentum") or "betas" in group:
         raise _refusal(
-            "with sparse=False, weight decay and momentum move every row, and it moves only those read. "
-            "Build the layer with sparse=True if that is what you want"
+            "with sparse=False, weight decay, momentum and Adam move every row, and it moves only those "
+            "read. Build the layer with sparse=True if that is what you want"
         )
 
 
-def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, tuple[int, int, bool] | None]]:
-    """Each with the chunk, align and `sparse` of its lookups, or None if it is dense."""
+def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, bool | None]]:
+    """Each with the `sparse` of its lookups, or None if no lookup reads it."""
     if isinstance(layer, HashedTables) and layer.memory is not None:
-        return [(layer.memory.weight, (layer._lookup.chunk, layer._lookup.align, layer.sparse))]
+        return [(layer.memory.weight, layer.sparse)]
     if isinstance(layer, Embedding | EmbeddingBag | IndexLinear):
-        own = dict(layer.named_parameters(recurse=False))
-        return [(value, None if name == "bias" else (1, 1, layer.sparse)) for name, value in own.items()]
+        parameters = layer.named_parameters(recurse=False)
+        return [(value, None if name == "bias" else layer.sparse) for name, value in parameters]
     return []
 
 
@@ -83,28 +82,40 @@ def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, tuple[int, int,
 def _wait_for_the_end(parameter: Tensor) -> None:
     receiver = receiver_of(parameter)
     if isinstance(receiver, BackwardSteps) and parameter.grad is not None:
-        receiver.queue(parameter, None)
+        receiver.queue(parameter, (), False)
 
 
 class Enrolment:
     def __init__(self, receiver: "BackwardSteps", parameters: list[Tensor], hooks: list[Any]) -> None:
-        self._receiver, self._parameters, self._hooks = receiver, parameters, hooks
+        self._receiver = receiver
+        self._parameters = parameters
+        self._hooks = hooks
 
     def remove(self) -> None:
         """Goes back to ordinary gradients."""
-        for parameter in self._parameters:
-            if receiver_of(parameter) is self._receiver:
-                delattr(parameter, RECEIVER)
+        self._receiver.release(self._parameters)
         for hook in self._hooks:
             hook.remove()
+
+
+class _Backward:
+    """What one backward has brought so far."""
+
+    def __init__(self) -> None:
+        self.task = torch._C._current_graph_task_id()
+        self.parts: dict[Tensor, list[Contribution]] = {}  # none for an ordinary gradient
+        self.streams = Streams()
+        self.on_reference = False
 
 
 class BackwardSteps:
     def __init__(self, optimizer: "FusedOptimizer") -> None:
         self.optimizer = optimizer
-        self._task, self._has_stepped = -1, False
-        self._pending: dict[Tensor, list[Contribution]] = {}
-        self._streams: set[torch.cuda.Stream] = set()
+        self._parameters: dict[Tensor, None] = {}  # in the order of enrolment, which all ranks share
+        self._backward: _Backward | None = None
+        self._exclusions = replicas.DdpExclusions()
+        self._process_group: Any = None  # DDP's, or None for the default
+        self._has_checked_replicas = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the parameter is not this optimizer's. `weights_only=True` can load this stand-in.
@@ -112,36 +123,51 @@ class BackwardSteps:
 
     def enrol(self, layer: torch.nn.Module) -> Enrolment:
         optimizer = self.optimizer
-        if optimizer._rule(optimizer.param_groups[0]).is_adam:
-            raise TypeError(f"step_in_backward is for SGD and Adagrad, not {type(optimizer).__name__}")
+        if optimizer._rule(optimizer.param_groups[0]).name == "lamb":
+            raise TypeError("step_in_backward is not for Lamb, whose norms span the whole tensor")
         if not isinstance(layer, torch.nn.Module):
             raise TypeError(f"step_in_backward takes a layer, not {type(layer).__name__}")
-        if has_other_ranks():
-            raise _refusal(_SEVERAL_RANKS)
+        if has_other_ranks() and any(getattr(module, "max_norm", None) for module in layer.modules()):
+            raise _refusal("with max_norm, each rank shortens other rows, so the replicas would drift apart")
         found = [pair for module in layer.modules() for pair in _parameters_of(module)]
         if not found:
             raise TypeError(
                 f"{type(layer).__name__} has none of hashweave's trainable embeddings or IndexLinears"
             )
         held = []
-        for parameter, layout in found:
-            if (group := optimizer._group_of(parameter)) is not None:
+        for parameter, sparse in found:
+            group = optimizer._group_of(parameter)
+            if group is not None:
                 check_parameter(parameter)
-                if layout is not None:
-                    _check_layout(group, *layout)
-                held.append((parameter, layout))
-        if all(layout is None for _, layout in held):
+                if sparse is False:
+                    _check_unread_rows_rest(group)
+                held.append((parameter, sparse))
+        if all(sparse is None for _, sparse in held):
             raise ValueError("the layer's weights are not among this optimizer's parameters")
         hooks = []
         for parameter, _ in held:
             setattr(parameter, RECEIVER, self)
+            self._parameters[parameter] = None
             # For a gradient that no lookup hands over, such as a bias's. A frozen parameter may thaw later.
             trains = parameter.requires_grad
             hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_wait_for_the_end))
             parameter.requires_grad_(trains)
+        self._exclusions.update(self._parameters)
+        self._has_checked_replicas = False
         return Enrolment(self, [parameter for parameter, _ in held], hooks)
 
-    def expect(self) -> Callable[[Any, Contribution], bool]:
+    def release(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            self._parameters.pop(parameter, None)
+            if receiver_of(parameter) is self:
+                delattr(parameter, RECEIVER)
+        self._exclusions.update(self._parameters)
+
+    def expect(self) -> Deliver:
+        ddp = replicas.running_ddp()
+        if ddp is not None and ddp not in self._exclusions:
+            self._exclusions.update(self._parameters, ddp)
+            self._process_group = ddp.process_group
         reason = None
         if torch._C._current_graph_task_id() != -1:
             reason = "reentrant checkpointing splits one backward into several. Pass use_reentrant=False"
@@ -150,74 +176,107 @@ class BackwardSteps:
                 reason = f"float16 autocast needs a GradScaler, and {_SCALED}. Use bfloat16"
         return functools.partial(self._take, reason)
 
-    def _take(self, reason: str | None, node: Any, contribution: Contribution) -> bool:
-        if receiver_of(node.variable) is not self:
+    def _take(self, reason: str | None, node: Any, parts: Sequence[Contribution], on_reference: bool) -> bool:
+        parameter = node.variable
+        if receiver_of(parameter) is not self:
             return False
-        try:
-            if not torch._C._will_engine_execute_node(node):
-                return True  # this backward is for other inputs
-        except RuntimeError:
-            return False  # torch.autograd.grad asks for the gradient itself
+        accumulates = will_accumulate(node)
+        if not accumulates:
+            return accumulates is not None
         if torch.is_grad_enabled():
             reason = "create_graph=True needs the weights as they were"
-        later_hooks = set((node.variable._post_accumulate_grad_hooks or {}).values()) - {_wait_for_the_end}
-        if node.variable._backward_hooks or later_hooks:
+        later_hooks = set((parameter._post_accumulate_grad_hooks or {}).values()) - {_wait_for_the_end}
+        if parameter._backward_hooks or later_hooks:
             reason = "the parameter has gradient hooks, which would never see a gradient"
         if reason is not None:
             raise _refusal(reason)
-        self.queue(node.variable, contribution)
+        self.queue(parameter, parts, on_reference)
         return True
 
-    def queue(self, parameter: Tensor, contribution: Contribution | None) -> None:
-        if self._task != torch._C._current_graph_task_id():  # what a failed backward left is dropped here
-            self._task, self._pending, self._streams = torch._C._current_graph_task_id(), {}, set()
-            finish = functools.partial(self._finish, self._pending, self._streams)
-            torch.autograd.Variable._execution_engine.queue_callback(finish)
-        self._pending.setdefault(parameter, []).extend([] if contribution is None else [contribution])
-        if parameter.is_cuda:
-            self._streams.add(torch.cuda.current_stream(parameter.device))
+    def queue(self, parameter: Tensor, parts: Sequence[Contribution], on_reference: bool) -> None:
+        backward = self._backward
+        if backward is None or backward.task != torch._C._current_graph_task_id():
+            backward = self._backward = _Backward()  # what a failed backward left is dropped here
+            at_end_of_backward(functools.partial(self._finish, backward))
+        backward.parts.setdefault(parameter, []).extend(parts)
+        backward.streams.add_current(parameter)
+        backward.on_reference |= on_reference
 
-    def _plan(
-        self, parameter: Tensor, parts: list[Contribution], on_reference: bool
-    ) -> tuple["Group", Update]:
-        optimizer, group = self.optimizer, self.optimizer._group_of(parameter)
+    def _group_of(self, parameter: Tensor) -> "Group":
+        group = self.optimizer._group_of(parameter)
         if group is None:
             raise _refusal("the parameter is no longer among the optimizer's")
-        moments = optimizer._moments(group)
+        return group
+
+    def _gradient(
+        self, parameter: Tensor, parts: list[Contribution], on_reference: bool
+    ) -> replicas.Gradient:
         if not parts:
-            assert parameter.grad is not None
-            return group, optimizer._update(parameter, parameter.grad, moments, on_reference)
+            return parameter.grad
         if parameter.grad is not None:
             raise _refusal(
                 "the parameter also has an ordinary gradient: from a tied layer, a penalty, or an earlier "
                 "backward that zero_grad() has not cleared"
             )
         check_parameter(parameter)
-        for part in parts:
-            _check_layout(group, part.lookup.chunk, part.lookup.align, part.lookup.sparse)
-        if len({part.lookup.chunk for part in parts}) > 1:
-            raise _refusal("the layers on this memory have different chunks, so their rows overlap")
-        slots, rows = sum_contributions(parameter, parts, kernels_beside(parameter, on_reference))
-        return group, Update(optimizer._trained(parameter, rows, moments), slots)
+        if not all(part.lookup.sparse for part in parts):
+            _check_unread_rows_rest(self._group_of(parameter))
+        width = common_width(parameter, parts)
+        kernels = kernels_beside(parameter, on_reference)
+        return kernels.sum_rows(parts, parameter.numel(), width, sum_dtype(parameter.dtype))
+
+    def _averaged(
+        self, gradients: dict[Tensor, replicas.Gradient], on_reference: bool
+    ) -> dict[Tensor, replicas.Gradient]:
+        parameters = [parameter for parameter in self._parameters if receiver_of(parameter) is self]
+        if not self._has_checked_replicas:
+            if not replicas.are_replicas(parameters, self._process_group):
+                raise _refusal(
+                    "it averages over the ranks, but their weights differ. Wrap the model in "
+                    "DistributedDataParallel, or build it from one seed"
+                )
+            # DDP has copied the weights alone, and not the low bits that complete them.
+            for parameter in parameters:
+                moments = self.optimizer._moments(self._group_of(parameter))
+                state = ready_parts(self.optimizer.state[parameter], parameter, moments)
+                replicas.broadcast_from_first(
+                    [part for part in state if part is not None], self._process_group
+                )
+            self._has_checked_replicas = True
+        local = [gradients.get(parameter) for parameter in parameters]
+        kernels = [kernels_beside(parameter, on_reference) for parameter in parameters]
+        averages = replicas.average_gradients(parameters, local, self._process_group, kernels)
+        return dict(zip(parameters, averages, strict=True))
+
+    def _step(self, gradients: dict[Tensor, replicas.Gradient], on_reference: bool) -> None:
+        optimizer = self.optimizer
+        planned = []  # all of them first, so that an error leaves no step half taken
+        for parameter, gradient in gradients.items():
+            if gradient is None:
+                continue
+            group = self._group_of(parameter)
+            moments = optimizer._moments(group)
+            updates = optimizer._updates(parameter, gradient, moments, on_reference)
+            by_rows = moments.rowwise and isinstance(gradient, RowGradient)
+            if by_rows and updates[0].tensor.grad.shape[1] != (row_width(parameter) or 1):
+                raise _refusal("a lookup's chunks do not cover whole rows of the memory")
+            planned.append((parameter, optimizer._checked_rule(group, updates), updates))
+        for parameter, rule, updates in planned:
+            apply_updates(rule, updates, _UNSCALED, on_reference)
+            parameter.grad = None
 
     @never_compiled
-    @torch.no_grad()
-    def _finish(self, pending: dict[Tensor, list[Contribution]], streams: set[torch.cuda.Stream]) -> None:
-        self._task, self._pending, self._streams = -1, {}, set()
-        if has_other_ranks():
-            raise _refusal(_SEVERAL_RANKS)
-        if not self._has_stepped and _a_scaler_is_in_use():
+    def _finish(self, backward: _Backward) -> None:
+        self._backward = None
+        if a_scaler_is_in_use():
             raise _refusal(f"a GradScaler is in use in this process, and {_SCALED}")
-        self._has_stepped = self.optimizer._opt_called = True  # the latter tells LR schedulers
-        pairs = [(stream, torch.cuda.current_stream(stream.device)) for stream in streams]
-        pairs = [(theirs, ours) for theirs, ours in pairs if theirs != ours]
-        for theirs, ours in pairs:
-            ours.wait_stream(theirs)
-        on_reference = any(part.on_reference for parts in pending.values() for part in parts)
-        planned = [self._plan(parameter, parts, on_reference) for parameter, parts in pending.items()]
-        rules = [self.optimizer._checked_rule(group, [update]) for group, update in planned]
-        for rule, (_, update) in zip(rules, planned, strict=True):
-            apply_updates(rule, [update], Scaling(), on_reference)
-            update.tensor.weight.grad = None
-        for theirs, ours in pairs:
-            theirs.wait_stream(ours)  # it may reuse the gradients' memory
+        self.optimizer._opt_called = True  # for LR schedulers
+        on_reference = backward.on_reference
+        with backward.streams, torch.no_grad():
+            gradients = {
+                parameter: self._gradient(parameter, parts, on_reference)
+                for parameter, parts in backward.parts.items()
+            }
+            if has_other_ranks() and distributed.get_world_size(self._process_group) > 1:
+                gradients = self._averaged(gradients, on_reference)
+            self._step(gradients, on_reference)

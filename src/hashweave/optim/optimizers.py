@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from hashweave.backends.rows import RowGradient
 from hashweave.backends.rule import Rule, Trained
-from hashweave.memory import check_rows_are_slots
+from hashweave.memory import check_chunks_cover_rows, row_width
 from hashweave.ops.step import Update
 from hashweave.optim.base import FusedOptimizer, Group
 from hashweave.optim.state import Moments
@@ -24,6 +25,22 @@ def _rule(name: str, group: Group, **own: Any) -> Rule:
 def _adam_rule(name: str, group: Group, **own: Any) -> Rule:
     beta1, beta2 = map(float, group["betas"])
     return _rule(name, group, beta1=beta1, beta2=beta2, eps=float(group["eps"]), **own)
+
+
+def _as_matrices(tensor: Trained, width: int) -> list[Trained]:
+    """A flat tensor's whole rows, and the shorter row that it may end in."""
+    rows, rest = divmod(len(tensor.weight), width)
+
+    def piece(first_row: int, shape: tuple[int, int], step: Tensor) -> Trained:
+        span = slice(first_row * width, first_row * width + math.prod(shape))
+        weight, grad, low_bits = (None if part is None else part[span].view(shape) for part in tensor[:3])
+        assert weight is not None and grad is not None and tensor.second is not None
+        return Trained(
+            weight, grad, low_bits, None, tensor.second[first_row : first_row + shape[0]], None, step
+        )
+
+    whole = piece(0, (rows, width), tensor.step)
+    return [whole, piece(rows, (1, rest), tensor.step.clone())] if rest else [whole]
 
 
 class SGD(FusedOptimizer):
@@ -82,7 +99,7 @@ class Adagrad(FusedOptimizer):
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one accumulator for each row, which grows by the mean of the row's squared gradients.
 
-    A row is an index of the first dimension. A `Memory` needs `width` = chunk = align.
+    A row is an index of the first dimension. In a flat `Memory` it is a slot: a chunk's worth of elements.
     """
 
     def _rule(self, group: Group) -> Rule:
@@ -94,11 +111,16 @@ class RowwiseAdagrad(Adagrad):
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         for parameter in group["params"]:
-            check_rows_are_slots(parameter)
+            check_chunks_cover_rows(parameter)
 
-    def _trained(self, parameter: Tensor, grad: Tensor, moments: Moments) -> Trained:
-        check_rows_are_slots(parameter)  # a layer may have been added or loaded since
-        return super()._trained(parameter, grad, moments)
+    def _updates(
+        self, parameter: Tensor, grad: Tensor | RowGradient, moments: Moments, on_reference: bool
+    ) -> list[Update]:
+        check_chunks_cover_rows(parameter)  # a layer may have been added or loaded since
+        (update,) = super()._updates(parameter, grad, moments, on_reference)
+        if update.rows is not None or parameter.dim() != 1:
+            return [update]
+        return [Update(tensor) for tensor in _as_matrices(update.tensor, row_width(parameter) or 1)]
 
 
 class AdamW(FusedOptimizer):
@@ -164,10 +186,12 @@ class Lamb(FusedOptimizer):
     def _moments(self, group: Group) -> Moments:
         return Moments("exp_avg", "exp_avg_sq")
 
-    def _update(self, parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> Update:
-        if grad.is_sparse:
+    def _updates(
+        self, parameter: Tensor, grad: Tensor | RowGradient, moments: Moments, on_reference: bool
+    ) -> list[Update]:
+        if isinstance(grad, RowGradient) or grad.is_sparse:
             raise ValueError(
                 "Lamb takes no sparse gradient, since its norms span the whole tensor: "
                 "build the layer with sparse=False, or give it another optimizer"
             )
-        return super()._update(parameter, grad, moments, on_reference)
+        return super()._updates(parameter, grad, moments, on_reference)

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.pages import on_huge_pages
+from hashweave.memory import row_width
 from hashweave.optim.settings import is_capturing
 
 LOW_BITS, STEP = "low_bits", "step"
+_ROWS_MAY_HAVE_CHANGED = ". A memory's rows follow its layers' chunks: was a layer added, or a scheme loaded?"
 
 
 class Moments(NamedTuple):
@@ -29,10 +31,13 @@ def _parts(parameter: Tensor, moments: Moments) -> tuple[Part, ...]:
     """In the order of Trained's fields."""
     shape, dtype = parameter.shape, parameter.dtype
     wide = sum_dtype(dtype)
+    second_shape: tuple[int, ...] = shape
+    if moments.rowwise:
+        second_shape = (-(-shape[0] // (row_width(parameter) or 1)),) if len(shape) == 1 else shape[:1]
     return (
         (LOW_BITS if dtype == torch.bfloat16 else None, shape, torch.int16, 0),
         (moments.first, shape, wide, 0),
-        (moments.second, shape[:1] if moments.rowwise else shape, wide, moments.second_start),
+        (moments.second, second_shape, wide, moments.second_start),
         (moments.peak, shape, wide, 0),
         (STEP, (), torch.int64, 0),
     )
@@ -56,7 +61,7 @@ def _made(part: Part, value: Any, parameter: Tensor) -> Tensor:
     if value.shape != shape:
         raise ValueError(
             f"the state's {name} is {list(value.shape)}, but a parameter of {list(parameter.shape)} "
-            f"needs {list(shape)}"
+            f"needs {list(shape)}{'' if like else _ROWS_MAY_HAVE_CHANGED}"
         )
     if name == LOW_BITS and value.dtype != dtype:
         raise ValueError(f"the state's {name} must be int16, not {value.dtype}. Was the state_dict cast?")

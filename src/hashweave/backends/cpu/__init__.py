@@ -8,8 +8,8 @@ from hashweave.backends.cpu.interaction import interact, interaction_gradients
 from hashweave.backends.cpu.jit import describe_cache
 from hashweave.backends.cpu.multiply import add_product, multiply
 from hashweave.backends.cpu.panels import accumulate, expand
-from hashweave.backends.cpu.scatter import add_scatter, scatter, scatter_sparse, sum_by_slot
-from hashweave.backends.cpu.step import step
+from hashweave.backends.cpu.scatter import add_scatter, scatter, scatter_sparse, sum_rows
+from hashweave.backends.cpu.step import step, step_rows
 from hashweave.backends.cpu.weights_gradient import weights_gradient
 from hashweave.backends.reference import renormalize  # it reads each distinct row once, so it needs no kernel
 from hashweave.backends.reference.relu import relu_gradients
@@ -30,7 +30,8 @@ __all__ = [
     "scatter",
     "scatter_sparse",
     "step",
-    "sum_by_slot",
+    "step_rows",
+    "sum_rows",
     "weights_gradient",
 ]
 

@@ -19,7 +19,7 @@ from hashweave.backends.cpu.bags import (
 )
 from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
-from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
+from hashweave.backends.lookup import Bags, Lookup, code_dtype, slot_count
 
 _NUMPY_TYPES = {
     torch.int32: np.int32,
@@ -36,8 +36,8 @@ class Entries(NamedTuple):
     factors: np.ndarray  # [ids]: the scale, times the id's weight or its share of a mean
 
 
-def _entries_kernel(shape: Shape) -> Kernel:
-    scheme, _, _, chunks, _, _, mode, ragged, weighted, padded = shape
+def _entries_kernel(shape: Shape, chunks: int, chunk_rows: int, align_rows: int) -> Kernel:
+    scheme, _, _, _, _, _, mode, ragged, weighted, padded = shape
     is_mean = mode == "mean"
 
     def entries_kernel(
@@ -59,7 +59,8 @@ def _entries_kernel(shape: Shape) -> Kernel:
                     counts = feature >= 0 and not (padded and ids[at] == padding)
                     key = key_of(scheme, ids[at], max(feature, 0), constants)
                     for index in range(chunks):
-                        code = code_of(scheme, key, index, constants, slots)
+                        code = code_of(scheme, key, index // chunk_rows, constants, slots)
+                        code = 2 * ((code >> 1) * align_rows + index % chunk_rows) + (code & 1)
                         codes[uint64(position * chunks + index)] = code if counts else -1
                     sources[at] = sample * sample_stride + feature * feature_stride
                     factors[at] = factor * weights[at] if weighted else factor
@@ -67,8 +68,12 @@ def _entries_kernel(shape: Shape) -> Kernel:
     return entries_kernel
 
 
-def list_entries(grad: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> Entries:
-    """Ids past the last offset belong to no bag, and get no entry."""
+def list_entries(
+    grad: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup, width: int | None = None
+) -> Entries:
+    """Ids past the last offset get no entry. With a width, each row of a chunk is a chunk."""
+    chunks = -(-lookup.dim // (width or lookup.chunk))
+    rows = (1, 1) if width is None else (lookup.chunk // width, lookup.align // width)
     arguments = bag_arguments(bags, lookup, dtype)
     count = bags.ids.numel()
     if bags.offsets is not None and lookup.include_last_offset:
@@ -76,13 +81,13 @@ def list_entries(grad: Tensor, numel: int, dtype: torch.dtype, bags: Bags, looku
     span, sample_stride, feature_stride = flat_gradient(grad, lookup)
     entries = Entries(
         span,
-        np.empty(count * chunk_count(lookup), _NUMPY_TYPES[code_dtype(numel)]),
+        np.empty(count * chunks, _NUMPY_TYPES[code_dtype(numel)]),
         np.empty(count, np.int64),
         np.empty(count, _NUMPY_TYPES[dtype]),
     )
     run(
         _entries_kernel,
-        (shape_of(bags, lookup),),
+        (shape_of(bags, lookup), chunks, *rows),
         4 * len(entries.codes),
         *entries[1:],
         slot_count(lookup, numel),

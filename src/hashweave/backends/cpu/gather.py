@@ -32,6 +32,7 @@ from hashweave.backends.cpu.vectors import (
     stream_scaled,
 )
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, empty_results, slot_count, sum_dtype
+from hashweave.backends.mixed import groups_of
 from hashweave.backends.pages import allocate
 
 # A larger output skips the cache. At 16 MiB, its reader lost more by that than the forward gained.
@@ -52,7 +53,8 @@ def _keep_maxima(
         winners[winner] = np.int32(position) if beats else winners[winner]
 
 
-def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
+def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
+    """Features lie `unit` apart in the output."""
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
     is_mean, is_max, last_chunk = mode == "mean", mode == "max", dim - (chunks - 1) * chunk
     is_table = scheme == "table"
@@ -76,7 +78,7 @@ def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
                 padding, fields, field, feature, first_sample, count,
             ):  # fmt: skip
                 for bag in range(count):
-                    row = ((first_sample + bag) * features + feature) * dim
+                    row = ((first_sample + bag) * features + feature) * unit
                     if not streamed:
                         prefetch_row(output, row + dim, dim)
                     for index in range(chunks):
@@ -92,7 +94,7 @@ def _gather_kernel(shape: Shape, streamed: bool) -> Kernel:
 
             for sample in range(first_sample, first_sample + count):
                 start, end = bag_bounds(ragged, offsets, length, batch, fields, sample, field)
-                row, counted = (sample * features + feature) * dim, 0
+                row, counted = (sample * features + feature) * unit, 0
                 prefetch_row(output, row + dim, dim)
                 for column in range(dim):
                     pooled[column] = 0
@@ -133,9 +135,10 @@ def _is_streamed(output: Tensor, bags: Bags, lookup: Lookup) -> bool:
     return not any(edge % LINE_BYTES for edge in edges)
 
 
-def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape, bool], int]:
+def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape, bool, int], int]:
     """What `run` takes before the kernel's own arguments."""
-    settings = shape_of(bags, lookup), _is_streamed(output, bags, lookup)
+    unit = output.shape[-1]
+    settings = shape_of(bags, lookup), unit == lookup.dim and _is_streamed(output, bags, lookup), unit
     return _gather_kernel, settings, max(output.numel(), bags.ids.numel() * lookup.dim)
 
 
@@ -145,11 +148,10 @@ def _sizes_and_winners(memory: Tensor, winners: Tensor | None, lookup: Lookup) -
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor | None]:
     output, winners = empty_results(bags, lookup, dtype, allocate)
-    middle, of_bags = (
-        _sizes_and_winners(memory, winners, lookup),
-        bag_arguments(bags, lookup, sum_dtype(memory.dtype)),
-    )
-    run(*_work(output, bags, lookup), flat(memory), flat(output), *middle, *of_bags)
+    middle = _sizes_and_winners(memory, winners, lookup)
+    for group_bags, group in groups_of(bags, lookup) if lookup.group_dims else [(bags, lookup)]:
+        of_bags = bag_arguments(group_bags, group, sum_dtype(memory.dtype))
+        run(*_work(output, group_bags, group), flat(memory), flat(output), *middle, *of_bags)
     return output, winners
 
 

@@ -1,4 +1,4 @@
-"""Numbers the distinct slots of a batch in rising order, so that their gradients lie side by side."""
+"""Numbers the distinct rows of a batch, so that their gradients lie side by side."""
 
 import numpy as np
 from numba import int64, uint64
@@ -7,28 +7,34 @@ from hashweave.backends.cpu.addresses import count_ones
 from hashweave.backends.cpu.bags import share
 from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
+from hashweave.schemes.hashing import GOLDEN
 
-_WORDS_PER_CODE = 16  # past this, sorting the codes costs less than a bit for every slot
+_WORDS_PER_CODE = 4  # past this, a hash set of the codes costs less than a bit for every row
 
 
 def _mark_kernel() -> Kernel:
-    def mark_kernel(
-        part: int, parts: int, codes: np.ndarray, marks: np.ndarray, before: np.ndarray, slots: np.ndarray
-    ) -> None:
-        """Sets a bit for each slot, counts the bits before each word, and lists the slots."""
+    def mark_kernel(part: int, parts: int, codes: np.ndarray, marks: np.ndarray) -> None:
         for code in codes:
             if code >= 0:
                 marks[uint64(code >> 7)] |= uint64(1) << uint64(code >> 1 & 63)
+
+    return mark_kernel
+
+
+def _list_kernel() -> Kernel:
+    def list_kernel(part: int, parts: int, marks: np.ndarray, before: np.ndarray, rows: np.ndarray) -> None:
+        """Counts the bits before each word, and lists the rows."""
         found = 0
         for index in range(len(marks)):
-            before[index], word = found, marks[index]
+            before[index] = found
+            word = marks[index]
             while word:
-                slots[uint64(found)] = 64 * index + count_ones(~word & (word - uint64(1)))
+                rows[uint64(found)] = 64 * index + count_ones(~word & (word - uint64(1)))
                 word &= word - uint64(1)
                 found += 1
         before[len(marks)] = found
 
-    return mark_kernel
+    return list_kernel
 
 
 def _rank_kernel() -> Kernel:
@@ -37,22 +43,53 @@ def _rank_kernel() -> Kernel:
         for at in range(uint64(first), uint64(last)):
             code = codes[at]
             if code >= 0:
-                index, lower = uint64(code >> 7), (uint64(1) << uint64(code >> 1 & 63)) - uint64(1)
+                index = uint64(code >> 7)
+                lower = (uint64(1) << uint64(code >> 1 & 63)) - uint64(1)
                 codes[at] = 2 * (int64(before[index]) + count_ones(marks[index] & lower)) + (code & 1)
 
     return rank_kernel
 
 
-def rank_slots(codes: np.ndarray, slot_count: int) -> np.ndarray:
-    """Returns the distinct slots, sorted, and points the codes at their places in that list."""
-    words = -(-slot_count // 64)
-    if words > _WORDS_PER_CODE * len(codes):
-        counted = codes >= 0
-        slots, ranks = np.unique(codes[counted] >> 1, return_inverse=True)
-        codes[counted] = 2 * ranks + (codes[counted] & 1)
-        return slots.astype(np.int64)
-    marks, before = np.zeros(words, np.uint64), np.empty(words + 1, codes.dtype)
-    slots = np.empty(min(len(codes), slot_count), np.int64)
-    run(_mark_kernel, (), 0, codes, marks, before, slots)
-    run(_rank_kernel, (), 2 * len(codes), codes, marks, before)
-    return slots[: before[-1]]
+def _hash_set_kernel() -> Kernel:
+    def hash_set_kernel(
+        part: int, parts: int, codes: np.ndarray, places: np.ndarray, shift: int, rows: np.ndarray,
+        found: np.ndarray,
+    ) -> None:  # fmt: skip
+        """Numbers rows as they first appear. A place holds a row's number, or -1."""
+        for at in range(len(codes)):
+            code = codes[at]
+            if code >= 0:
+                place = uint64(code >> 1) * uint64(GOLDEN) >> uint64(shift)
+                while places[place] >= 0 and rows[uint64(places[place])] != code >> 1:
+                    place = (place + uint64(1)) & uint64(len(places) - 1)
+                if places[place] < 0:
+                    places[place] = found[0]
+                    rows[found[0]] = code >> 1
+                    found[0] += 1
+                codes[at] = 2 * places[place] + (code & 1)
+
+    return hash_set_kernel
+
+
+def rank_rows(code_lists: list[np.ndarray], row_count: int) -> np.ndarray:
+    """Returns the distinct rows, and points the codes at their places in that list."""
+    visits = sum(map(len, code_lists))
+    words = -(-row_count // 64)
+    dtype = code_lists[0].dtype
+    rows = np.empty(min(visits, row_count), np.int64)
+    if words > _WORDS_PER_CODE * visits:
+        bits = visits.bit_length() + 1
+        places = np.full(2**bits, -1, dtype)
+        found = np.zeros(1, np.int64)
+        for codes in code_lists:
+            run(_hash_set_kernel, (), 0, codes, places, 64 - bits, rows, found)
+        return rows[: found[0]]
+
+    marks = np.zeros(words, np.uint64)
+    before = np.empty(words + 1, dtype)
+    for codes in code_lists:
+        run(_mark_kernel, (), 0, codes, marks)
+    run(_list_kernel, (), 0, marks, before, rows)
+    for codes in code_lists:
+        run(_rank_kernel, (), 2 * len(codes), codes, marks, before)
+    return rows[: before[-1]]

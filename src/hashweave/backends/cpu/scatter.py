@@ -4,6 +4,8 @@ Each thread owns a range of the memory, and adds the chunks that fall in it in t
 are no atomics, and every run gives the same bits.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numba import int64, uint64
@@ -12,12 +14,13 @@ from torch import Tensor
 from hashweave.backends.cpu.bags import flat, flat_winners, share
 from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
-from hashweave.backends.cpu.renumber import rank_slots
+from hashweave.backends.cpu.renumber import rank_rows
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
-from hashweave.backends.lookup import Bags, Lookup, chunk_count, slot_count, sum_dtype
+from hashweave.backends.lookup import Bags, Lookup, chunk_count, sum_dtype
 from hashweave.backends.pages import allocate
+from hashweave.backends.rows import Contribution, RowGradient, in_rows, widest_row
 
 _CACHED_BYTES = 16 * 2**20  # copies of a larger memory push each other out of the cache
 _BLOCK = 1024
@@ -87,21 +90,25 @@ def add_scatter(target: Tensor, grad: Tensor, winners: Tensor | None, bags: Bags
     _fill(target, winners, list_entries(grad, len(target), target.dtype, bags, lookup), lookup, clears=False)
 
 
-def sum_by_slot(
-    grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
-) -> tuple[Tensor, Tensor]:
-    """The slots that were read, in rising order, and their summed gradients."""
-    entries = list_entries(grad, numel, sum_dtype(dtype), bags, lookup)
-    slots = torch.from_numpy(rank_slots(entries.codes, slot_count(lookup, numel))).clone()
-    rows = allocate(grad, (len(slots), lookup.chunk), dtype=sum_dtype(dtype))
-    return slots, _fill(rows, winners, entries, lookup)
+def sum_rows(
+    parts: Sequence[Contribution], numel: int, width: int, dtype: torch.dtype, in_order: bool = False
+) -> RowGradient:
+    """It is always in order, and has no spare rows."""
+    listed = [list_entries(part.grad, numel, dtype, part.bags, part.lookup, width) for part in parts]
+    indices = torch.from_numpy(rank_rows([entries.codes for entries in listed], numel // width))
+    values = allocate(parts[0].grad, (len(indices), width), dtype=dtype)
+    for number, (part, entries) in enumerate(zip(parts, listed, strict=True)):
+        _fill(values, part.winners, entries, in_rows(part.lookup, width), clears=number == 0)
+    return RowGradient(values, indices)
 
 
 def scatter_sparse(
     grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
-    slots, rows = sum_by_slot(grad, winners, numel, dtype, bags, lookup)
-    return slots, rows.to(dtype)
+    part = Contribution(grad, winners, bags, lookup)
+    values, indices, _ = sum_rows([part], numel, widest_row(lookup), sum_dtype(dtype))
+    assert indices is not None
+    return indices.clone(), values.to(dtype)
 
 
 def scatter(

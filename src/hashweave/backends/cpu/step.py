@@ -165,10 +165,11 @@ def _trusts(squares: np.ndarray, first_spans: np.ndarray, max_weight_norm: float
     return np.where((weight_norms == 0) | (lengths == 0), 1, trusts)
 
 
-def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scaling) -> None:
+def _step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scaling) -> None:
     if scaling.found_inf is not None and scaling.found_inf:
         return
-    sample, width = tensors[0], row_width(rule, tensors[0], slots)
+    sample = tensors[0]
+    width = row_width(rule, sample) if slots is None else sample.grad.shape[1]
     form = _Form(
         width or _BLOCK, width is not None, slots is not None, rule.name == "rowwise", rule.is_adam,
         rule.nesterov, rule.weight_decay != 0, *(part is not None for part in sample[2:6]),
@@ -196,3 +197,15 @@ def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scal
         form = form._replace(measured=True)
     # Left to itself, the compiler would fuse other products for split weights than for whole ones.
     run(_step_kernel, (form,), elements, *arguments, fused=False)
+
+
+def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
+    _step(rule, tensors, None, scaling)
+
+
+def step_rows(
+    rule: Rule, tensor: Trained, indices: Tensor | None, count: Tensor | None, scaling: Scaling
+) -> None:
+    """For a RowGradient as the CPU makes them: with indices, and no spares."""
+    assert indices is not None and count is None
+    _step(rule, [tensor], indices, scaling)

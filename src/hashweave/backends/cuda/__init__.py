@@ -10,8 +10,9 @@ from hashweave.backends.cuda.product_gradient import add_product
 from hashweave.backends.cuda.relu import relu_gradients
 from hashweave.backends.cuda.renormalize import renormalize
 from hashweave.backends.cuda.scatter import add_scatter, scatter
-from hashweave.backends.cuda.sparse import scatter_sparse, sum_by_slot
-from hashweave.backends.cuda.step import step
+from hashweave.backends.cuda.sparse import scatter_sparse
+from hashweave.backends.cuda.step import step, step_rows
+from hashweave.backends.cuda.touched import sum_rows
 from hashweave.backends.cuda.weights_gradient import weights_gradient
 
 __all__ = [
@@ -30,7 +31,8 @@ __all__ = [
     "scatter",
     "scatter_sparse",
     "step",
-    "sum_by_slot",
+    "step_rows",
+    "sum_rows",
     "weights_gradient",
 ]
 

@@ -184,6 +184,32 @@ def addressing(lookup: Lookup, numel: int) -> dict[str, Any]:
     }
 
 
+def row_addressing(lookup: Lookup, numel: int, width: int | None) -> dict[str, Any]:
+    """As `addressing`, for kernels that call `row_code`. With a width, each row of a chunk is a chunk."""
+    if width is None:
+        return addressing(lookup, numel) | {"CHUNK_ROWS": 1, "ALIGN_ROWS": 1}
+    rows = {"CHUNK_ROWS": lookup.chunk // width, "ALIGN_ROWS": lookup.align // width}
+    return addressing(lookup, numel) | {"CHUNK": width, "ALIGN": width} | rows
+
+
+@triton.jit
+def row_code(
+    keys: tl.tensor,
+    index: tl.tensor,
+    constants: tl.tensor,
+    slots: tl.tensor,
+    CODE_OF: tl.constexpr,
+    CODE: tl.constexpr,
+    CHUNK_ROWS: tl.constexpr,
+    ALIGN_ROWS: tl.constexpr,
+) -> tl.tensor:
+    """`2 * row + negative`, for the row with this index among those of a key's vector."""
+    code = CODE_OF(keys, index // CHUNK_ROWS, constants, slots).to(CODE)
+    if CHUNK_ROWS != 1 or ALIGN_ROWS != 1:
+        code = 2 * ((code >> 1) * ALIGN_ROWS + index % CHUNK_ROWS) + (code & 1)
+    return code
+
+
 @triton.jit
 def with_sign(values: tl.tensor, codes: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     if SIGNED:

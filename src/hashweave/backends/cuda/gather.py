@@ -59,6 +59,28 @@ def _bag_bounds(
     return tl.where(sound, start, 0).to(tl.int32), tl.where(sound, end - start, 0).to(tl.int32)
 
 
+@triton.jit
+def _find_in_groups(
+    field_features: tl.tensor,
+    field: tl.tensor,
+    FIELDS: tl.constexpr,
+    UNIT: tl.constexpr,
+    GROUP_DIMS: tl.constexpr,
+    GROUP_MEANS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each field's feature, the units in its vector, and whether it takes a mean. No units, to skip it."""
+    feature = tl.zeros_like(field)
+    units = tl.zeros_like(field)
+    is_mean = field < 0
+    for group in tl.static_range(len(GROUP_DIMS)):
+        found = tl.load(field_features + group * FIELDS + field).to(tl.int32)
+        feature = tl.maximum(feature, found)
+        units = tl.where(found >= 0, GROUP_DIMS[group] // UNIT, units)
+        if GROUP_MEANS[group]:
+            is_mean |= found >= 0
+    return feature, units, is_mean
+
+
 @triton.jit(
     debug=True,
     do_not_specialize=[
@@ -96,10 +118,14 @@ def gather_kernel(
     ALIGN: tl.constexpr,
     SIGNED: tl.constexpr,
     FEATURES: tl.constexpr,
+    UNIT: tl.constexpr,
+    GROUP_DIMS: tl.constexpr,
+    GROUP_MEANS: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK_PIECES: tl.constexpr,
     PIECES: tl.constexpr,
     FIELDS: tl.constexpr,
+    INPUT_FIELDS: tl.constexpr,
     MODE: tl.constexpr,
     SUM: tl.constexpr,
     TILE_IDS: tl.constexpr,
@@ -125,12 +151,21 @@ def gather_kernel(
     else:
         start, count = _bag_bounds(offsets, field * batch + sample, live, offset_count, id_count)
     feature = field
-    if field_features is not None:
+    within, columns, exists = piece_columns(piece, DIM, CHUNK, WIDTH, CHUNK_PIECES)
+    if GROUP_DIMS is not None:
+        feature, units, is_mean = _find_in_groups(
+            field_features, field, INPUT_FIELDS, UNIT, GROUP_DIMS, GROUP_MEANS
+        )
+        exists &= columns < (units * UNIT)[:, None]
+        live &= piece // CHUNK_PIECES * CHUNK < units * UNIT
+        count = tl.where(live, count, 0)
+    elif field_features is not None:
         feature = tl.load(field_features + field).to(tl.int32)
         live &= feature >= 0
-        feature, count = tl.maximum(feature, 0), tl.where(live, count, 0)
+        feature = tl.maximum(feature, 0)
+        count = tl.where(live, count, 0)
+    whole_count = count
 
-    within, columns, exists = piece_columns(piece, DIM, CHUNK, WIDTH, CHUNK_PIECES)
     scale = tl.full([], scale, SUM)
     pooled = tl.zeros([TILE_PIECES, WIDTH], SUM)
     winner = tl.full([TILE_PIECES, WIDTH], -1, tl.int32)
@@ -182,8 +217,9 @@ def gather_kernel(
         tl.device_assert(~stray, MUST_NAME_A_ROW)
 
     if outer_offsets is not None:
-        feature = 0  # a block has one sum, whichever table it reads
-    target = ((sample.to(tl.int64) * FEATURES + feature) * DIM)[:, None] + columns
+        target = (sample.to(tl.int64) * DIM)[:, None] + columns  # a block has one sum, whatever its table
+    else:
+        target = ((sample.to(tl.int64) * FEATURES + feature) * UNIT)[:, None] + columns
     writable = live[:, None] & exists
     if MODE == "max":
         tl.store(winners + target, winner, writable)
@@ -194,6 +230,8 @@ def gather_kernel(
         if block_sums is not None:
             divisor += blocks * BLOCK
         pooled /= tl.maximum(divisor, 1).to(SUM)[:, None]
+    if GROUP_DIMS is not None and outer_offsets is None:
+        pooled /= tl.where(is_mean, tl.maximum(whole_count, 1), 1).to(SUM)[:, None]
     # Streaming past the cache keeps the memory in it, which saves 8% on a large output.
     tl.store(output + target, pooled.to(output.dtype.element_ty), writable, eviction_policy="evict_first")
 
@@ -212,17 +250,22 @@ def _tile(pieces: Pieces, itemsize: int, mean_length: int, lookup: Lookup) -> di
 
 @kept
 def _launcher(
-    lookup: Lookup, numel: int, dtype: torch.dtype, fields: int, mean_length: int, in_blocks: bool
+    lookup: Lookup, numel: int, dtype: torch.dtype, input_fields: int, mean_length: int, in_blocks: bool
 ) -> Launcher:
-    pieces = cut_into_pieces(lookup)
+    widest = lookup._replace(dim=max(lookup.group_dims, default=lookup.dim))
+    pieces = cut_into_pieces(widest)
     return Launcher(
         gather_kernel,
         **keying(lookup),
-        **addressing(lookup, numel),
+        **addressing(widest, numel),
         **pieces.constexprs(),
         **_tile(pieces, dtype.itemsize, mean_length, lookup),
         FEATURES=lookup.features,
-        FIELDS=fields,
+        UNIT=lookup.dim,
+        GROUP_DIMS=lookup.group_dims or None,
+        GROUP_MEANS=lookup.group_means or None,
+        FIELDS=1 if in_blocks else input_fields,
+        INPUT_FIELDS=input_fields,
         MODE=lookup.mode,
         SUM=TRITON_DTYPES[sum_dtype(dtype)],
         RUN=_RUN,
@@ -246,7 +289,9 @@ def _launch(
     batch, id_count, in_blocks = output.shape[0], bags.ids.numel(), outer_offsets is not None
     fields = 1 if in_blocks else field_count(bags, lookup)
     mean_length = min(id_count // (batch * fields or 1), WARP)  # all longer ones get the same tile
-    launcher = _launcher(lookup, memory.numel(), memory.dtype, fields, mean_length, in_blocks)
+    launcher = _launcher(
+        lookup, memory.numel(), memory.dtype, field_count(bags, lookup), mean_length, in_blocks
+    )
     items = ceil_div(batch, _RUN) * _RUN * fields
     offsets = outer_offsets if in_blocks else bags.offsets
     offset_count = 0 if offsets is None else offsets.numel()
@@ -277,9 +322,11 @@ def _sums_blocks(batch: int, bags: Bags, lookup: Lookup) -> bool:
 
 def _block_sums(memory: Tensor, batch: int, bags: Bags, lookup: Lookup) -> Tensor:
     blocks = bags.ids.numel() // BLOCK
-    sums = unfilled(memory, (blocks, lookup.dim), dtype=sum_dtype(memory.dtype))
+    sums = unfilled(
+        memory, (blocks, max(lookup.group_dims, default=lookup.dim)), dtype=sum_dtype(memory.dtype)
+    )
     as_blocks = bags._replace(ids=bags.ids[: blocks * BLOCK].view(blocks, BLOCK), offsets=None)
-    unscaled = lookup._replace(mode="sum", scale=1.0, features=1)
+    unscaled = lookup._replace(mode="sum", scale=1.0)
     launcher, arguments = _launch(
         memory, sums, None, as_blocks, unscaled, outer_offsets=bags.offsets, outer_batch=batch
     )

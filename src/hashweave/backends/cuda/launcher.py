@@ -46,12 +46,16 @@ def _run(variant: CompiledKernel, programs: int, stream: int, arguments: Iterabl
 class Launcher:
     """A kernel whose last arguments, with all its constexprs among them, are fixed by name.
 
+    `options` are the compiler's, such as `num_warps`.
+
     A variant is reused only if Triton's own function finds the other arguments alike: in dtypes, alignment,
     integers' widths and so on. In a tuple it specialises every one, so it errs towards a slow launch.
     """
 
-    def __init__(self, kernel: Any, **fixed: Any) -> None:
-        self._kernel, self.fixed = kernel, fixed
+    def __init__(self, kernel: Any, options: dict[str, Any] | None = None, /, **fixed: Any) -> None:
+        self._kernel = kernel
+        self.fixed = fixed
+        self._keywords = fixed | (options or {})
         self._last = tuple(fixed[name] for name in kernel.arg_names[-len(fixed) :])
         self._reuses = IS_KNOWN_RELEASE and isinstance(kernel, triton.JITFunction)  # not in the interpreter
         assert not self._reuses or not any(each.is_constexpr for each in kernel.params[: -len(fixed)])
@@ -67,10 +71,10 @@ class Launcher:
     def __call__(self, programs: int, *arguments: Any) -> None:
         kernel, device, gpu = self._kernel, arguments[0].get_device(), driver.active if self._reuses else None
         if not (programs and gpu) or _has_hooks(kernel) or device != gpu.get_current_device():
-            launch(kernel, programs, *arguments, **self.fixed)
+            launch(kernel, programs, *arguments, **self._keywords)
         elif (variant := self._variants.get(key := self._key(arguments, device))) is not None:
             _run(variant, programs, gpu.get_current_stream(device), arguments + self._last)
-        elif isinstance(variant := launch(kernel, programs, *arguments, **self.fixed), CompiledKernel):
+        elif isinstance(variant := launch(kernel, programs, *arguments, **self._keywords), CompiledKernel):
             self._variants[key] = variant
 
     def bind(self, programs: int, *arguments: Any) -> Callable[..., bool] | None:

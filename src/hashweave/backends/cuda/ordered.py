@@ -1,4 +1,4 @@
-"""The scatter without a race, for deterministic and sparse gradients: sort chunks by slot, then sum runs.
+"""The scatter without a race, for deterministic mode: sort chunks by slot, then sum runs.
 
 Each thread sums a stretch of the sorted chunks. A slot's run that starts inside the stretch is added to
 the target, and no other thread adds to that slot in this launch. The stretch's first run may have begun
@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.addresses import SCHEMES, number_pieces, with_sign
+from hashweave.backends.cuda.addresses import number_pieces, row_addressing, row_code, with_sign
 from hashweave.backends.cuda.entries import Entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
-from hashweave.backends.lookup import Bags, Lookup, chunk_count, code_dtype, slot_count
+from hashweave.backends.lookup import Bags, Lookup, code_dtype
 
 # A round that does not fill the GPU takes as long as one thread does, so its stretches are shorter.
 _LONG_STRETCH, _SHORT_STRETCH = 16, 7
@@ -30,13 +30,18 @@ def codes_kernel(
     entry_count: tl.int32,
     slots: tl.tensor,
     CODE_OF: tl.constexpr,
+    CHUNK_ROWS: tl.constexpr,
+    ALIGN_ROWS: tl.constexpr,
     CHUNKS: tl.constexpr,
     PER_PROGRAM: tl.constexpr,
 ) -> None:
     entry, chunk_index = number_pieces(PER_PROGRAM, CHUNKS)
     live = entry < entry_count
-    code = CODE_OF(tl.load(keys + entry, live, other=0), chunk_index, constants, slots)
-    code = tl.where(tl.load(sources + entry, live, other=-1) >= 0, code.to(codes.dtype.element_ty), -1)
+    key = tl.load(keys + entry, live, other=0)
+    code = row_code(
+        key, chunk_index, constants, slots, CODE_OF, codes.dtype.element_ty, CHUNK_ROWS, ALIGN_ROWS
+    )
+    code = tl.where(tl.load(sources + entry, live, other=-1) >= 0, code, -1)
     tl.store(codes + tl.program_id(0).to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM), code, live)
 
 
@@ -107,9 +112,16 @@ def sum_runs_kernel(
         code = next_code
 
 
-def sort_chunks(entries: Entries, numel: int, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
-    """Every chunk's code, ascending and -1 if it counts in no row, and its `entry * chunks + chunk index`."""
-    entry_count, chunks = min(len(entries.keys), bags.ids.numel()), chunk_count(lookup)
+def sort_chunks(
+    entries: Entries, numel: int, bags: Bags, lookup: Lookup, width: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Every chunk's code, ascending and -1 if it counts in no row, and its `entry * chunks + chunk index`.
+
+    With a width, each row of a chunk is a chunk.
+    """
+    entry_count = min(len(entries.keys), bags.ids.numel())
+    chunks = ceil_div(lookup.dim, width or lookup.chunk)
+    addressing = row_addressing(lookup, numel, width)
     codes = unfilled(entries.keys, (entry_count * chunks,), dtype=code_dtype(numel))
     launch(
         codes_kernel,
@@ -119,8 +131,7 @@ def sort_chunks(entries: Entries, numel: int, bags: Bags, lookup: Lookup) -> tup
         entries.sources,
         bags.constants,
         entry_count,
-        slot_count(lookup, numel),
-        CODE_OF=SCHEMES[lookup.scheme].code_of,
+        **{name: addressing[name] for name in ("slots", "CODE_OF", "CHUNK_ROWS", "ALIGN_ROWS")},
         CHUNKS=chunks,
         PER_PROGRAM=_CODES_PER_PROGRAM,
     )

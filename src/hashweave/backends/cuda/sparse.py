@@ -10,7 +10,8 @@ from hashweave.backends.cuda.compact import cleared_rows
 from hashweave.backends.cuda.entries import Entries, list_entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
 from hashweave.backends.cuda.ordered import add_in_order, sort_chunks
-from hashweave.backends.lookup import Bags, Lookup, slot_count, sum_dtype
+from hashweave.backends.lookup import Bags, Lookup, sum_dtype
+from hashweave.backends.rows import SPARE, Contribution, in_rows, unread_row, widest_row, without_spares
 
 CODES_PER_PROGRAM = 1024
 _STORES_PER_THREAD = 4
@@ -67,27 +68,22 @@ def _rank_slots(codes: Tensor, room: int, sums: Tensor | None) -> tuple[Tensor, 
     return slots, ranked, runs[-1:]
 
 
-def _sum_entries(
-    entries: Entries, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup, *, clear_spares: bool
+def sum_in_order(
+    part: Contribution, numel: int, width: int, dtype: torch.dtype, *, clear_spares: bool = False
 ) -> tuple[Tensor, Tensor]:
-    codes, origins = sort_chunks(entries, numel, bags, lookup)
-    room = min(len(codes), slot_count(lookup, numel))
-    rows = unfilled(codes, (room, 1), dtype=dtype) if lookup.chunk == 1 and not clear_spares else None
-    slots, ranked, count = _rank_slots(codes, room, rows)
+    """The values and indices of a RowGradient, with the same bits on every run. It sorts the addresses."""
+    grad, winners, bags, lookup = part
+    entries = list_entries(grad, winners, dtype, bags, lookup, grouped=False)
+    codes, origins = sort_chunks(entries, numel, bags, lookup, width)
+    capacity = min(len(codes), numel // width)
+    values = unfilled(codes, (capacity, 1), dtype=dtype) if width == 1 and not clear_spares else None
+    indices, ranked, count = _rank_slots(codes, capacity, values)
     if clear_spares:
-        rows = codes.new_zeros((room, lookup.chunk), dtype=dtype)
-    elif rows is None:
-        rows = cleared_rows(count, room, lookup.chunk, dtype)
-    add_in_order(rows, entries, ranked, origins, lookup)
-    return slots, rows
-
-
-def sum_by_slot(
-    grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
-) -> tuple[Tensor, Tensor]:
-    """Each slot that was read, once, and its summed gradient. Spare rows are undefined, at slot -1."""
-    entries = list_entries(grad, winners, sum_dtype(dtype), bags, lookup, grouped=False)
-    return _sum_entries(entries, numel, sum_dtype(dtype), bags, lookup, clear_spares=False)
+        values = codes.new_zeros((capacity, width), dtype=dtype)
+    elif values is None:
+        values = cleared_rows(count, capacity, width, dtype)
+    add_in_order(values, entries, ranked, origins, in_rows(lookup, width))
+    return values, indices
 
 
 @triton.jit(do_not_specialize=["entry_count"])
@@ -138,18 +134,16 @@ def scatter_sparse(
     grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
     """Spare rows hold zeros, and name a slot that was read so that an optimizer touches no other."""
-    entries = list_entries(grad, winners, sum_dtype(dtype), bags, lookup, grouped=False)
     if lookup.scheme == "table" and dtype == sum_dtype(dtype):
         # A row for each id. An optimizer sorts them anyway, and in this dtype it loses nothing by adding.
+        entries = list_entries(grad, winners, dtype, bags, lookup, grouped=False)
         count = min(len(entries.keys), bags.ids.numel())
-        slots, rows = entries.keys[:count], _list_shares(entries, count, dtype, lookup)
+        indices = entries.keys[:count]
+        values = _list_shares(entries, count, dtype, lookup)
         if lookup.padding_idx is None and not lookup.include_last_offset:
-            return slots, rows
-        slots = torch.where(entries.sources[:count] < 0, -1, slots)
+            return indices, values
+        indices = torch.where(entries.sources[:count] < 0, SPARE, indices)
     else:
-        slots, rows = _sum_entries(entries, numel, sum_dtype(dtype), bags, lookup, clear_spares=True)
-    if len(slots):
-        read = slots.max()
-        harmless = (lookup.padding_idx or 0) if lookup.scheme == "table" else 0
-        slots = torch.where(slots < 0, torch.where(read < 0, harmless, read), slots)
-    return slots, rows.to(dtype)
+        part = Contribution(grad, winners, bags, lookup)
+        values, indices = sum_in_order(part, numel, widest_row(lookup), sum_dtype(dtype), clear_spares=True)
+    return without_spares(indices, unread_row(lookup)), values.to(dtype)

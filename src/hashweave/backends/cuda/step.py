@@ -1,4 +1,6 @@
-"""The optimizers' step: one launch for any number of tensors, by flat blocks or by rows."""
+"""The optimizers' step: one launch for any number of dense gradients, or for the touched rows of one."""
+
+from typing import Any
 
 import torch
 import triton
@@ -7,16 +9,8 @@ from torch import Tensor
 
 from hashweave.backends.cuda import tensor_table as column
 from hashweave.backends.cuda.launch import ceil_div, launch, next_power_of_2, unfilled
-from hashweave.backends.cuda.step_rule import (
-    COEFFICIENTS,
-    LR,
-    SKIP,
-    denominator,
-    load_grad,
-    load_weight,
-    step_tile,
-    store_weight,
-)
+from hashweave.backends.cuda.launcher import Launcher, kept
+from hashweave.backends.cuda.step_rule import COEFFICIENTS, SKIP, step_rowwise, step_tile
 from hashweave.backends.cuda.step_scalars import apply_trust, begin_step
 from hashweave.backends.cuda.tensor_table import find_tensor, make_table, offset_of
 from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
@@ -24,9 +18,12 @@ from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
 _BLOCK, _LAMB_BLOCK = 1024, 2048  # elements to a program; LAMB ends each with two sums
 _ROWS_TILE, _MOST_ROWS = 1024, 256
 _ALIGNED_BYTES = 32  # four elements of the widest dtype
+_MOST_PROGRAMS = 2**14
+# The compiler would fuse other products for split weights than for whole ones.
+_UNFUSED: dict[str, Any] = {"enable_fp_fusion": False}
 
 
-@triton.jit(do_not_specialize=["tensor_count", "first_step", "slot_count", "row_count"])
+@triton.jit(do_not_specialize=["tensor_count", "first_step"])
 def step_kernel(
     weights: tl.tensor,
     grads: tl.tensor,
@@ -39,19 +36,15 @@ def step_kernel(
     tensor_count: tl.int32,
     first_step: tl.int32,
     squares: tl.tensor,
-    slots: tl.tensor,
-    slot_count: tl.int64,
-    row_count: tl.int64,
     ALIGNED: tl.constexpr,
     DECOUPLED: tl.constexpr,
     NESTEROV: tl.constexpr,
     MEASURED: tl.constexpr,
-    ROWWISE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """The pointers are the first tensor's. WIDTH is None for flat blocks."""
+    """The pointers are the first tensor's. WIDTH is a row's for the row-wise rule, and else None."""
     tensor, program = find_tensor(table, tensor_count, first_step)
     entry, c = table + tensor, coefficients + tensor * COEFFICIENTS
     size = tl.load(entry + column.SIZE * tensor_count)
@@ -83,15 +76,66 @@ def step_kernel(
                 DECOUPLED, NESTEROV, MEASURED,
             )  # fmt: skip
     else:
-        source = program * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        if slots is None:
-            row, is_row = source, source < size
+        row = program * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        starts = (row * WIDTH)[:, None]
+        step_rowwise(
+            weights, grads + starts, low_bits, seconds + row, c, starts, row < size, WIDTH, TILE_COLUMNS
+        )
+
+
+@triton.jit
+def _was_touched(
+    grad_rows: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr, TILE_COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Whether any element of a row is other than -0.0."""
+    BITS: tl.constexpr = tl.int64 if grad_rows.dtype.element_ty == tl.float64 else tl.int32
+    SIGN: tl.constexpr = -(2 ** (BITS.primitive_bitwidth - 1))
+    differs = tl.zeros([is_row.shape[0], TILE_COLUMNS], tl.int1)
+    for first in range(0, WIDTH, TILE_COLUMNS):
+        columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
+        live = is_row[:, None] & (columns < WIDTH)
+        differs |= live & (tl.load(grad_rows + columns, live, other=0).to(BITS, bitcast=True) != SIGN)
+    return tl.max(differs.to(tl.int32), 1) > 0
+
+
+@triton.jit(do_not_specialize=["capacity", "row_count"])
+def step_rows_kernel(
+    weights: tl.tensor,
+    grads: tl.tensor,
+    low_bits: tl.tensor,
+    firsts: tl.tensor,
+    seconds: tl.tensor,
+    peaks: tl.tensor,
+    c: tl.tensor,
+    indices: tl.tensor,
+    count: tl.tensor,
+    capacity: tl.int64,
+    row_count: tl.int64,
+    DECOUPLED: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    ROWWISE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Steps a RowGradient. Programs loop, since the capacity may be far above the count."""
+    end = capacity.to(tl.int64)
+    if count is not None:
+        end = tl.load(count)
+    end = tl.where(tl.load(c + SKIP) != 0, 0, end)
+    start = tl.program_id(0).to(tl.int64) * TILE_ROWS
+    while start < end:
+        source = start + tl.arange(0, TILE_ROWS)
+        grad_rows = grads + (source * WIDTH)[:, None]
+        if indices is None:
+            row = source
+            is_row = _was_touched(grad_rows, source < end, WIDTH, TILE_COLUMNS)
         else:
-            row = tl.load(slots + source, source < slot_count, other=-1)
+            row = tl.load(indices + source, source < end, other=-1)
             is_row = (row >= 0) & (row < row_count)
-        starts, grad_rows = (row * WIDTH)[:, None], grads + (source * WIDTH)[:, None]
+        starts = (row * WIDTH)[:, None]
         if ROWWISE:
-            _step_rowwise(weights, grad_rows, low_bits, seconds + row, c, starts, is_row, WIDTH, TILE_COLUMNS)
+            step_rowwise(weights, grad_rows, low_bits, seconds + row, c, starts, is_row, WIDTH, TILE_COLUMNS)
         else:
             for first in range(0, WIDTH, TILE_COLUMNS):
                 columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
@@ -99,78 +143,40 @@ def step_kernel(
                     weights, grad_rows + columns, low_bits, firsts, seconds, peaks, c, None, starts + columns,
                     is_row[:, None] & (columns < WIDTH), DECOUPLED, NESTEROV, False,
                 )  # fmt: skip
+        start += tl.num_programs(0) * TILE_ROWS
 
 
-@triton.jit
-def _step_rowwise(
-    weights: tl.tensor,
-    grad_rows: tl.tensor,
-    low_bits: tl.tensor,
-    sums: tl.tensor,
-    c: tl.tensor,
-    starts: tl.tensor,
-    is_row: tl.tensor,
-    WIDTH: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-) -> None:
-    total = tl.load(sums, is_row, other=1)
-    columns = tl.arange(0, TILE_COLUMNS)[None, :]
-    live = is_row[:, None] & (columns < WIDTH)
-    weight = load_weight(weights, low_bits, starts + columns, live)
-    grad = load_grad(grad_rows + columns, weight, c, live, False)
-    squared = grad.to(tl.float64) * grad.to(tl.float64)
-    for first in range(TILE_COLUMNS, WIDTH, TILE_COLUMNS):  # a row longer than the tile is read twice
-        more = is_row[:, None] & (first + columns < WIDTH)
-        more_weight = load_weight(weights, low_bits, starts + first + columns, more)
-        more_grad = load_grad(grad_rows + first + columns, more_weight, c, more, False).to(tl.float64)
-        squared += more_grad * more_grad
-    total += (tl.sum(squared, 1) * tl.full([], 1 / WIDTH, tl.float64)).to(total.dtype)
-    rate = (tl.load(c + LR) / denominator(total, c))[:, None]
-    store_weight(weights, low_bits, starts + columns, weight - rate * grad, live)
-    for first in range(TILE_COLUMNS, WIDTH, TILE_COLUMNS):
-        rest = is_row[:, None] & (first + columns < WIDTH)
-        rest_weight = load_weight(weights, low_bits, starts + first + columns, rest)
-        rest_grad = load_grad(grad_rows + first + columns, rest_weight, c, rest, False)
-        store_weight(weights, low_bits, starts + first + columns, rest_weight - rate * rest_grad, rest)
-    tl.debug_barrier()  # several warps may read a row's sum, and one writes it
-    tl.store(sums, total, is_row)
+def _rows_tile(width: int) -> dict[str, int]:
+    columns = min(next_power_of_2(width), _ROWS_TILE)
+    return {"TILE_ROWS": min(_ROWS_TILE // columns, _MOST_ROWS), "TILE_COLUMNS": columns}
 
 
-def _step_alike(
-    rule: Rule, placed: list[tuple[Trained, list[int]]], slots: Tensor | None, scaling: Scaling, aligned: bool
-) -> None:
+def _step_alike(rule: Rule, placed: list[tuple[Trained, list[int]]], scaling: Scaling, aligned: bool) -> None:
     sample = placed[0][0]
-    width = row_width(rule, sample, slots)
-    tile_rows, tile_columns = 1, _LAMB_BLOCK if rule.name == "lamb" else _BLOCK
+    width = row_width(rule, sample)
+    tile = {"TILE_ROWS": 1, "TILE_COLUMNS": _LAMB_BLOCK if rule.name == "lamb" else _BLOCK}
     if width is not None:
-        tile_columns = min(next_power_of_2(width), _ROWS_TILE)
-        tile_rows = min(_ROWS_TILE // tile_columns, _MOST_ROWS)
-    # The count of sparse rows stays out of the table, which can then be reused.
-    sizes = [tensor.weight.numel() // (width or 1) if slots is None else 0 for tensor, _ in placed]
-    per_program = tile_columns if width is None else tile_rows
+        tile = _rows_tile(width)
+    sizes = [tensor.weight.numel() // (width or 1) for tensor, _ in placed]
+    per_program = tile["TILE_COLUMNS" if width is None else "TILE_ROWS"]
     table, programs = make_table(sample, [places for _, places in placed], sizes, per_program)
     coefficients = begin_step(rule, sample, table, scaling)
 
     def run(squares: Tensor | None = None, measured: bool = False) -> None:
         launch(
             step_kernel,
-            programs if slots is None else ceil_div(len(slots), tile_rows),
+            programs,
             *sample[:6],
             coefficients,
             *table,
             squares,
-            slots,
-            0 if slots is None else len(slots),
-            sample.weight.numel() // (width or 1),
             ALIGNED=aligned,
             DECOUPLED=rule.is_adam,
             NESTEROV=rule.nesterov,
             MEASURED=measured,
-            ROWWISE=rule.name == "rowwise",
             WIDTH=width,
-            TILE_ROWS=tile_rows,
-            TILE_COLUMNS=tile_columns,
-            enable_fp_fusion=False,  # it would fuse other products for split weights than for whole ones
+            **tile,
+            **_UNFUSED,
         )
 
     if rule.name == "lamb":
@@ -180,11 +186,34 @@ def _step_alike(
     run(measured=rule.name == "lamb")
 
 
-def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scaling) -> None:
+def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
     by_alignment: dict[bool, list[tuple[Trained, list[int]]]] = {}
     for tensor in tensors:
         places = addresses(tensor)
         any_bits = places[0] | places[1] | places[2] | places[3] | places[4] | places[5]
         by_alignment.setdefault(any_bits % _ALIGNED_BYTES == 0, []).append((tensor, places))
     for aligned, placed in by_alignment.items():
-        _step_alike(rule, placed, slots, scaling, aligned)
+        _step_alike(rule, placed, scaling, aligned)
+
+
+@kept
+def _rows_launcher(is_adam: bool, nesterov: bool, rowwise: bool, width: int) -> Launcher:
+    return Launcher(
+        step_rows_kernel,
+        _UNFUSED,
+        DECOUPLED=is_adam,
+        NESTEROV=nesterov,
+        ROWWISE=rowwise,
+        WIDTH=width,
+        **_rows_tile(width),
+    )
+
+
+def step_rows(
+    rule: Rule, tensor: Trained, indices: Tensor | None, count: Tensor | None, scaling: Scaling
+) -> None:
+    capacity, width = tensor.grad.shape
+    launcher = _rows_launcher(rule.is_adam, rule.nesterov, rule.name == "rowwise", width)
+    coefficients = begin_step(rule, tensor, None, scaling)
+    programs = min(ceil_div(capacity, launcher.fixed["TILE_ROWS"]), _MOST_PROGRAMS)
+    launcher(programs, *tensor[:6], coefficients, indices, count, capacity, tensor.weight.numel() // width)

@@ -113,3 +113,38 @@ def step_tile(
         weight, change = weight.to(tl.float64), tl.where(live, change, 0).to(tl.float64)
         tl.store(squares, tl.sum(weight * weight))
         tl.store(squares + 1, tl.sum(change * change))
+
+
+@triton.jit
+def step_rowwise(
+    weights: tl.tensor,
+    grad_rows: tl.tensor,
+    low_bits: tl.tensor,
+    sums: tl.tensor,
+    c: tl.tensor,
+    starts: tl.tensor,
+    is_row: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    total = tl.load(sums, is_row, other=1)
+    columns = tl.arange(0, TILE_COLUMNS)[None, :]
+    live = is_row[:, None] & (columns < WIDTH)
+    weight = load_weight(weights, low_bits, starts + columns, live)
+    grad = load_grad(grad_rows + columns, weight, c, live, False)
+    squared = grad.to(tl.float64) * grad.to(tl.float64)
+    for first in range(TILE_COLUMNS, WIDTH, TILE_COLUMNS):  # a row longer than the tile is read twice
+        more = is_row[:, None] & (first + columns < WIDTH)
+        more_weight = load_weight(weights, low_bits, starts + first + columns, more)
+        more_grad = load_grad(grad_rows + first + columns, more_weight, c, more, False).to(tl.float64)
+        squared += more_grad * more_grad
+    total += (tl.sum(squared, 1) * tl.full([], 1 / WIDTH, tl.float64)).to(total.dtype)
+    rate = (tl.load(c + LR) / denominator(total, c))[:, None]
+    store_weight(weights, low_bits, starts + columns, weight - rate * grad, live)
+    for first in range(TILE_COLUMNS, WIDTH, TILE_COLUMNS):
+        rest = is_row[:, None] & (first + columns < WIDTH)
+        rest_weight = load_weight(weights, low_bits, starts + first + columns, rest)
+        rest_grad = load_grad(grad_rows + first + columns, rest_weight, c, rest, False)
+        store_weight(weights, low_bits, starts + first + columns, rest_weight - rate * rest_grad, rest)
+    tl.debug_barrier()  # several warps may read a row's sum, and one writes it
+    tl.store(sums, total, is_row)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hashweave.backends.cuda import step_rule as at
 from hashweave.backends.cuda.launch import ceil_div, launch, unfilled
+from hashweave.backends.cuda.launcher import Launcher, kept
 from hashweave.backends.cuda.tensor_table import STEP, TensorTable
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rule import COEFFICIENTS, Rule, Scaling, Trained
@@ -50,7 +51,9 @@ def coefficients_kernel(
     skip = tl.full([], 0, tl.int32)
     if found_inf is not None:
         skip = (tl.load(found_inf) != 0).to(tl.int32)
-    step = steps + tl.load(table + STEP * tensor_count + tensor, live, other=0)
+    step = steps + tl.zeros_like(tensor)
+    if table is not None:
+        step += tl.load(table + STEP * tensor_count + tensor, live, other=0)
     before = tl.load(step, live, other=0)
     tl.store(step, before + 1 - skip, live)
 
@@ -75,20 +78,25 @@ def coefficients_kernel(
     tl.store(c + at.FIX_SECOND, 1 / tl.sqrt(1 - tl.exp(count * _float64(log_beta2))), live)
 
 
-def begin_step(rule: Rule, sample: Trained, table: TensorTable, scaling: Scaling) -> Tensor:
-    """Counts a step for each tensor, and returns their coefficients."""
-    count, weight = table.tensor_count, sample.weight
+@kept
+def _launcher() -> Launcher:
+    return Launcher(coefficients_kernel, PER_PROGRAM=_TENSORS_PER_PROGRAM)
+
+
+def begin_step(rule: Rule, sample: Trained, table: TensorTable | None, scaling: Scaling) -> Tensor:
+    """Counts a step for each tensor of the table, or else for `sample`, and returns their coefficients."""
+    count = 1 if table is None else table.tensor_count
+    weight = sample.weight
     coefficients = unfilled(weight, (count, COEFFICIENTS), dtype=sum_dtype(weight.dtype))
     lr_tensor = rule.lr.to(weight.device) if isinstance(rule.lr, Tensor) and rule.lr.is_cuda else None
     takes = (
         (1 - rule.beta1, 1 - rule.beta1, 1 - rule.beta2) if rule.is_adam else (1.0, 1 - rule.dampening, 1.0)
     )
-    launch(
-        coefficients_kernel,
+    _launcher()(
         ceil_div(count, _TENSORS_PER_PROGRAM),
         coefficients,
         sample.step,
-        table.words,
+        None if table is None else table.words,
         count,
         lr_tensor,
         *scaling,
@@ -100,11 +108,8 @@ def begin_step(rule: Rule, sample: Trained, table: TensorTable, scaling: Scaling
         rule.beta1,
         rule.beta2,
         *takes,
-        *(
-            math.log(beta) if beta and rule.bias_correction else -math.inf
-            for beta in (rule.beta1, rule.beta2)
-        ),
-        PER_PROGRAM=_TENSORS_PER_PROGRAM,
+        math.log(rule.beta1) if rule.beta1 and rule.bias_correction else -math.inf,
+        math.log(rule.beta2) if rule.beta2 and rule.bias_correction else -math.inf,
     )
     return coefficients
 

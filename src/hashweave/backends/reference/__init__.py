@@ -5,8 +5,8 @@ from hashweave.backends.reference.interaction import interact, interaction_gradi
 from hashweave.backends.reference.matrix import accumulate, add_product, expand, multiply
 from hashweave.backends.reference.relu import relu_gradients
 from hashweave.backends.reference.renormalize import renormalize
-from hashweave.backends.reference.scatter import add_scatter, scatter, scatter_sparse, sum_by_slot
-from hashweave.backends.reference.step import step
+from hashweave.backends.reference.scatter import add_scatter, scatter, scatter_sparse, sum_rows
+from hashweave.backends.reference.step import step, step_rows
 from hashweave.backends.reference.weights_gradient import weights_gradient
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "scatter",
     "scatter_sparse",
     "step",
-    "sum_by_slot",
+    "step_rows",
+    "sum_rows",
     "weights_gradient",
 ]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import Bags, Lookup, batch_size, sum_dtype
+from hashweave.backends.mixed import groups_of
 from hashweave.backends.reference.entries import Entries, list_entries
 
 
@@ -28,7 +29,19 @@ def _first_maxima(vectors: Tensor, entries: Entries) -> Tensor:
     return torch.where(first == none, -1, first)
 
 
+def _gather_groups(memory: Tensor, bags: Bags, lookup: Lookup) -> Tensor:
+    wide = sum_dtype(memory.dtype)
+    output = memory.new_zeros((batch_size(bags, lookup), lookup.features * lookup.dim), dtype=wide)
+    for group_bags, group in groups_of(bags, lookup):
+        vectors = gather(memory, wide, group_bags, group)[0]  # zeros, for a feature that no field has
+        columns = torch.arange(output.shape[1], device=memory.device).unfold(0, group.dim, lookup.dim)
+        output = output.index_add(1, columns.flatten(), vectors.flatten(1))
+    return output.unflatten(1, (lookup.features, lookup.dim))
+
+
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor | None]:
+    if lookup.group_dims:
+        return _gather_groups(memory, bags, lookup).to(dtype), None
     entries = list_entries(bags, lookup, memory.numel())
     vectors = read_vectors(memory, entries, lookup.scale)
     shape = (batch_size(bags, lookup), lookup.features, lookup.dim)

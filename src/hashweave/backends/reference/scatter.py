@@ -1,10 +1,13 @@
 """The memory's gradient."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 from hashweave.backends.reference.entries import entry_gradients, list_entries
+from hashweave.backends.rows import Contribution, RowGradient, widest_row
 
 
 def _contributions(
@@ -36,18 +39,25 @@ def scatter(
     return values.new_zeros(numel).index_add_(0, addresses, values).to(dtype)
 
 
-def sum_by_slot(
-    grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
-) -> tuple[Tensor, Tensor]:
-    addresses, values = _contributions(grad, winners, numel, sum_dtype(dtype), bags, lookup)
-    slots, ranks = torch.unique(addresses // lookup.chunk, return_inverse=True)
-    rows = values.new_zeros(len(slots), lookup.chunk)
-    rows.view(-1).index_add_(0, ranks * lookup.chunk + addresses % lookup.chunk, values)
-    return slots, rows
+def sum_rows(
+    parts: Sequence[Contribution], numel: int, width: int, dtype: torch.dtype, in_order: bool = False
+) -> RowGradient:
+    """The gradient of several lookups in one parameter. `in_order` asks for the same bits on every run."""
+    shares = [_contributions(part.grad, part.winners, numel, dtype, part.bags, part.lookup) for part in parts]
+    addresses = torch.cat([addresses for addresses, _ in shares])
+    indices, ranks = torch.unique(addresses // width, return_inverse=True)
+    values = addresses.new_zeros((len(indices), width), dtype=dtype)
+    values.view(-1).index_add_(
+        0, ranks * width + addresses % width, torch.cat([share for _, share in shares])
+    )
+    return RowGradient(values, indices)
 
 
 def scatter_sparse(
     grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
-    slots, rows = sum_by_slot(grad, winners, numel, dtype, bags, lookup)
-    return slots, rows.to(dtype)
+    """The indices and values of a COO gradient, in the widest rows that the lookup allows."""
+    part = Contribution(grad, winners, bags, lookup)
+    values, indices, _ = sum_rows([part], numel, widest_row(lookup), sum_dtype(dtype))
+    assert indices is not None
+    return indices, values.to(dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.reference.split import join, split
+from hashweave.backends.rows import RowGradient, row_indices
 from hashweave.backends.rule import Rule, Scaling, Trained, row_width
 
 
@@ -65,7 +66,7 @@ def _move_rows(rule: Rule, tensor: Trained, slots: Tensor | None, width: int, sc
         return rule.name == "rowwise" and name == "second"
 
     whole = {
-        name: part.view(rows, 1) if per_row(name) else part.view(-1)[: rows * width].view(rows, width)
+        name: part.view(-1, 1) if per_row(name) else part.view(-1)[: rows * width].view(rows, width)
         for name, part in tensor._asdict().items()
         if part is not None and name not in ("grad", "step")
     }
@@ -77,14 +78,26 @@ def _move_rows(rule: Rule, tensor: Trained, slots: Tensor | None, width: int, sc
             whole[name][slots] = part
 
 
-def step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Scaling) -> None:
-    """Steps tensors of like dtypes. With `slots` there is one, and its gradient is those distinct rows."""
+def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
+    """Steps tensors of like dtypes."""
     if scaling.found_inf is not None and scaling.found_inf:
         return
     for tensor in tensors:
         tensor.step.add_(1)
-        width = row_width(rule, tensor, slots)
+        width = row_width(rule, tensor)
         if width is None:
             _move(rule, tensor, scaling)
         else:
-            _move_rows(rule, tensor, slots, width, scaling)
+            _move_rows(rule, tensor, None, width, scaling)
+
+
+def step_rows(
+    rule: Rule, tensor: Trained, indices: Tensor | None, count: Tensor | None, scaling: Scaling
+) -> None:
+    """Steps the touched rows alone. `tensor.grad`, `indices` and `count` are a RowGradient."""
+    if scaling.found_inf is not None and scaling.found_inf:
+        return
+    tensor.step.add_(1)
+    rows = row_indices(RowGradient(tensor.grad, indices, count))
+    touched = tensor._replace(grad=tensor.grad[rows >= 0])
+    _move_rows(rule, touched, rows[rows >= 0], tensor.grad.shape[1], scaling)

@@ -1,0 +1,261 @@
+"""The whole embedding step beside FBGEMM's full tables: forward, backward and a row-wise Adagrad update."""
+
+import gc
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from contenders import LEARNING_RATE, require_close
+from timing import queued_time, step_times
+from torch import Tensor
+from workloads import BATCHES, KAGGLE, MLPERF, MLPERF_BAGS, WORKLOADS, Workload
+
+import hashweave as hw
+
+COMPRESSIONS = (1000, 100, 10)
+EPS = 1e-3  # large enough that a first step is not just the sign of a sum near 0
+_CHECKED_IDS = 2**16  # the reference keeps an address for each element
+_LARGEST_TABLES = 60e9  # bytes; beyond this FBGEMM's are float16, to fit a GPU
+_WIDE, _SMALL, _MULTI_HOT = WORKLOADS["cuda"]
+_DIM_16, _DIM_64, _ = WORKLOADS["cpu"]
+
+STEP_WORKLOADS = {
+    "cuda": (
+        *WORKLOADS["cuda"],
+        Workload("MLPerf, batch 8,192", MLPERF, batch=8_192, bag_length=MLPERF_BAGS, dim=128),
+        Workload("MLPerf, batch 65,536", MLPERF, batch=65_536, bag_length=MLPERF_BAGS, dim=128),
+    ),
+    "cpu": WORKLOADS["cpu"],
+}
+OTHER_SHAPES = {
+    "cuda": (
+        replace(_WIDE, name="wide, dim 32", dim=32),
+        replace(_WIDE, name="wide, dim 100", dim=100),
+        replace(_WIDE, name="wide, dim 256", dim=256),
+        replace(_WIDE, name="wide, batch 16,384", batch=16_384),
+        replace(_SMALL, name="small, batch 256", batch=256),
+        replace(_SMALL, name="small, batch 65,536", batch=65_536),
+        replace(_MULTI_HOT, name="multi-hot, uniform ids", exponent=0.0),
+        replace(_MULTI_HOT, name="multi-hot, exponent 1.5", exponent=1.5),
+    ),
+    "cpu": (
+        Workload("dim 24", KAGGLE, batch=4_096, bag_length=1, dim=24),
+        Workload("dim 36", KAGGLE, batch=4_096, bag_length=1, dim=36),
+        replace(_DIM_16, name="dim 16, batch 256", batch=256),
+        replace(_DIM_16, name="dim 16, uniform ids", exponent=0.0),
+        replace(_DIM_64, name="dim 64, exponent 1.5", exponent=1.5),
+    ),
+}
+
+
+class Batches:
+    """A workload's ids, and a gradient for its output."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        self.workload = workload
+        self.device = device
+        self.ids = [torch.cat(workload.draw_by_table(seed, device)) for seed in range(BATCHES)]
+        self.offsets = workload.offsets(device)
+        self.grad = torch.randn(workload.batch, len(workload.tables), workload.dim, device=device)
+        # A check steps the whole first batch, with a gradient for these samples alone.
+        self.checked = slice(None, None, max(len(self.ids[0]) // _CHECKED_IDS, 1))
+        is_checked = torch.zeros(len(workload.tables), workload.batch, dtype=torch.bool, device=device)
+        is_checked[:, self.checked] = True
+        self.is_checked_id = is_checked.flatten().repeat_interleave(self.offsets.diff())
+        self.checked_offsets = workload.offsets(device, self.checked)
+
+    def checked_part_of(self, grad: Tensor) -> Tensor:
+        part = torch.zeros_like(grad)
+        part[self.checked] = grad[self.checked]
+        return part
+
+
+class Stepper(ABC):
+    name: str
+
+    @abstractmethod
+    def step(self, batch: int) -> None: ...
+
+
+class Fbgemm(Stepper):
+    name = "FBGEMM"
+
+    def __init__(self, batches: Batches, bits: int) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+        workload = batches.workload
+        place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+        if batches.device == "cpu":
+            place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+        is_half = bits == 16 or 4 * sum(workload.tables) * workload.dim > _LARGEST_TABLES
+        self.layer = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, workload.dim, *place) for rows in workload.tables],
+            optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+            learning_rate=LEARNING_RATE,
+            eps=EPS,
+            weights_precision=tbe.SparseType.FP16 if is_half else tbe.SparseType.FP32,
+            output_dtype=tbe.SparseType.FP16 if bits == 16 else tbe.SparseType.FP32,
+        )
+        for table in self.layer.split_embedding_weights():
+            table.uniform_(-0.02, 0.02)
+        self.batches = batches
+        self.grad = batches.grad.to(torch.float16 if bits == 16 else torch.float32).flatten(1)
+        self._check(1e-2 if is_half else 1e-4)
+
+    def _check(self, tolerance: float) -> None:
+        """Its first table, against the rule written out."""
+        batches = self.batches
+        dim = batches.workload.dim
+        samples = len(self.grad[batches.checked])
+        offsets = batches.checked_offsets[: samples + 1]
+        rows, ranks = batches.ids[0][batches.is_checked_id][: offsets[-1]].unique(return_inverse=True)
+        table = self.layer.split_embedding_weights()[0]
+        before = table[rows].double().requires_grad_()
+        expected = torch.nn.functional.embedding_bag(ranks, before, offsets[:-1], mode="sum")
+        expected.backward(self.grad[batches.checked, :dim].double())
+        output = self.layer(batches.ids[0], batches.offsets)
+        require_close("FBGEMM's output", output[batches.checked, :dim].detach(), expected.detach(), tolerance)
+        output.backward(batches.checked_part_of(self.grad))
+        change = LEARNING_RATE * before.grad / (before.grad.square().mean(1, keepdim=True).sqrt() + EPS)
+        require_close("FBGEMM's step", before.detach() - table[rows], change, tolerance)
+
+    def step(self, batch: int) -> None:
+        self.layer(self.batches.ids[batch], self.batches.offsets).backward(self.grad)
+
+
+class Fused(Stepper):
+    name = "in backward"
+
+    def __init__(self, batches: Batches, bits: int, compression: int) -> None:
+        workload = batches.workload
+        dtype = torch.bfloat16 if bits == 16 else torch.float32
+        numel = sum(workload.tables) * workload.dim // compression
+        memory = hw.Memory(numel=numel, dtype=dtype, device=batches.device)
+        names = [f"table {index}" for index in range(len(workload.tables))]
+        self.layer = hw.nn.HashedEmbeddingCollection(memory, names, workload.dim, sparse=True)
+        self.batches = batches
+        self.ids = [self.make_ids(ids) for ids in batches.ids]
+        self.grad = batches.grad.to(dtype)
+        expected_output, expected_weights = self._reference_step()
+        self.optimizer = self.make_optimizer()
+        self.enrol()
+        output = self.layer(self.ids[0], batches.offsets)
+        output.backward(batches.checked_part_of(self.grad))
+        self.finish()
+        require_close(
+            "the output", output[batches.checked].detach(), expected_output, 2**-7 if bits == 16 else 1e-4
+        )
+        weights = self.optimizer.full_precision(memory.weight)
+        for actual, expected in zip(weights.split(2**28), expected_weights.split(2**28), strict=True):
+            require_close("the step", actual, expected)
+
+    def make_ids(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def make_optimizer(self) -> Any:
+        return hw.optim.RowwiseAdagrad(self.layer.parameters(), LEARNING_RATE, eps=EPS)
+
+    def enrol(self) -> None:
+        self.optimizer.step_in_backward(self.layer)
+
+    def finish(self) -> None:
+        """What a loop does after its backward."""
+
+    def _reference_step(self) -> tuple[Tensor, Tensor]:
+        """The checked samples' output and the weights after their step. It puts the weights back."""
+        batches = self.batches
+        weight = self.layer.memory.weight
+        start = weight.detach().clone()
+        optimizer = self.make_optimizer()
+        with hw.backend("reference"):
+            output = self.layer(self.ids[0][batches.is_checked_id], batches.checked_offsets)
+            output.backward(self.grad[batches.checked])
+            optimizer.step()
+        low_bits_alone = {
+            name: value for name, value in optimizer.state[weight].items() if name == "low_bits"
+        }
+        optimizer.state[weight] = low_bits_alone  # to make room
+        expected = optimizer.full_precision(weight)
+        weight.grad = None
+        weight.data.copy_(start)
+        return output.detach().float(), expected
+
+    def step(self, batch: int) -> None:
+        self.layer(self.ids[batch], self.batches.offsets).backward(self.grad)
+        self.finish()
+
+
+class FusedOnHashedIds(Fused):
+    name = "in backward, 64-bit ids"
+
+    def make_ids(self, rows: Tensor) -> Tensor:
+        return (rows + 1) * -0x61C8_8646_80B5_83EB  # odd, so distinct rows stay distinct
+
+
+class FusedAdam(Fused):
+    name = "in backward, AdamW"
+
+    def make_optimizer(self) -> Any:
+        return hw.optim.AdamW(self.layer.parameters(), LEARNING_RATE, eps=EPS, weight_decay=0)
+
+
+class Ordinary(Fused):
+    name = "backward, then step"
+
+    def enrol(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def _on_gpu(kind: type[Stepper], batches: Batches, *settings: int) -> dict[str, Any]:
+    """One at a time, since FBGEMM's largest tables leave no room for another contender."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated()
+    stepper = kind(batches, *settings)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    return {
+        "wall_ms": step_times([stepper.step], "cuda")[0],
+        "device_ms": queued_time(stepper.step, rounds=5),
+        "peak_gb": (torch.cuda.max_memory_allocated() - before) / 1e9,
+    }
+
+
+def _rows(
+    batches: Batches, bits: int, kinds: list[type[Fused]], compressions: tuple[int, ...]
+) -> Iterator[dict]:
+    entrants = [(Fbgemm, ()), *((kind, (compression,)) for compression in compressions for kind in kinds)]
+    if batches.device == "cuda":
+        results = (_on_gpu(kind, batches, bits, *settings) for kind, settings in entrants)
+    else:
+        steps = [kind(batches, bits, *settings).step for kind, settings in entrants]
+        results = ({"wall_ms": time} for time in step_times(steps, "cpu"))
+    for (kind, settings), result in zip(entrants, results, strict=True):
+        row = {"workload": batches.workload.name, "bits": bits, "contender": kind.name}
+        row["compression"] = settings[0] if settings else 1
+        row |= {name: float(f"{value:.4g}") for name, value in result.items()}
+        print(*row.values(), sep="\t", flush=True)
+        yield row
+
+
+def figures(device: str) -> Iterator[dict]:
+    kinds = [Fused, Ordinary, FusedAdam] if device == "cuda" else [Fused, Ordinary]
+    for workload in STEP_WORKLOADS[device]:
+        batches = Batches(workload, device)
+        for bits in (32, 16) if device == "cuda" else (32,):
+            yield from _rows(batches, bits, kinds, COMPRESSIONS)
+
+
+def other_shapes(device: str) -> Iterator[dict]:
+    for workload in OTHER_SHAPES[device]:
+        bits = 16 if device == "cuda" else 32
+        yield from _rows(Batches(workload, device), bits, [Fused, FusedOnHashedIds], (100,))

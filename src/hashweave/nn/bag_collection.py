@@ -1,0 +1,278 @@
+"""TorchRec's EmbeddingBagCollection, on a shared memory. TorchRec itself is not needed."""
+
+import itertools
+import math
+import sys
+from abc import ABC
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hashweave.arguments import check_float_dtype, positive
+from hashweave.backends.lookup import Bags, Lookup, sum_dtype
+from hashweave.memory import Memory
+from hashweave.nn.collection import KeyedJagged, jagged_keys
+from hashweave.nn.embedding import HashedEmbeddingBag
+from hashweave.nn.hashed import HashedLayer
+from hashweave.ops.lookup import look_up
+from hashweave.ops.prepare import check_bag_tensors, shared_constants
+from hashweave.schemes.hashing import table_salts
+from hashweave.schemes.robe import Robe
+
+
+@dataclass
+class KeyedTensor:
+    """Stands in for TorchRec's class of this name, in a process that has not imported TorchRec."""
+
+    _keys: list[str]
+    _length_per_key: list[int]
+    _values: Tensor
+
+    def keys(self) -> list[str]:
+        return self._keys
+
+    def length_per_key(self) -> list[int]:
+        return self._length_per_key
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def to_dict(self) -> dict[str, Tensor]:
+        return dict(zip(self._keys, self._values.split(self._length_per_key, 1), strict=True))
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self.to_dict()[key]
+
+
+class _Feature(NamedTuple):
+    name: str
+    table: str
+    dim: int
+
+
+class _Launch(NamedTuple):
+    """The features that one kernel serves."""
+
+    features: tuple[_Feature, ...]
+    lookup: Lookup
+    places: dict[str, tuple[int, int]]  # each feature's group, and its number in the lookup
+
+
+def _pooling_of(config: Any) -> str:
+    pooling = getattr(config, "pooling", "sum")
+    mode = str(getattr(pooling, "name", pooling)).lower()
+    if mode not in ("sum", "mean"):
+        raise ValueError(f"table {config.name!r} must pool by sum or mean, not by {pooling}")
+    return mode
+
+
+def common_scheme(scheme: Robe, dims: Iterable[int]) -> Robe:
+    """One chunk for all tables: by default the narrowest table's, so that each vector has enough chunks."""
+    layout = scheme._layout(min(dims))
+    return replace(scheme, chunk=layout.chunk, align=layout.align)
+
+
+def _addressing(table: Any) -> tuple[Any, ...] | None:
+    """What tables must share to be read in one launch, or None for a table that is always read alone."""
+    if not isinstance(table, HashedEmbeddingBag) or table._lookup.scheme != "robe":
+        return None
+    lookup = table._lookup
+    if lookup.padding_idx is not None or lookup.mode == "max":
+        return None
+    return table.memory, lookup.chunk, lookup.align, lookup.signed, lookup.scale, lookup.sparse
+
+
+class _LaidOutAsTorchRec(ABC):  # noqa: B024
+    """Python lets `compress` change an object's class only if both classes descend first from one base."""
+
+
+class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
+    """A drop-in for TorchRec's `EmbeddingBagCollection`: a KeyedJaggedTensor in, and a KeyedTensor out.
+
+    Tables of any dims and poolings are read in one launch. `embedding_bags[name]` is a `HashedEmbeddingBag`.
+
+    Args:
+        tables: TorchRec's `EmbeddingBagConfig`s, or any objects with their `name`, `embedding_dim`,
+            `feature_names` and `pooling`. Their row counts, data types and initialisers are not used.
+        is_weighted: multiplies each id's vector by its weight in the input.
+        scheme: for all tables. By default its chunk is that of the smallest dim.
+        output_dtype: by default float32, as TorchRec's, or float64 for such a memory.
+
+    The other arguments are those of `HashedEmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Any],
+        memory: Memory,
+        is_weighted: bool = False,
+        *,
+        scheme: Robe | None = None,
+        scale: float = 1.0,
+        sparse: bool = False,
+        output_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        configs = list(tables)
+        if not isinstance(memory, Memory):
+            raise TypeError(f"memory must be a hashweave.Memory, not {type(memory).__name__}")
+        if not isinstance(scheme, Robe | None):
+            raise TypeError(f"a bag collection's scheme must be Robe, not {scheme!r}")
+        if not configs:
+            raise ValueError("a collection needs at least one table")
+        repeated = [name for name, count in Counter(config.name for config in configs).items() if count > 1]
+        if repeated:
+            raise ValueError(f"tables {repeated} stand twice")
+        if is_weighted and "mean" in map(_pooling_of, configs):
+            raise ValueError("is_weighted=True needs every table to pool by sum")
+        if output_dtype is not None:
+            check_float_dtype("output_dtype", output_dtype)
+
+        dims = [positive("embedding_dim", config.embedding_dim) for config in configs]
+        scheme = common_scheme(scheme or Robe(), dims)
+        # From the names, so that tables can be added and reordered.
+        salts = table_salts(memory._claim_seed(scheme.seed), tuple(config.name for config in configs))
+        self.embedding_bags = torch.nn.ModuleDict()
+        for config, salt in zip(configs, salts.tolist(), strict=True):
+            self.embedding_bags[config.name] = HashedEmbeddingBag(
+                memory,
+                config.embedding_dim,
+                scheme=replace(scheme, seed=salt % 2**63),
+                mode=_pooling_of(config),
+                include_last_offset=True,
+                scale=scale,
+                sparse=sparse,
+            )
+        self._embedding_bag_configs = configs
+        self._is_weighted = bool(is_weighted)
+        self._set_up(output_dtype)
+
+    def _set_up(self, output_dtype: torch.dtype | None) -> None:
+        """The rest of construction, from the attributes that TorchRec's own class has too."""
+        self._output_dtype = output_dtype
+        self._features = tuple(
+            _Feature(name, config.name, config.embedding_dim)
+            for config in self._embedding_bag_configs
+            for name in config.feature_names or [config.name]
+        )
+        uses = Counter(feature.name for feature in self._features)
+        self._keys = [name if uses[name] == 1 else f"{name}@{table}" for name, table, _ in self._features]
+        self._dims = [feature.dim for feature in self._features]
+        self._plan()
+        self.register_load_state_dict_post_hook(_plan_again)
+
+    def _table_settings(self) -> list[Any]:
+        """Each `_configure` of a table, as by loading its state, makes new ones."""
+        return [vars(table).get("_scheme") for table in self.embedding_bags.values()] + [
+            vars(table).get("_lookup") for table in self.embedding_bags.values()
+        ]
+
+    def _plan(self) -> None:
+        """Puts every feature that it can into the one launch. Others, as of plain tables, are read alone."""
+        tables: Any = self.embedding_bags
+        self._planned_for = self._table_settings()
+        addressings = Counter(filter(None, map(_addressing, tables.values())))
+        joined: dict[str, _Feature] = {}  # a kernel writes an input's bag to one place
+        for feature in self._features:
+            if addressings and _addressing(tables[feature.table]) == addressings.most_common(1)[0][0]:
+                joined.setdefault(feature.name, feature)
+        features = tuple(joined.values())
+        self._launch = None
+        if not features:
+            self._set_constants(torch.empty(0, dtype=torch.int64, device="cpu"))
+            return
+
+        kinds = [(feature.dim, tables[feature.table].mode == "mean") for feature in features]
+        groups = list(dict.fromkeys(kinds))
+        unit = math.gcd(*(feature.dim for feature in features))
+        units = [feature.dim // unit for feature in features]
+        numbers = itertools.accumulate(units, initial=0)
+        settings = tables[features[0].table]._lookup._asdict()
+        settings |= {"dim": unit, "features": sum(units), "include_last_offset": True, "rows": None}
+        if len(groups) > 1:
+            group_dims, group_means = zip(*groups, strict=True)
+            settings |= {"mode": "sum", "group_dims": group_dims, "group_means": group_means}
+        places = dict(zip(joined, zip(map(groups.index, kinds), numbers, strict=False), strict=True))
+        self._launch = _Launch(features, Lookup(**settings), places)
+        salts = [tables[feature.table]._host_constants for feature in features]
+        self._set_constants(torch.cat([salt.expand(count) for salt, count in zip(salts, units, strict=True)]))
+
+    def _weight(self) -> Tensor:
+        if self._launch is None:
+            return next(self.parameters())
+        table: Any = self.embedding_bags[self._launch.features[0].table]
+        return table._weight()
+
+    def embedding_bag_configs(self) -> list[Any]:
+        return self._embedding_bag_configs
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+    @property
+    def device(self) -> torch.device:
+        return self._weight().device
+
+    def _read_together(
+        self, launch: _Launch, keys: tuple[str, ...], bags: Bags, dtype: torch.dtype
+    ) -> Tensor:
+        weight = self._weight()
+        lookup = launch.lookup
+        field_features = None
+        if lookup.group_dims or keys != tuple(launch.places):
+            places = [launch.places.get(key, (-1, -1)) for key in keys]
+            groups = range(len(lookup.group_dims) or 1)
+            rows = [number if group == row else -1 for row in groups for group, number in places]
+            field_features = shared_constants(tuple(rows), weight.device)
+            if lookup.group_dims:
+                field_features = field_features.view(len(groups), len(keys))
+        bags = Bags(bags.ids, bags.offsets, bags.weights, field_features, self._constants_beside(weight))
+        return look_up(weight, bags, lookup, dtype, shares=True).flatten(1)
+
+    def _read_alone(self, feature: _Feature, field: int, batch: int, starts: list[int], bags: Bags) -> Tensor:
+        assert bags.offsets is not None
+        span = slice(starts[field], starts[field + 1])
+        offsets = bags.offsets[field * batch : (field + 1) * batch + 1] - span.start
+        weights = None if bags.weights is None else bags.weights[span]
+        return self.embedding_bags[feature.table](bags.ids[span], offsets, weights)
+
+    def forward(self, features: KeyedJagged) -> Any:
+        if not hasattr(features, "weights_or_none"):
+            raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
+        if not torch.compiler.is_compiling() and self._planned_for != self._table_settings():
+            self._plan()
+        keys = jagged_keys(features, [feature.name for feature in self._features])
+        weights = features.weights_or_none() if self._is_weighted else None
+        if self._is_weighted and weights is None:
+            raise ValueError("this collection has is_weighted=True, but its input has no weights")
+        offsets = features.offsets()
+        check_bag_tensors(features.values(), offsets, weights)
+        bags = Bags(features.values(), offsets, weights, None, None)
+        dtype = self._output_dtype or sum_dtype(self._weight().dtype)
+
+        launch = self._launch
+        if launch is not None and len(launch.features) == len(self._features):
+            values = self._read_together(launch, keys, bags, dtype)
+        else:
+            vectors = {}
+            if launch is not None:
+                together = self._read_together(launch, keys, bags, dtype)
+                pieces = together.split([feature.dim for feature in launch.features], 1)
+                vectors = dict(zip(launch.features, pieces, strict=True))
+            batch = (len(offsets) - 1) // len(keys)
+            starts = offsets[::batch].tolist() if batch else [0] * (len(keys) + 1)
+            for feature in self._features:
+                if feature not in vectors:
+                    alone = self._read_alone(feature, keys.index(feature.name), batch, starts, bags)
+                    vectors[feature] = alone.to(dtype)
+            values = torch.cat([vectors[feature] for feature in self._features], 1)
+        torchrec = sys.modules.get("torchrec.sparse.jagged_tensor")
+        return (KeyedTensor if torchrec is None else torchrec.KeyedTensor)(self._keys, self._dims, values)
+
+
+def _plan_again(collection: Any, _: Any) -> None:
+    collection._plan()

@@ -1,0 +1,241 @@
+"""The `.grad` that `sparse=True` leaves: a COO tensor to everyone, and a RowGradient to our optimizers.
+
+A real COO tensor costs more than the step that it feeds. Its length cannot follow the ids on a GPU, so
+every spare row must be cleared and later read; a flat memory needs an index for each element; and nothing
+tells an optimizer that no row repeats. So the COO tensor is built only when an operator asks for it.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hashweave.backends import kernels_beside
+from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.rows import (
+    Contribution,
+    RowGradient,
+    as_contribution,
+    row_indices,
+    unread_row,
+    widest_row,
+    without_spares,
+)
+from hashweave.memory import row_width
+from hashweave.ops.eager import never_compiled
+from hashweave.ops.in_backward import Streams, at_end_of_backward, will_accumulate
+
+aten = torch.ops.aten
+_lock = threading.RLock()  # backwards on several threads may reach one parameter
+
+
+def common_width(parameter: Tensor, parts: Sequence[Contribution]) -> int:
+    """The parameter's own row width if the lookups cover whole rows of that, else the widest that they do."""
+    widest = math.gcd(*[widest_row(part.lookup) for part in parts])
+    width = row_width(parameter)
+    return width if width is not None and widest % width == 0 else widest
+
+
+def to_coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """Rows as a COO tensor that shares their values. Each row is whole entries of the first dimension."""
+    entries = values.shape[1] // math.prod(shape[1:])
+    if entries > 1:
+        indices = (indices[:, None] * entries + torch.arange(entries, device=indices.device)).view(-1)
+    values = values.view(len(indices), *shape[1:])
+    return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=False)
+
+
+class SparseGradient(Tensor):
+    """It holds rows, or a COO tensor, or both on the same values; and in a backward, unsummed parts too."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _rows: RowGradient | None = None
+    _coo: Tensor | None = None
+    _pending: tuple[Contribution, ...] = ()
+    _streams: Streams
+    _width = 1
+    _unread_row = 0
+    _is_listed = False  # its rows are as a COO tensor has them: in its dtype, and with zeros in the spares
+    _on_reference = False
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor) -> Any:
+        return Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=like.device, layout=torch.sparse_coo
+        )
+
+    def _can_add_rows_of(self, width: int) -> bool:
+        return width % self._width == 0 and (self._rows is not None or self._coo is None)
+
+    def _add_parts(self, parts: Sequence[Contribution], on_reference: bool) -> None:
+        # All of a backward's parts are summed together at its end. They cannot wait for the step, since the
+        # caller may refill its ids before that.
+        if not self._pending:
+            self._streams = Streams()
+        at_end_of_backward(self._sum_pending)
+        self._streams.add_current(self)
+        self._pending += tuple(parts)
+        self._on_reference = on_reference
+        self._unread_row = unread_row(parts[0].lookup)
+
+    @never_compiled
+    def _sum_pending(self) -> None:
+        with _lock:
+            if not self._pending:
+                return
+            numel = self.numel()
+            parts = self._pending
+            with self._streams, torch.no_grad():
+                if self._rows is not None:
+                    parts = (as_contribution(self._rows.values, row_indices(self._rows), numel), *parts)
+                kernels = kernels_beside(self, self._on_reference)
+                self._hold(kernels.sum_rows(parts, numel, self._width, sum_dtype(self.dtype)), None)
+
+    def _hold(self, rows: RowGradient | None, coo: Tensor | None) -> None:
+        self._rows = rows
+        self._coo = coo
+        self._pending = ()
+        self._is_listed = False
+
+    def rows(self) -> RowGradient | None:
+        """None if an operator has changed the COO tensor, which is then all that is known."""
+        self._sum_pending()
+        if self._rows is None and self._coo is None:
+            indices = torch.empty(0, dtype=torch.int64, device=self.device)
+            self._rows = RowGradient(indices.new_empty((0, self._width), dtype=self.dtype), indices)
+        return self._rows
+
+    def _listed_rows(self) -> RowGradient | None:
+        rows = self.rows()
+        if rows is not None and not self._is_listed:
+            indices = row_indices(rows)
+            values = rows.values.masked_fill_(indices[:, None] < 0, 0).to(self.dtype)
+            self._rows = RowGradient(values, indices)
+            self._is_listed = True
+        return self._rows
+
+    def coo(self) -> Tensor:
+        rows = self._listed_rows()
+        if self._coo is None:
+            assert rows is not None and rows.indices is not None
+            self._coo = to_coo(without_spares(rows.indices, self._unread_row), rows.values, self.shape)
+        return self._coo
+
+    def _entries(self) -> Tensor:
+        """The COO tensor's values, without the cost of its indices."""
+        rows = self._listed_rows()
+        if rows is None:
+            return self.coo()._values()
+        return rows.values.view(rows.values.numel() // math.prod(self.shape[1:]), *self.shape[1:])
+
+    def _distinct_entries(self) -> Tensor:
+        if self.rows() is None:
+            self._hold(None, self.coo().coalesce())
+        return self._entries()
+
+    def _norm(
+        self, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Any:
+        if dim is not None or keepdim or order < 0:
+            return NotImplemented
+        values = self._distinct_entries()
+        return torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), order, dtype=dtype)
+
+    def _multiply(self, factor: Any) -> Any:
+        if isinstance(factor, Tensor) and factor.dim():
+            return NotImplemented
+        self._entries().mul_(factor)
+        return self
+
+    def _clamp(self, low: float | None = None, high: float | None = None) -> Any:
+        if (low is not None and low > 0) or (high is not None and high < 0):
+            return NotImplemented
+        self._distinct_entries().clamp_(low, high)
+        return self
+
+    def _zero(self) -> Self:
+        self._hold(None, None)
+        return self
+
+    @classmethod
+    @never_compiled
+    def _dispatch(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator in _ON_ROWS and isinstance(args[0], cls):
+            result = _ON_ROWS[operator](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        plain_args, plain_kwargs = tree_map_only(cls, cls.coo, (args, kwargs))
+        result = operator(*plain_args, **plain_kwargs)
+        for place, argument in enumerate(operator._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                for changed in tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name)):
+                    if isinstance(changed, cls):
+                        changed._hold(None, changed.coo())
+                        result = changed if result is changed._coo else result
+        return result
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls._dispatch(operator, args, kwargs or {})
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self  # a detached COO tensor would keep some changes in place to itself
+
+    @data.setter
+    def data(self, coo: Tensor) -> None:
+        """Moving or casting a module sets this, past the dispatcher."""
+        if not coo.is_sparse:
+            raise TypeError("a sparse gradient's data must be sparse: set `.grad` itself to a dense tensor")
+        if coo is not self:
+            Tensor.data.__set__(self, SparseGradient(coo))  # type: ignore[attr-defined]
+            self._hold(None, coo.detach())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.coo().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.coo().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.coo())
+
+
+# What clipping, a GradScaler and zero_grad call. torch's own COO tensors have no norm for it, and no clamp.
+_ON_ROWS: dict[Any, Callable[..., Any]] = {
+    aten._values.default: SparseGradient._entries,
+    aten.linalg_vector_norm.default: SparseGradient._norm,
+    aten.mul_.Tensor: SparseGradient._multiply,
+    aten.clamp_.default: SparseGradient._clamp,
+    aten.zero_.default: SparseGradient._zero,
+}
+
+
+def accumulate_sparse(node: Any, parts: Sequence[Contribution], on_reference: bool) -> bool:
+    """Adds to the `.grad` of the node's parameter. Says False if autograd must be given a COO tensor.
+
+    That is so wherever other code takes the gradient on its way: a hook, DDP or `autograd.grad`.
+    """
+    parameter = getattr(node, "variable", None)
+    if parameter is None or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return False
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False
+    accumulates = will_accumulate(node)
+    if not accumulates:
+        return accumulates is not None
+    width = common_width(parameter, parts)
+    with _lock:
+        gradient = parameter.grad
+        if gradient is None:
+            gradient = SparseGradient(parameter)
+            gradient._width = width
+            parameter.grad = gradient
+        elif not isinstance(gradient, SparseGradient) or not gradient._can_add_rows_of(width):
+            return False
+        gradient._add_parts(parts, on_reference)
+    return True

@@ -1,0 +1,174 @@
+"""Keeps the replicas of a parameter identical when each rank steps it in its own backward."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from hashweave.backends.rows import SPARE, RowGradient, as_contribution, row_indices
+
+Gradient = RowGradient | Tensor | None  # None if this rank's backward did not reach the parameter
+_NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
+
+
+def _all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
+    parts = list(tensor.new_empty((dist.get_world_size(group), *tensor.shape)))
+    dist.all_gather(parts, tensor, group)
+    return parts
+
+
+def _touched_rows(gradient: RowGradient) -> RowGradient:
+    """Without spares. The host waits here, since a collective must know its sizes."""
+    if gradient.count is not None:
+        assert gradient.indices is not None
+        count = int(gradient.count)
+        return RowGradient(gradient.values[:count], gradient.indices[:count])
+    indices = row_indices(gradient)
+    places = (indices >= 0).nonzero()[:, 0]
+    if len(places) == len(indices):
+        return RowGradient(gradient.values, indices)
+    return RowGradient(gradient.values[places], indices[places])
+
+
+def _average_whole(gradient: RowGradient, rows: int, group: Any) -> RowGradient:
+    values = gradient.values.new_zeros((rows, gradient.values.shape[1]))
+    values[gradient.indices] = gradient.values / dist.get_world_size(group)
+    touched = values.new_zeros(rows, dtype=torch.uint8)  # a row whose gradient is 0 still takes a step
+    touched[gradient.indices] = 1
+    dist.all_reduce(values, group=group)
+    dist.all_reduce(touched, dist.ReduceOp.MAX, group)
+    indices = touched.nonzero()[:, 0]
+    return RowGradient(values if len(indices) == rows else values[indices], indices)
+
+
+def _average_rows(
+    gradient: RowGradient, numel: int, counts: list[int], group: Any, kernels: ModuleType
+) -> RowGradient:
+    values, indices, _ = gradient
+    assert indices is not None
+    ranks = len(counts)
+    width = values.shape[1]
+    rows = numel // width
+    index_dtype = torch.int32 if rows < 2**31 else torch.int64
+    longest = max(*counts, 1)
+    # On a ring, an all-gather has a rank send its list `ranks - 1` times, and an all-reduce the whole
+    # gradient `2 * (ranks - 1) / ranks` times.
+    row_bytes = width * values.itemsize
+    if ranks * longest * (row_bytes + index_dtype.itemsize) > 2 * rows * (row_bytes + 1):
+        return _average_whole(gradient, rows, group)
+    spares = longest - len(indices)
+    all_values = _all_gather(torch.nn.functional.pad(values / ranks, (0, 0, 0, spares)), group)
+    all_indices = _all_gather(
+        torch.nn.functional.pad(indices.to(index_dtype), (0, spares), value=SPARE), group
+    )
+    # No list repeats a row, and they are added one after another. So even atomics give every rank one sum.
+    parts = [as_contribution(*pair, numel) for pair in zip(all_values, all_indices, strict=True)]
+    return kernels.sum_rows(parts, numel, width, values.dtype)
+
+
+def average_gradients(
+    parameters: Sequence[Tensor], gradients: Sequence[Gradient], group: Any, kernels: Sequence[ModuleType]
+) -> list[Gradient]:
+    """Each parameter's mean gradient over the ranks, with the same bits on all of them."""
+    local = [_touched_rows(each) if isinstance(each, RowGradient) else each for each in gradients]
+    sizes = [
+        each.values.shape if isinstance(each, RowGradient) else (_NO_GRADIENT if each is None else _DENSE, 0)
+        for each in local
+    ]
+    all_sizes = torch.stack(_all_gather(torch.tensor(sizes, device=parameters[0].device), group), 1).tolist()
+    averages: list[Gradient] = []
+    for parameter, gradient, by_rank, backend in zip(parameters, local, all_sizes, kernels, strict=True):
+        widths = {width for count, width in by_rank if count != _NO_GRADIENT}
+        if len(widths) > 1:
+            raise RuntimeError(
+                "step_in_backward cannot average a gradient that has another form on each rank"
+            )
+        if widths == {0}:
+            dense = torch.zeros_like(parameter) if gradient is None else gradient
+            assert isinstance(dense, Tensor)
+            gradient = dense.to_dense().contiguous() / len(by_rank)
+            dist.all_reduce(gradient, group=group)
+        elif widths:
+            if gradient is None:
+                wide = torch.promote_types(parameter.dtype, torch.float32)
+                values = parameter.new_empty((0, widths.pop()), dtype=wide)
+                gradient = RowGradient(values, values.new_empty(0, dtype=torch.int64))
+            assert isinstance(gradient, RowGradient)
+            counts = [count for count, _ in by_rank]
+            gradient = _average_rows(gradient, parameter.numel(), counts, group, backend)
+        averages.append(gradient)
+    return averages
+
+
+def are_replicas(parameters: Sequence[Tensor], group: Any) -> bool:
+    """Whether every rank has the same weights, going by their count and a checksum of their bytes."""
+    checks = [0, 0]
+    for parameter in parameters:
+        checks[0] += parameter.numel()
+        # In slices, since a sum widens its input first.
+        words = parameter.detach().reshape(-1).view(torch.int16).split(2**24)
+        checks[1] += int(sum(piece.sum() for piece in words))
+    everyone = _all_gather(torch.tensor(checks, device=parameters[0].device), group)
+    return all(theirs.tolist() == checks for theirs in everyone)
+
+
+def broadcast_from_first(tensors: Iterable[Tensor], group: Any) -> None:
+    first = dist.get_process_group_ranks(group or dist.group.WORLD)[0]
+    for tensor in tensors:
+        shared = tensor.contiguous()
+        dist.broadcast(shared.view(-1).view(torch.uint8), first, group)  # collectives take no int16
+        tensor.copy_(shared)
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper inside whose forward this call is."""
+    return DistributedDataParallel._active_ddp_module
+
+
+class DdpExclusions:
+    """Keeps parameters out of DDP's buckets, where each would travel whole, as zeros."""
+
+    def __init__(self) -> None:
+        self._names: weakref.WeakKeyDictionary[DistributedDataParallel, set[str]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def __contains__(self, ddp: DistributedDataParallel) -> bool:
+        return ddp in self._names
+
+    def update(self, parameters: Iterable[Tensor], new_ddp: DistributedDataParallel | None = None) -> None:
+        """From now on, exactly these parameters are excluded."""
+        if new_ddp is not None:
+            self._names[new_ddp] = set()
+        excluded = set(parameters)
+        for ddp, old_names in list(self._names.items()):
+            trainable = {
+                f"{module_name}.{name}": parameter  # as DDP spells it, also for the root module
+                for module_name, module in ddp.module.named_modules()
+                for name, parameter in module.named_parameters(recurse=False)
+                if parameter.requires_grad
+            }
+            by_others = set(ddp.parameters_to_ignore) - old_names
+            names = {name for name, parameter in trainable.items() if parameter in excluded} - by_others
+            if names != old_names:
+                self._names[ddp] = names
+                ddp.parameters_to_ignore = by_others | names
+                _rebuild_reducer(ddp, is_needed=bool(trainable.keys() - ddp.parameters_to_ignore))
+
+
+def _rebuild_reducer(ddp: DistributedDataParallel, is_needed: bool) -> None:
+    """DDP reads what it should ignore only when it is built or unpickled."""
+    ddp._remove_autograd_hooks()
+    if not is_needed:
+        return
+    with torch.enable_grad():
+        ddp.__setstate__(dict(vars(ddp)))
+    hooks = ddp._comm_hooks
+    ddp._comm_hooks = []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)

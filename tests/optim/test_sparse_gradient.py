@@ -1,0 +1,147 @@
+"""What an ordinary training loop does with the `.grad` of `sparse=True`, beside a dense twin."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+
+import hashweave as hw
+from tests.optim.support import MOMENTUM, SGD, Kind
+from tests.support import assert_matches
+
+ROWWISE = Kind("RowwiseAdagrad", {"initial_accumulator_value": 0.1})
+LAYERS = {
+    "flat": lambda sparse: hw.nn.HashedEmbeddingBag(hw.Memory(numel=103), 16, sparse=sparse),
+    "with a width": lambda sparse: hw.nn.HashedEmbeddingBag(hw.Memory(numel=104, width=2), 16, sparse=sparse),
+    "plain": lambda sparse: hw.nn.EmbeddingBag(40, 16, sparse=sparse),
+}
+
+
+@pytest.fixture(params=LAYERS)
+def twins(request, device):
+    """A sparse layer and a dense one with the same weights."""
+    layers = [LAYERS[request.param](sparse).to(device) for sparse in (True, False)]
+    layers[1].load_state_dict(layers[0].state_dict())
+    return layers
+
+
+def weight_of(layer):
+    return next(layer.parameters())
+
+
+def loss_of(layer, seed=0):
+    ids = torch.randint(9, (3, 2), generator=torch.Generator().manual_seed(seed))
+    return (layer(ids.to(weight_of(layer).device)) + 1).square().sum()
+
+
+def assert_alike(twins):
+    assert_matches(weight_of(twins[0]), weight_of(twins[1]), roundings=4)
+
+
+@pytest.mark.parametrize("kind", [SGD, ROWWISE], ids=str)
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.wide
+def test_accumulation_clipping_and_a_scaler(twins, kind, set_to_none):
+    norms = []
+    for layer in twins:
+        optimizer = kind(layer.parameters())
+        scaler = torch.amp.GradScaler(weight_of(layer).device.type, init_scale=512)
+        for step, factor in enumerate([1, math.inf, 1]):
+            optimizer.zero_grad(set_to_none)
+            for part in range(2):
+                scaler.scale(loss_of(layer, 2 * step + part) * factor).backward()
+            if step == 2:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_value_(layer.parameters(), 2.5)
+                norms.append(torch.nn.utils.clip_grad_norm_(layer.parameters(), 1))
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 256
+    assert norms[0] > 1
+    assert_matches(*norms)
+    assert_alike(twins)
+
+
+def test_the_ids_may_be_refilled_before_the_step(twins):
+    for layer in twins:
+        ids = torch.tensor([[1, 2]], device=weight_of(layer).device)
+        grad = torch.ones(1, 16, device=ids.device)
+        for _ in range(2):
+            layer(ids).backward(grad)
+            ids += 3
+            grad *= 2
+        SGD(layer.parameters()).step()
+    assert_alike(twins)
+
+
+def halve_through_data(weight):
+    weight.grad.data = weight.grad.data / 2
+
+
+def add_a_sparse_one(weight):
+    other = torch.zeros_like(weight)
+    other[2:30] = 0.5
+    weight.grad.add_(other.to_sparse(1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.grad.div_(2),
+        lambda weight: weight.grad.data.mul_(2),
+        lambda weight: torch._foreach_mul_([weight.grad], 3),
+        lambda weight: weight.square().sum().backward(),
+        halve_through_data,
+        add_a_sparse_one,
+    ],
+)
+@pytest.mark.wide
+def test_a_change_to_the_gradient_reaches_the_step(twins, change):
+    for layer in twins:
+        loss_of(layer).backward()
+        change(weight_of(layer))
+        loss_of(layer, 1).backward()
+        optimizer = ROWWISE(layer.parameters())
+        optimizer.step()
+        optimizer.step()  # a step leaves the gradient as it was
+    assert_alike(twins)
+
+
+def test_it_is_a_coo_tensor_to_other_code(twins):
+    for layer in twins:
+        loss_of(layer).backward()
+    grad, expected = (weight_of(layer).grad for layer in twins)
+    assert grad.is_sparse
+    assert grad.layout == torch.sparse_coo
+    assert repr(grad).startswith("tensor(indices=")
+    torch.save(grad, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for each in (grad, grad.coalesce(), grad.clone(), copy.deepcopy(grad), loaded):
+        assert_matches(each, expected)
+    for layer in twins:
+        layer.double()
+        assert weight_of(layer).grad.dtype == torch.float64
+        torch.optim.Adagrad(layer.parameters(), initial_accumulator_value=1).step()
+        SGD(layer.parameters()).step()
+    assert_matches(weight_of(twins[0]).float(), weight_of(twins[1]))
+
+
+def test_hooks_see_the_gradient_and_may_replace_it(twins):
+    for layer in twins:
+        weight_of(layer).register_hook(lambda grad: 2 * grad)
+        loss_of(layer).backward()
+        ROWWISE(layer.parameters()).step()
+    assert_alike(twins)
+
+
+def test_a_batch_of_padding_alone_moves_nothing(device):
+    memory = hw.Memory("1kB", device=device)
+    layer = hw.nn.HashedEmbedding(memory, 8, padding_idx=7, sparse=True)
+    start = memory.weight.detach().clone()
+    layer(torch.tensor([7, 7], device=device)).sum().backward()
+    assert not memory.weight.grad.to_dense().any()
+    assert torch.nn.utils.clip_grad_norm_(layer.parameters(), 1, math.inf) == 0
+    MOMENTUM(layer.parameters()).step()
+    assert torch.equal(memory.weight, start)
