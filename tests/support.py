@@ -113,6 +113,23 @@ def run_python(code, *arguments, **environment):
     )
 
 
+def torchrun(count, *arguments):
+    launcher = "from torch.distributed.run import main; main()"
+    flags = [
+        "--nproc-per-node",
+        count,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    return run_python(
+        launcher, *flags, *arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
+    )
+
+
 class Jagged:
     """Stands in for TorchRec's KeyedJaggedTensor. `bags` maps each key to a list of bags."""
 

@@ -51,12 +51,12 @@ class Memory(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
         self._seeds_in_use: set[int] = set()
         self._layouts: dict[int, tuple[int, int]] = {}  # each layer's chunk and align
-        _memories.add(self)
+        _memories[id(self)] = self
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _memories.add(self)
+        _memories[id(self)] = self
 
     def reset_parameters(self) -> None:
         torch.nn.init.normal_(self.weight, std=INITIAL_SPREAD)
@@ -76,13 +76,14 @@ class Memory(torch.nn.Module):
         )
 
 
-_memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+_memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
 
 
 def _layouts_on(parameter: torch.Tensor) -> set[tuple[int, int]] | None:
     """The (chunk, align) of each layer that reads the parameter, or None if it is no memory's."""
-    for memory in list(_memories):
-        if memory._parameters.get("weight") is parameter:
+    for reference in _memories.valuerefs():
+        memory = reference()
+        if memory is not None and memory._parameters.get("weight") is parameter:
             return set(memory._layouts.values())
     return None
 

@@ -11,26 +11,9 @@ import pytest
 import hashweave as hw
 from hashweave.data.shares import file_owners
 from tests.cli.support import assert_same_run, saved, write_libsvm, write_log
-from tests.support import ROOT, run_python
+from tests.support import ROOT, torchrun
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tested on Linux alone")
-
-
-def torchrun(count, *arguments):
-    launcher = "from torch.distributed.run import main; main()"
-    flags = [
-        "--nproc-per-node",
-        count,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    return run_python(
-        launcher, *flags, *arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
-    )
 
 
 def on_ranks(count, commands):

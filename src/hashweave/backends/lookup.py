@@ -55,7 +55,7 @@ BoundGather = Callable[[Tensor, Bags], Tensor | None]
 
 
 def table_lookup(
-    rows: int, dim: int, *, mode: str = "sum", padding_idx: int | None = None,
+    rows: int | None, dim: int, *, mode: str = "sum", padding_idx: int | None = None,
     include_last_offset: bool = False, sparse: bool = False, first_id: int = 0, reads_padding: bool = False,
     by_frequency: bool = False,
 ) -> Lookup:  # fmt: skip

@@ -66,11 +66,10 @@ def row_indices(gradient: RowGradient) -> Tensor:
     return torch.where(((values == 0) & values.signbit()).all(1), SPARE, places)
 
 
-def as_contribution(values: Tensor, indices: Tensor, numel: int) -> Contribution:
-    """Rows, which may repeat or be SPARE, as the gradient of a lookup in a plain table."""
-    width = values.shape[1]
+def as_contribution(values: Tensor, indices: Tensor) -> Contribution:
+    """Rows, which may repeat or be SPARE, as the gradient of a lookup in a plain table. None is checked."""
     bags = Bags(indices[:, None, None], None, None, None, None)
-    return Contribution(values[:, None], None, bags, table_lookup(numel // width, width, padding_idx=SPARE))
+    return Contribution(values[:, None], None, bags, table_lookup(None, values.shape[1], padding_idx=SPARE))
 
 
 def unread_row(lookup: Lookup) -> int:

@@ -91,7 +91,7 @@ class SparseGradient(Tensor):
             parts = self._pending
             with self._streams, torch.no_grad():
                 if self._rows is not None:
-                    parts = (as_contribution(self._rows.values, row_indices(self._rows), numel), *parts)
+                    parts = (as_contribution(self._rows.values, row_indices(self._rows)), *parts)
                 kernels = kernels_beside(self, self._on_reference)
                 self._hold(kernels.sum_rows(parts, numel, self._width, sum_dtype(self.dtype)), None)
 

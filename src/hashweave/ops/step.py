@@ -26,7 +26,7 @@ def _sum_repeats(indices: Tensor, values: Tensor, numel: int, kernels: ModuleTyp
     if indices.is_cpu and (indices[1:] > indices[:-1]).all():
         check_ids(torch.cat([indices[:1], indices[-1:]]), numel // width)
         return RowGradient(values.contiguous(), indices.contiguous())
-    part = as_contribution(values, indices, numel)._replace(lookup=table_lookup(numel // width, width))
+    part = as_contribution(values, indices)._replace(lookup=table_lookup(numel // width, width))
     check_counts(part.bags)
     return kernels.sum_rows([part], numel, width, sum_dtype(values.dtype), in_order=True)
 

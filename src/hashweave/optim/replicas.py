@@ -67,7 +67,7 @@ def _average_rows(
         torch.nn.functional.pad(indices.to(index_dtype), (0, spares), value=SPARE), group
     )
     # No list repeats a row, and they are added one after another. So even atomics give every rank one sum.
-    parts = [as_contribution(*pair, numel) for pair in zip(all_values, all_indices, strict=True)]
+    parts = [as_contribution(*pair) for pair in zip(all_values, all_indices, strict=True)]
     return kernels.sum_rows(parts, numel, width, values.dtype)
 
 

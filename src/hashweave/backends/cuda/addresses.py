@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from hashweave.backends import value_checks
-from hashweave.backends.cuda.launch import TRITON_DTYPES
+from hashweave.backends.cuda.launch import TRITON_DTYPES, ceil_div
 from hashweave.backends.lookup import Lookup, code_dtype, slot_count
 from hashweave.schemes import admission, hashing, lma, uma
 
@@ -190,6 +190,13 @@ def row_addressing(lookup: Lookup, numel: int, width: int | None) -> dict[str, A
         return addressing(lookup, numel) | {"CHUNK_ROWS": 1, "ALIGN_ROWS": 1}
     rows = {"CHUNK_ROWS": lookup.chunk // width, "ALIGN_ROWS": lookup.align // width}
     return addressing(lookup, numel) | {"CHUNK": width, "ALIGN": width} | rows
+
+
+def row_coding(lookup: Lookup, numel: int, width: int | None) -> dict[str, Any]:
+    """The arguments of a kernel that finds each of a vector's rows, and reads none."""
+    found = row_addressing(lookup, numel, width)
+    names = ("slots", "CODE_OF", "CODE", "CHUNK_ROWS", "ALIGN_ROWS")
+    return {name: found[name] for name in names} | {"VECTOR_ROWS": ceil_div(lookup.dim, found["CHUNK"])}
 
 
 @triton.jit

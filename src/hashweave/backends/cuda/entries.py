@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.addresses import MUST_NAME_A_ROW, keying, number_rows
+from hashweave.backends.cuda.addresses import MUST_NAME_A_ROW, keying, number_rows, row_code, row_coding
+from hashweave.backends.cuda.bitmap import mark_in_bitmap
 from hashweave.backends.cuda.launch import ceil_div, contiguous, unfilled
 from hashweave.backends.cuda.launcher import Launcher, kept
-from hashweave.backends.cuda.search import first_step_for, last_at_most
+from hashweave.backends.cuda.search import last_at_most_nearby
 from hashweave.backends.lookup import Bags, Lookup, field_count, readable_gradient
 
 # Ids sorted together. On an H100, 256 merges too few repeats, and sorting 2,048 costs more than it saves.
@@ -31,6 +32,17 @@ class Entries(NamedTuple):
     unit: int  # elements; a constexpr, so that the compiler can prove wide loads aligned
 
 
+class Marks(NamedTuple):
+    """A bitmap in which to mark the rows that the entries touch, and the parameter that it stands for."""
+
+    bitmap: Tensor | None
+    numel: int
+    width: int
+
+
+_NO_MARKS = Marks(None, 0, 0)
+
+
 @triton.jit
 def _order_by_key(keys: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """An order that puts equal keys side by side. Equal fingerprints of other keys only cost a merge."""
@@ -41,8 +53,8 @@ def _order_by_key(keys: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
 @triton.jit(
     debug=True,
     do_not_specialize=[
-        "batch", "length", "id_count", "offset_count", "first_step", "sample_stride", "feature_stride",
-        "padding", "rows", "first_id",
+        "batch", "length", "id_count", "offset_count", "sample_stride", "feature_stride",
+        "padding", "rows", "first_id", "slots",
     ],
 )  # fmt: skip
 def entries_kernel(
@@ -56,17 +68,23 @@ def entries_kernel(
     field_features: tl.tensor,
     constants: tl.tensor,
     counted_before: tl.tensor,
+    bitmap: tl.tensor,
     batch: tl.int32,
     length: tl.int32,
     id_count: tl.int32,
     offset_count: tl.int32,
-    first_step: tl.int32,
     sample_stride: tl.tensor,
     feature_stride: tl.tensor,
     padding: tl.tensor,
     rows: tl.tensor,
     first_id: tl.tensor,
+    slots: tl.tensor,
     KEY_OF: tl.constexpr,
+    CODE_OF: tl.constexpr,
+    CODE: tl.constexpr,
+    CHUNK_ROWS: tl.constexpr,
+    ALIGN_ROWS: tl.constexpr,
+    VECTOR_ROWS: tl.constexpr,
     FIELDS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPED: tl.constexpr,
@@ -83,7 +101,8 @@ def entries_kernel(
         bag = position // length
         sample, feature, start, end = bag // FIELDS, bag % FIELDS, bag * length, (bag + 1) * length
     else:
-        bag = last_at_most(offsets, position, offset_count, first_step)
+        first = tl.program_id(0) * GROUP
+        bag = last_at_most_nearby(offsets, position, first, first + (GROUP - 1), offset_count)
         counts &= bag < batch * FIELDS
         sample, feature = bag % batch, tl.minimum(bag // batch, FIELDS - 1)
         if field_features is not None:
@@ -126,6 +145,16 @@ def entries_kernel(
     if positions is not None:
         tl.store(positions + entry, position)
 
+    if bitmap is not None:
+        # In this kernel, the atomics wait while other programs search and sort.
+        lane = tl.arange(0, GROUP)
+        before = tl.maximum(lane - 1, 0)
+        is_repeat = (lane > 0) & (tl.gather(key, before, 0) == key) & (tl.gather(source, before, 0) >= 0)
+        for index in range(VECTOR_ROWS):
+            indices = tl.full([GROUP], index, tl.int32)
+            code = row_code(key, indices, constants, slots, CODE_OF, CODE, CHUNK_ROWS, ALIGN_ROWS)
+            mark_in_bitmap(bitmap, code >> 1, (source >= 0) & ~is_repeat)
+
 
 def _counted_before(ids: Tensor, lookup: Lookup) -> Tensor | None:
     """For a mean with padding: how many real ids precede each position."""
@@ -136,15 +165,29 @@ def _counted_before(ids: Tensor, lookup: Lookup) -> Tensor | None:
 
 
 @kept
-def _launcher(lookup: Lookup, fields: int, group: int, grouped: bool) -> Launcher:
-    is_mean = lookup.mode == "mean"
+def _launcher(lookup: Lookup, fields: int, group: int, grouped: bool, numel: int, width: int) -> Launcher:
+    """Without a bitmap the width is 0, so that one kernel serves every memory."""
+    coding = row_coding(lookup, numel, width or lookup.chunk)
     return Launcher(
-        entries_kernel, **keying(lookup), FIELDS=fields, GROUP=group, GROUPED=grouped, MEAN=is_mean
+        entries_kernel,
+        **keying(lookup),
+        **(coding if width else dict.fromkeys(coding)),
+        FIELDS=fields,
+        GROUP=group,
+        GROUPED=grouped,
+        MEAN=lookup.mode == "mean",
     )
 
 
 def list_entries(
-    grad: Tensor, winners: Tensor | None, dtype: torch.dtype, bags: Bags, lookup: Lookup, *, grouped: bool
+    grad: Tensor,
+    winners: Tensor | None,
+    dtype: torch.dtype,
+    bags: Bags,
+    lookup: Lookup,
+    *,
+    grouped: bool,
+    marks: Marks = _NO_MARKS,
 ) -> Entries:
     """Entries in the order of the ids, or `grouped` so that nearby repeats are neighbours.
 
@@ -165,7 +208,7 @@ def list_entries(
         unit,
     )
     offset_count = 0 if bags.offsets is None else bags.offsets.numel()
-    _launcher(lookup, field_count(bags, lookup), GROUP, grouped)(
+    _launcher(lookup, field_count(bags, lookup), GROUP, grouped, marks.numel, marks.width)(
         groups,
         entries.keys,
         entries.sources,
@@ -173,11 +216,11 @@ def list_entries(
         entries.positions,
         *map(contiguous, bags),
         _counted_before(ids, lookup),
+        marks.bitmap,
         batch,
         ids.shape[-1],
         ids.numel(),
         offset_count,
-        first_step_for(offset_count),
         strides[0] // unit,
         strides[1] // unit,
     )

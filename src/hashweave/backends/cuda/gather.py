@@ -241,9 +241,9 @@ def _tile(pieces: Pieces, itemsize: int, mean_length: int, lookup: Lookup) -> di
     per_warp, mode = pieces.per_warp(itemsize), lookup.mode
     if pieces.per_vector == 1 and per_warp == WARP and mean_length >= WARP and mode != "max":
         return {"TILE_IDS": WARP, "TILE_PIECES": WARPS}  # a vector to a lane, and a bag to a warp
-    # Enough for each lane to hash a piece of its own. With fewer, lanes repeat hashes: twice the time.
+    # Enough for each lane to hash a piece of its own. With fewer, lanes repeat hashes: up to thrice the time.
     # A table has no hash to share, and with 8 its forward takes a fifth longer.
-    loads = 2 if lookup.scheme == "table" else min(max(WARP // per_warp, 2), 8)
+    loads = 2 if lookup.scheme == "table" else min(max(WARP // per_warp, 2), 8 if itemsize == 8 else WARP)
     tile_ids = 1 if mode == "max" else min(next_power_of_2(mean_length), 8)
     return {"TILE_IDS": tile_ids, "TILE_PIECES": per_warp * WARPS * max(loads // tile_ids, 1)}
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.addresses import number_pieces, row_addressing, row_code, with_sign
+from hashweave.backends.cuda.addresses import number_pieces, row_code, row_coding, with_sign
 from hashweave.backends.cuda.entries import Entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
 from hashweave.backends.lookup import Bags, Lookup, code_dtype
@@ -30,17 +30,16 @@ def codes_kernel(
     entry_count: tl.int32,
     slots: tl.tensor,
     CODE_OF: tl.constexpr,
+    CODE: tl.constexpr,
     CHUNK_ROWS: tl.constexpr,
     ALIGN_ROWS: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    VECTOR_ROWS: tl.constexpr,
     PER_PROGRAM: tl.constexpr,
 ) -> None:
-    entry, chunk_index = number_pieces(PER_PROGRAM, CHUNKS)
+    entry, chunk_index = number_pieces(PER_PROGRAM, VECTOR_ROWS)
     live = entry < entry_count
     key = tl.load(keys + entry, live, other=0)
-    code = row_code(
-        key, chunk_index, constants, slots, CODE_OF, codes.dtype.element_ty, CHUNK_ROWS, ALIGN_ROWS
-    )
+    code = row_code(key, chunk_index, constants, slots, CODE_OF, CODE, CHUNK_ROWS, ALIGN_ROWS)
     code = tl.where(tl.load(sources + entry, live, other=-1) >= 0, code, -1)
     tl.store(codes + tl.program_id(0).to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM), code, live)
 
@@ -120,9 +119,8 @@ def sort_chunks(
     With a width, each row of a chunk is a chunk.
     """
     entry_count = min(len(entries.keys), bags.ids.numel())
-    chunks = ceil_div(lookup.dim, width or lookup.chunk)
-    addressing = row_addressing(lookup, numel, width)
-    codes = unfilled(entries.keys, (entry_count * chunks,), dtype=code_dtype(numel))
+    coding = row_coding(lookup, numel, width)
+    codes = unfilled(entries.keys, (entry_count * coding["VECTOR_ROWS"],), dtype=code_dtype(numel))
     launch(
         codes_kernel,
         ceil_div(len(codes), _CODES_PER_PROGRAM),
@@ -131,8 +129,7 @@ def sort_chunks(
         entries.sources,
         bags.constants,
         entry_count,
-        **{name: addressing[name] for name in ("slots", "CODE_OF", "CHUNK_ROWS", "ALIGN_ROWS")},
-        CHUNKS=chunks,
+        **coding,
         PER_PROGRAM=_CODES_PER_PROGRAM,
     )
     results = tuple(unfilled(codes, codes.shape, dtype=dtype) for dtype in (codes.dtype, torch.int64))

@@ -25,8 +25,14 @@ from hashweave.backends.cuda.ordered import add_in_order, sort_chunks
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 from hashweave.backends.rows import in_rows
 
-STRETCH = 16  # divides a group. On an H100, 4 takes 20% longer on large batches, and 32 on small ones
-IN_FLIGHT = 4
+# Both divide a group. On an H100, 4 takes 20% longer than 16 on large batches, and so does 32 on small ones.
+# From a million ids on, 32 saves 2% to 7% on an H200.
+_SHORT_STRETCH, _LONG_STRETCH = 16, 32
+_LARGE_BATCH = 2**20  # ids
+
+
+def stretch_for(entries: Entries) -> int:
+    return _LONG_STRETCH if entries.keys.numel() >= _LARGE_BATCH else _SHORT_STRETCH
 
 
 @triton.jit(do_not_specialize=["stretches", "slots"])
@@ -57,7 +63,6 @@ def scatter_kernel(
     PIECES: tl.constexpr,
     UNIT: tl.constexpr,
     STRETCH: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
     TILE_PIECES: tl.constexpr,
 ) -> None:
     """The target is the whole gradient, unless `bitmap` or `target_codes` says where its rows lie."""
@@ -69,50 +74,44 @@ def scatter_kernel(
     scale = tl.full([], scale, total.dtype)
     source = tl.load(sources + stretch * STRETCH, live, other=-1)
     key = tl.load(keys + stretch * STRETCH, live, other=0)
-    for first in range(0, STRETCH, IN_FLIGHT):
-        # The compiler moves no load past an atomic, so several entries are read before any is added.
-        shares = ()
-        codes = ()
-        for step in tl.static_range(IN_FLIGHT):
-            entry = stretch * STRETCH + first + step
-            has_next = live & (first + step + 1 < STRETCH)
-            next_source = tl.load(sources + entry + 1, has_next, other=-1)
-            next_key = tl.load(keys + entry + 1, has_next, other=0)
-            share = load_shares(
-                grad, winners, factors, positions, UNIT, entry, source, columns, exists, total.dtype
-            )
-            ends = (source >= 0) & ((next_source < 0) | (next_key != key))
-            if target_codes is not None:
-                visit = entry.to(tl.int64) * (PIECES // CHUNK_PIECES) + chunk_index
-                code = tl.load(target_codes + visit, ends, other=-1)
-            else:
-                code = row_code(key, chunk_index, constants, slots, CODE_OF, CODE, CHUNK_ROWS, ALIGN_ROWS)
-                if bitmap is not None:
-                    code = 2 * rank_in_bitmap(bitmap, code >> 1, ends) + (code & 1)
-                code = tl.where(ends, code, -1)
-            shares += (share,)
-            codes += (code[:, None],)
-            source = next_source
-            key = next_key
-        for step in tl.static_range(IN_FLIGHT):
-            total += shares[step]
-            addresses = target + ((codes[step] >> 1) * ALIGN + within)
-            # Adding 0 turns -0.0 into +0.0, by which a RowGradient knows that the row was touched.
-            values = with_sign(total * scale, codes[step], SIGNED) + 0.0
-            tl.atomic_add(addresses, values, (codes[step] >= 0) & exists, sem="relaxed")
-            total = tl.where(codes[step] >= 0, 0, total)
+    for step in range(STRETCH):
+        entry = stretch * STRETCH + step
+        has_next = live & (step + 1 < STRETCH)
+        next_source = tl.load(sources + entry + 1, has_next, other=-1)
+        next_key = tl.load(keys + entry + 1, has_next, other=0)
+        total += load_shares(
+            grad, winners, factors, positions, UNIT, entry, source, columns, exists, total.dtype
+        )
+
+        ends = (source >= 0) & ((next_source < 0) | (next_key != key))
+        if target_codes is not None:
+            visit = entry.to(tl.int64) * (PIECES // CHUNK_PIECES) + chunk_index
+            code = tl.load(target_codes + visit, ends, other=-1)
+        else:
+            code = row_code(key, chunk_index, constants, slots, CODE_OF, CODE, CHUNK_ROWS, ALIGN_ROWS)
+            if bitmap is not None:
+                code = 2 * rank_in_bitmap(bitmap, code >> 1, ends) + (code & 1)
+        code = tl.where(ends, code, -1)[:, None]
+        addresses = target + ((code >> 1) * ALIGN + within)
+        # Adding 0 turns -0.0 into +0.0, by which a RowGradient knows that the row was touched.
+        values = with_sign(total * scale, code, SIGNED) + 0.0
+        tl.atomic_add(addresses, values, (code >= 0) & exists, sem="relaxed")
+        total = tl.where(code >= 0, 0, total)
+        source = next_source
+        key = next_key
 
 
 @kept
-def _launcher(lookup: Lookup, numel: int, width: int | None, itemsize: int, unit: int) -> Launcher:
+def _launcher(
+    lookup: Lookup, numel: int, width: int | None, itemsize: int, unit: int, stretch: int
+) -> Launcher:
     pieces = cut_into_pieces(lookup if width is None else in_rows(lookup, width))
     return Launcher(
         scatter_kernel,
         **row_addressing(lookup, numel, width),
         **pieces.constexprs(),
         UNIT=unit,
-        STRETCH=STRETCH,
-        IN_FLIGHT=IN_FLIGHT,
+        STRETCH=stretch,
         TILE_PIECES=pieces.per_warp(itemsize) * WARPS,
     )
 
@@ -129,8 +128,9 @@ def add_atomically(
     target_codes: Tensor | None = None,
 ) -> None:
     """Adds grouped entries to a gradient of `numel` elements, or with a width to a list of its rows."""
-    launcher = _launcher(lookup, numel, width, target.itemsize, entries.unit)
-    stretches = entries.keys.numel() // STRETCH
+    stretch = stretch_for(entries)
+    launcher = _launcher(lookup, numel, width, target.itemsize, entries.unit, stretch)
+    stretches = entries.keys.numel() // stretch
     programs = ceil_div(stretches * launcher.fixed["PIECES"], launcher.fixed["TILE_PIECES"])
     launcher(programs, target, *entries[:-1], bags.constants, bitmap, target_codes, stretches)
 

@@ -16,22 +16,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.addresses import GOLDEN, number_pieces, row_addressing, row_code
-from hashweave.backends.cuda.bitmap import MAX_CAPACITY, empty_bitmap, list_marked_rows, mark_in_bitmap
-from hashweave.backends.cuda.entries import Entries, list_entries
+from hashweave.backends.cuda.addresses import GOLDEN, number_pieces, row_code, row_coding
+from hashweave.backends.cuda.bitmap import MAX_CAPACITY, empty_bitmap, list_marked_rows
+from hashweave.backends.cuda.entries import Entries, Marks, list_entries
 from hashweave.backends.cuda.launch import ceil_div, unfilled
 from hashweave.backends.cuda.launcher import Launcher, kept
-from hashweave.backends.cuda.scatter import STRETCH, add_atomically
+from hashweave.backends.cuda.scatter import add_atomically, stretch_for
 from hashweave.backends.cuda.sparse import sum_in_order
 from hashweave.backends.lookup import Lookup
 from hashweave.backends.rows import SPARE, Contribution, RowGradient, as_contribution, row_visits
 
 _VISITS_PER_PROGRAM = 512
 _VISITS_PER_WHOLE_ROW = 4  # with more than these for each row of the parameter, most rows are touched
+_SMALL_BYTES = 32 * 2**20  # clearing and reading so much takes less than the host needs for one more launch
 _PLACES_PER_VISIT = 2  # in a hash set
 _NO_ROW = tl.constexpr(SPARE)
 _NEVER_FOUND = tl.constexpr(SPARE - 1)
-SMALL_BYTES = 32 * 2**20
 
 
 @triton.jit
@@ -53,8 +53,8 @@ def _place_in_set(
 
 
 @triton.jit(do_not_specialize=["entry_count", "capacity", "slots"])
-def visit_kernel(
-    marks: tl.tensor,
+def claim_kernel(
+    rows: tl.tensor,
     target_codes: tl.tensor,
     keys: tl.tensor,
     sources: tl.tensor,
@@ -70,7 +70,7 @@ def visit_kernel(
     STRETCH: tl.constexpr,
     PER_PROGRAM: tl.constexpr,
 ) -> None:
-    """Marks the rows that the scatter will add to: in a bitmap, or with `target_codes` in a hash set."""
+    """Gives each row that the scatter will add to a place in the hash set `rows`."""
     entry, index = number_pieces(PER_PROGRAM, VECTOR_ROWS)
     live = entry < entry_count
     key = tl.load(keys + entry, live, other=0)
@@ -79,38 +79,29 @@ def visit_kernel(
     is_last |= tl.load(keys + entry + 1, has_next, other=0) != key
     ends = (tl.load(sources + entry, live, other=-1) >= 0) & is_last
     code = row_code(key, index, constants, slots, CODE_OF, CODE, CHUNK_ROWS, ALIGN_ROWS)
-    if target_codes is None:
-        mark_in_bitmap(marks, code >> 1, ends)
-    else:
-        visit = tl.program_id(0).to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
-        place = _place_in_set(marks, capacity, code >> 1, ends, visit)
-        tl.store(target_codes + visit, 2 * place + (code & 1), ends)
+    visit = tl.program_id(0).to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
+    place = _place_in_set(rows, capacity, code >> 1, ends, visit)
+    tl.store(target_codes + visit, 2 * place + (code & 1), ends)
 
 
 @kept
-def _launcher(lookup: Lookup, numel: int, width: int) -> Launcher:
-    addressing = row_addressing(lookup, numel, width)
-    return Launcher(
-        visit_kernel,
-        **{name: addressing[name] for name in ("slots", "CODE_OF", "CODE", "CHUNK_ROWS", "ALIGN_ROWS")},
-        VECTOR_ROWS=ceil_div(lookup.dim, width),
-        STRETCH=STRETCH,
-        PER_PROGRAM=_VISITS_PER_PROGRAM,
-    )
+def _launcher(lookup: Lookup, numel: int, width: int, stretch: int) -> Launcher:
+    coding = row_coding(lookup, numel, width)
+    return Launcher(claim_kernel, **coding, STRETCH=stretch, PER_PROGRAM=_VISITS_PER_PROGRAM)
 
 
-def _visit(
-    marks: Tensor, target_codes: Tensor | None, entries: Entries, part: Contribution, numel: int, width: int
-) -> None:
-    launcher = _launcher(part.lookup, numel, width)
+def _claim_places(rows: Tensor, entries: Entries, part: Contribution, numel: int, width: int) -> Tensor:
+    """Returns the code of each visit's place."""
+    launcher = _launcher(part.lookup, numel, width, stretch_for(entries))
     count = entries.keys.numel()
-    programs = ceil_div(count * launcher.fixed["VECTOR_ROWS"], _VISITS_PER_PROGRAM)
-    constants = part.bags.constants
-    launcher(programs, marks, target_codes, entries.keys, entries.sources, constants, count, marks.numel())
+    codes = unfilled(rows, (count * launcher.fixed["VECTOR_ROWS"],), dtype=torch.int64)
+    programs = ceil_div(codes.numel(), _VISITS_PER_PROGRAM)
+    launcher(programs, rows, codes, entries.keys, entries.sources, part.bags.constants, count, rows.numel())
+    return codes
 
 
-def _entries(part: Contribution, dtype: torch.dtype) -> Entries:
-    return list_entries(part.grad, part.winners, dtype, part.bags, part.lookup, grouped=True)
+def _entries(part: Contribution, dtype: torch.dtype, **marking: Marks) -> Entries:
+    return list_entries(part.grad, part.winners, dtype, part.bags, part.lookup, grouped=True, **marking)
 
 
 def _sum_in_place(parts: Sequence[Contribution], numel: int, width: int, dtype: torch.dtype) -> RowGradient:
@@ -124,9 +115,7 @@ def _sum_by_bitmap(
     parts: Sequence[Contribution], numel: int, width: int, dtype: torch.dtype, capacity: int
 ) -> RowGradient:
     bitmap = empty_bitmap(parts[0].grad, numel // width)
-    listed = [(part, _entries(part, dtype)) for part in parts]
-    for part, entries in listed:
-        _visit(bitmap, None, entries, part, numel, width)
+    listed = [(part, _entries(part, dtype, marks=Marks(bitmap, numel, width))) for part in parts]
     gradient = list_marked_rows(bitmap, capacity, width, dtype)
     for part, entries in listed:
         add_atomically(gradient.values, entries, numel, part.bags, part.lookup, width=width, bitmap=bitmap)
@@ -140,9 +129,7 @@ def _sum_by_hash_set(
     values = indices.new_zeros((capacity, width), dtype=dtype)
     for part in parts:
         entries = _entries(part, dtype)
-        visits = entries.keys.numel() * ceil_div(part.lookup.dim, width)
-        codes = unfilled(indices, (visits,), dtype=torch.int64)
-        _visit(indices, codes, entries, part, numel, width)
+        codes = _claim_places(indices, entries, part, numel, width)
         add_atomically(values, entries, numel, part.bags, part.lookup, width=width, target_codes=codes)
     return RowGradient(values, indices)
 
@@ -153,7 +140,7 @@ def _sum_sorted(parts: Sequence[Contribution], numel: int, width: int, dtype: to
         return RowGradient(*sums[0])
     values = torch.cat([values for values, _ in sums])
     indices = torch.cat([indices for _, indices in sums])
-    return RowGradient(*sum_in_order(as_contribution(values, indices, numel), numel, width, dtype))
+    return RowGradient(*sum_in_order(as_contribution(values, indices), numel, width, dtype))
 
 
 def sum_rows(
@@ -166,7 +153,7 @@ def sum_rows(
         return RowGradient(like.new_empty((0, width), dtype=dtype), like.new_empty(0, dtype=torch.int64))
     if in_order or torch.are_deterministic_algorithms_enabled():
         return _sum_sorted(parts, numel, width, dtype)
-    if rows * _VISITS_PER_WHOLE_ROW <= visits or numel * dtype.itemsize <= SMALL_BYTES:
+    if rows * _VISITS_PER_WHOLE_ROW <= visits or numel * dtype.itemsize <= _SMALL_BYTES:
         return _sum_in_place(parts, numel, width, dtype)
     # A bitmap is passed over four times, which moves a byte for each row.
     places = _PLACES_PER_VISIT * visits
