@@ -17,8 +17,8 @@ def groups_of(bags: Bags, lookup: Lookup) -> list[tuple[Bags, Lookup]]:
     groups = []
     for index, (dim, is_mean) in enumerate(zip(lookup.group_dims, lookup.group_means, strict=True)):
         features = lookup.features - dim // lookup.dim + 1
-        settings = lookup._asdict() | {"dim": dim, "features": features, "mode": "mean" if is_mean else "sum"}
-        uniform = Lookup(**settings | {"group_dims": (), "group_means": ()})
+        mode = "mean" if is_mean else "sum"
+        uniform = lookup._replace(dim=dim, features=features, mode=mode, group_dims=(), group_means=())
         field_features = bags.field_features[index]
         groups.append((Bags(bags.ids, bags.offsets, bags.weights, field_features, bags.constants), uniform))
     return groups

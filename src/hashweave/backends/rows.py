@@ -29,7 +29,7 @@ class RowGradient(NamedTuple):
 
     Counting the rows would make the host wait for a GPU, so there a gradient has one of three forms:
 
-    - With `count`, the first `count` indices and values are defined, and the rest are not.
+    - With `length`, the first `length` indices and values are defined, and the rest are not.
     - Without it, any index may be SPARE. Its values are then undefined.
     - Without `indices`, `values` has every row, and one that was not touched is all -0.0. A sum that starts
       at -0.0 loses that sign to whatever is added, even to +0.0, so no flags are needed.
@@ -37,7 +37,7 @@ class RowGradient(NamedTuple):
 
     values: Tensor  # [capacity, width]
     indices: Tensor | None  # [capacity], int64
-    count: Tensor | None = None  # one int64
+    length: Tensor | None = None  # one int64
 
 
 def widest_row(lookup: Lookup) -> int:
@@ -56,13 +56,13 @@ def row_visits(part: Contribution, width: int) -> int:
 
 def row_indices(gradient: RowGradient) -> Tensor:
     """[capacity]: the row to which each of the values belongs, or SPARE."""
-    values, indices, count = gradient
-    if indices is not None and count is None:
+    values, indices, length = gradient
+    if indices is not None and length is None:
         return indices
     places = torch.arange(len(values), device=values.device)
     if indices is not None:
-        assert count is not None
-        return torch.where(places < count, indices, SPARE)
+        assert length is not None
+        return torch.where(places < length, indices, SPARE)
     return torch.where(((values == 0) & values.signbit()).all(1), SPARE, places)
 
 

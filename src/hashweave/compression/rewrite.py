@@ -160,7 +160,7 @@ def compress(
     start, like = first_values(model, {weight.parameter for weight in hashed}, home), hashed[0].parameter
     memory = Memory(size, dtype=like.dtype, device=home if like.is_meta else like.device)
     spreads = {weight: _spread(weight, start) for weight in hashed}
-    schemes = {}
+    schemes: dict[Weight, Any] = {}
     collections = find_collections(model, hashed)
     for tables in collections.values():
         scheme, spread = common_settings(tables, spreads)

@@ -74,7 +74,10 @@ class HashedTables(HashedLayer):
 
     def _weight(self) -> Tensor:
         memory: Any = self._modules.get("memory")  # which takes a tenth of the attribute's time
-        return self._fixed_memory if memory is None else memory.weight
+        if memory is None:
+            return self._fixed_memory
+        weight = memory._parameters.get("weight")
+        return memory.weight if weight is None else weight  # a parametrization, or FSDP, keeps it elsewhere
 
     def _look_up(self, weight: Tensor, bags: Bags, squeezes: bool = False) -> Tensor:
         memory: Any = self._modules.get("memory")

@@ -28,8 +28,8 @@ from hashweave.ops.repeats import repeats_of
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
 from hashweave.ops.sparse_gradient import accumulate_sparse, to_coo
 
-_WEIGHTS_INPUT = 2 + Bags._fields.index("weights")  # after the memory and one other
-_as_bags = functools.partial(tuple.__new__, Bags)  # in half the time of Bags(...)
+_WEIGHTS = Bags._fields.index("weights")
+_WEIGHTS_INPUT = 2 + _WEIGHTS  # after the memory and one other
 
 
 def _fake_gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor]:
@@ -61,10 +61,12 @@ scatter_sparse = define("scatter_sparse", _SCATTER_ARGUMENTS, "(Tensor, Tensor)"
 weights_gradient = define("weights_gradient", "Tensor grad, Tensor memory", "Tensor", _fake_weights_gradient)
 
 
-def _save(ctx: Any, memory: Tensor, winners: Tensor | None, bags: Bags, lookup: Lookup) -> None:
-    ctx.lookup, ctx.shape, ctx.dtype = lookup, memory.shape, memory.dtype
+def _save(ctx: Any, memory: Tensor, winners: Tensor | None, bags: tuple[Any, ...], lookup: Lookup) -> None:
+    ctx.lookup = lookup
+    ctx.shape = memory.shape
+    ctx.dtype = memory.dtype
     # Only the weights' gradient reads the memory. Otherwise an optimizer may change it before the backward.
-    needs_memory = bags.weights is not None and bags.weights.requires_grad
+    needs_memory = bags[_WEIGHTS] is not None and bags[_WEIGHTS].requires_grad
     ctx.save_for_backward(memory if needs_memory else None, winners, *bags)
     ctx.set_materialize_grads(False)
 
@@ -105,7 +107,8 @@ def _memory_gradient(ctx: Any, parts: list[Contribution], route: Route) -> Tenso
         return None
     if ctx.lookup.sparse:
         rows = [_scattered(part, numel, ctx.dtype, route, "scatter_sparse") for part in parts]
-        return to_coo(*(rows[0] if len(rows) == 1 else map(torch.cat, zip(*rows, strict=True))), shape)
+        indices, values = rows[0] if len(rows) == 1 else map(torch.cat, zip(*rows, strict=True))
+        return to_coo(indices, values, shape)
     if len(parts) == 1:
         flat = _scattered(parts[0], numel, ctx.dtype, route)
     else:
@@ -164,43 +167,30 @@ for _gradient in (scatter, scatter_sparse, weights_gradient):
     torch.library.register_autograd(_gradient, _refuse_second_derivative, lib=library)
 
 
-class _Call:
-    """How one eager call gets its result: as an earlier call did if it can, and else along its route."""
-
-    __slots__ = ("bound", "dtype", "lookup", "repeats", "route", "squeezes")
-
-    def __init__(
-        self, memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup, squeezes: bool
-    ) -> None:
-        self.dtype, self.lookup, self.squeezes = dtype, lookup, squeezes
-        self.repeats = self.bound = None
-        self.route: Route = "reference"
-        if backends.override.reference:
-            return
-        if not is_watched() and (repeats := repeats_of(memory, dtype, bags, lookup, squeezes)):
-            self.repeats, self.bound = repeats, repeats.find(memory, bags)
-        self.route = "kernels" if self.bound else route_for(memory, *bags)
-
-    def gather(self, memory: Tensor, bags: Bags) -> tuple[Tensor, Tensor | None]:
-        if self.bound and (output := self.bound(memory, bags)) is not None:
-            return output, None
-        output, winners = call("gather", self.route, (memory, self.dtype), bags, self.lookup)
-        if self.squeezes:  # in place is quicker, but a mode may have kept the operator's result
-            output = output.squeeze_(1) if self.route == "kernels" else per_bag(output)
-        if self.repeats and self.route == "kernels":
-            self.repeats.learn(memory, output, bags, self.lookup)
-        return output, winners
+def _gather_along(
+    route: Route, dtype: torch.dtype, lookup: Lookup, squeezes: bool, memory: Tensor, bags: Bags
+) -> tuple[Tensor, Tensor | None]:
+    output, winners = call("gather", route, (memory, dtype), bags, lookup)
+    if squeezes:  # in place is quicker, but a mode may have kept the operator's result
+        output = output.squeeze_(1) if route == "kernels" else per_bag(output)
+    return output, winners
 
 
 class _EagerGather(EagerFunction):
     @staticmethod
-    def forward(ctx: Any, memory: Tensor, settings: tuple[_Call, Any], *tensors: Any) -> Tensor:
-        """The tensors are the bags' and a token. torch.jit would take those in a tuple for constants."""
-        gather_call, ctx.shared = settings
-        bags, ctx.on_reference = _as_bags(tensors[:-1]), gather_call.route == "reference"
-        output, winners = gather_call.gather(memory, bags)
-        _save(ctx, memory, winners, bags, gather_call.lookup)
-        if receiver := receiver_of(memory):
+    def forward(ctx: Any, memory: Tensor, settings: tuple[Any, ...], *tensors: Any) -> Tensor:
+        """The tensors are the bags' and a token. torch.jit would take those in a tuple for constants.
+
+        A repeated call brings its output, and any other the function that will make it.
+        """
+        output, gather_along, lookup, ctx.shared, ctx.on_reference = settings
+        bags = tensors[:-1]
+        winners = None
+        if output is None:
+            output, winners = gather_along(memory, Bags(*bags))
+        _save(ctx, memory, winners, bags, lookup)
+        receiver = receiver_of(memory)
+        if receiver is not None:
             ctx.deliver = receiver.expect()
         return output
 
@@ -217,12 +207,25 @@ _apply_to_readable = super(torch.autograd.Function, _EagerGather).apply
 def _gather_eagerly(
     memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup, shares: bool, squeezes: bool
 ) -> Tensor:
-    gather_call = _Call(memory, dtype, bags, lookup, squeezes)
-    if not needs_autograd():
-        return gather_call.gather(memory, bags)[0]
-    shared = shared_gradient(memory) if shares else None
-    apply = _apply_to_readable if gather_call.route == "kernels" else _EagerGather.apply
-    return apply(memory, (gather_call, shared), *bags, None if shared is None else shared.token)
+    on_reference = backends.override.reference
+    repeats = None if on_reference or is_watched() else repeats_of(memory, dtype, bags, lookup, squeezes)
+    output = None if repeats is None else repeats.gather(memory, bags)
+    route: Route = "kernels"
+    gather_along = None
+    if output is None:
+        route = "reference" if on_reference else route_for(memory, *bags)
+        gather_along = functools.partial(_gather_along, route, dtype, lookup, squeezes)
+    if needs_autograd():
+        shared = shared_gradient(memory) if shares else None
+        apply = _apply_to_readable if route == "kernels" else _EagerGather.apply
+        settings = (output, gather_along, lookup, shared, on_reference)
+        output = apply(memory, settings, *bags, None if shared is None else shared.token)
+    elif gather_along is not None:
+        output = gather_along(memory, bags)[0]
+    assert output is not None
+    if gather_along is not None and repeats is not None and route == "kernels":
+        repeats.learn(memory, output, bags, lookup)
+    return output
 
 
 def _differentiable_reference(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> Tensor:

@@ -28,8 +28,12 @@ class Repeats:
         self._misses = 0
         self._known: tuple[Callable[..., bool], BoundGather] | None = None
 
-    def find(self, memory: Tensor, bags: Bags) -> BoundGather | None:
-        return known[1] if (known := self._known) and known[0](memory, *filter(_is_given, bags)) else None
+    def gather(self, memory: Tensor, bags: Bags) -> Tensor | None:
+        """The output, if this call is like the one that was learned."""
+        known = self._known
+        if known is None or not known[0](memory, *filter(_is_given, bags)):
+            return None
+        return known[1](memory, bags)
 
     def learn(self, memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> None:
         """From a call that has passed every check. Only now and then, in case the calls do not repeat."""

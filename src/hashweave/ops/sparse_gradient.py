@@ -179,10 +179,10 @@ class SparseGradient(Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls._dispatch(operator, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self  # a detached COO tensor would keep some changes in place to itself
 
@@ -201,7 +201,7 @@ class SparseGradient(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.coo().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.coo())
 
 

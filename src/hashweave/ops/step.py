@@ -115,7 +115,7 @@ def apply_updates(rule: Rule, updates: list[Update], scaling: Scaling, on_refere
         if rows is not None:
             tensor = _in_one_layout(tensor, True, copies)
             kernels = kernels_beside(weight, on_reference)
-            kernels.step_rows(rule, tensor, rows.indices, rows.count, _beside(scaling, weight))
+            kernels.step_rows(rule, tensor, rows.indices, rows.length, _beside(scaling, weight))
             continue
         width = row_width(rule, tensor)
         alone = weight.data_ptr() in starts  # two parameters on one storage would race

@@ -24,9 +24,9 @@ def _all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
 
 def _touched_rows(gradient: RowGradient) -> RowGradient:
     """Without spares. The host waits here, since a collective must know its sizes."""
-    if gradient.count is not None:
+    if gradient.length is not None:
         assert gradient.indices is not None
-        count = int(gradient.count)
+        count = int(gradient.length)
         return RowGradient(gradient.values[:count], gradient.indices[:count])
     indices = row_indices(gradient)
     places = (indices >= 0).nonzero()[:, 0]

@@ -104,6 +104,18 @@ def checked_ids(bags: Bags, lookup: Lookup) -> tuple[np.ndarray, np.ndarray]:
     return ids, offsets
 
 
+@helper
+def are_sound(ids: np.ndarray, offsets: np.ndarray, rows: int, has_last_offset: int) -> bool:
+    """Whether `checked_ids` would pass them. For ids that name no rows, `rows` is 0."""
+    sound = len(offsets) == 0 or (offsets[0] == 0 and offsets[-1] <= len(ids))
+    for at in range(1, len(offsets)):
+        sound &= offsets[at] >= offsets[at - 1]
+    if sound and rows:
+        for at in range(offsets[-1] if has_last_offset and len(offsets) else len(ids)):
+            sound &= 0 <= ids[at] < rows
+    return sound
+
+
 def flat_constants(bags: Bags) -> np.ndarray:
     return _NO_INTEGERS if bags.constants is None else flat(bags.constants)
 

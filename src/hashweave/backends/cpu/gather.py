@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import uint64
+from numba import carray, int64, uint64
 from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
 from hashweave.backends.cpu.bags import (
     Shape,
+    are_sound,
     bag_arguments,
     bag_bounds,
-    checked_ids,
     flat,
-    flat_constants,
     flat_winners,
     shape_of,
     share_samples,
 )
 from hashweave.backends.cpu.jit import Kernel, helper
+from hashweave.backends.cpu.pointers import pointer_like
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import lone_kernel, run
 from hashweave.backends.cpu.vectors import (
@@ -83,8 +83,8 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
                         prefetch_row(output, row + dim, dim)
                     for index in range(chunks):
                         prefetch_chunk(memory, codes, index * RUN + bag, align, chunk)
-                        code, is_last = codes[index * RUN + bag], index == chunks - 1
-                        address, factor = (code >> 1) * align, factors[code & sign_bit]
+                        code, is_last = codes[uint64(index * RUN + bag)], index == chunks - 1
+                        address, factor = (code >> 1) * align, factors[uint64(code & sign_bit)]
                         to = row + index * chunk
                         if streamed:
                             stream_scaled(output, to, memory, address, factor, chunk, last_chunk, is_last)
@@ -108,7 +108,7 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
                     key = key_of(scheme, ids[position], feature, constants)
                     for index in range(chunks):
                         code, is_last = code_of(scheme, key, index, constants, slots), index == chunks - 1
-                        address, factor = (code >> 1) * align, factors[code & sign_bit]
+                        address, factor = (code >> 1) * align, factors[uint64(code & sign_bit)]
                         if is_max:
                             width = last_chunk if is_last else chunk
                             _keep_maxima(
@@ -155,23 +155,65 @@ def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tu
     return output, winners
 
 
-def bind_gather(memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> BoundGather | None:
-    """The gather that gave `output`, for other tensors of the same kinds, if it is small and plain."""
-    if lookup.mode == "max" or bags.weights is not None or bags.field_features is not None:
-        return None
-    middle, old = (
-        _sizes_and_winners(memory, None, lookup),
-        bag_arguments(bags, lookup, sum_dtype(memory.dtype)),
-    )
-    kernel = lone_kernel(*_work(output, bags, lookup), flat(memory), flat(output), *middle, *old)
-    if kernel is None:
-        return None
-    defaults, last = (old.weights, old.field_features), (old.batch, old.length, old.padding, old.scale)
-    shape, dtype = tuple(output.shape), output.dtype
+kernel: Kernel  # bound anew for each compiled copy of `gather_at`
 
-    def gather_again(memory: Tensor, bags: Bags) -> Tensor:
-        fresh, ids_and_offsets = memory.new_empty(*shape, dtype=dtype), checked_ids(bags, lookup)
-        kernel(flat(memory), flat(fresh), *middle, *ids_and_offsets, *defaults, flat_constants(bags), *last)
-        return fresh
+
+def gather_at(
+    memory_at: int, output_at: int, ids_at: int, offsets_at: int, constants_at: int, numbers: np.ndarray,
+    memory_like: np.ndarray, output_like: np.ndarray, ids_like: np.ndarray, offsets_like: np.ndarray,
+    scales: np.ndarray, field_features: np.ndarray,
+) -> bool:  # fmt: skip
+    """Runs the kernel on tensors at these addresses, and says so, unless their ids or offsets are bad."""
+    numel, output_numel, id_count, offset_count, constant_count = numbers[:5]
+    slots, features, batch, length, padding, rows, has_last_offset = numbers[5:]
+    ids = carray(pointer_like(ids_at, ids_like), id_count)
+    offsets = carray(pointer_like(offsets_at, offsets_like), offset_count)
+    if not are_sound(ids, offsets, rows, has_last_offset):
+        return False
+    memory = carray(pointer_like(memory_at, memory_like), numel)
+    output = carray(pointer_like(output_at, output_like), output_numel)
+    constants = carray(pointer_like(constants_at, numbers), constant_count)
+    kernel(  # noqa: F821
+        int64(0), int64(1), memory, output, slots, np.empty(0, np.int32), features, ids, offsets, scales[:0],
+        field_features, constants, batch, length, padding, scales[0],
+    )  # fmt: skip
+    return True
+
+
+def bind_gather(memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> BoundGather | None:
+    """The gather that gave `output`, for other tensors of the same kinds, if it is small and plain.
+
+    It passes addresses, since making NumPy views and checking them takes longer than such a kernel.
+    """
+    if lookup.mode == "max" or bags.weights is not None or bags.field_features is not None or lookup.first_id:
+        return None
+    if not all(tensor is None or tensor.is_contiguous() for tensor in (memory, *bags)):
+        return None
+    slots, winners, features = _sizes_and_winners(memory, None, lookup)
+    old = bag_arguments(bags, lookup, sum_dtype(memory.dtype))
+    arrays = (flat(memory), flat(output), flat(bags.ids), old.offsets)
+    compiled = lone_kernel(
+        gather_at, *_work(output, bags, lookup), *arrays[:2], slots, winners, features, *old
+    )
+    if compiled is None:
+        return None
+    sizes = [*map(len, arrays), len(old.constants), slots, features, old.batch, old.length, old.padding]
+    numbers = np.array([*sizes, lookup.rows or 0, lookup.include_last_offset], np.int64)
+    fixed = (
+        numbers,
+        *(np.empty(0, array.dtype) for array in arrays),
+        np.array([old.scale]),
+        old.field_features,
+    )
+    shape = tuple(output.shape)
+    dtype = output.dtype
+
+    def gather_again(memory: Tensor, bags: Bags) -> Tensor | None:
+        ids, offsets, _, _, constants = bags
+        fresh = memory.new_empty(*shape, dtype=dtype)
+        offsets_at = 0 if offsets is None else offsets.data_ptr()
+        constants_at = 0 if constants is None else constants.data_ptr()
+        ran = compiled(memory.data_ptr(), fresh.data_ptr(), ids.data_ptr(), offsets_at, constants_at, *fixed)
+        return fresh if ran else None
 
     return gather_again

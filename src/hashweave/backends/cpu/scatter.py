@@ -16,7 +16,7 @@ from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.renumber import rank_rows
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
-from hashweave.backends.cpu.threads import run
+from hashweave.backends.cpu.threads import is_small, run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, sum_dtype
 from hashweave.backends.pages import allocate
@@ -58,7 +58,7 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
                 origin = owned[uint64(turn)]
                 entry, index, code = origin // uint64(chunks), int64(origin % uint64(chunks)), codes[origin]
                 address, source = (code >> 1) * align, sources[entry] + index * chunk
-                factor = factors[entry] * signs[code & sign_bit]
+                factor = factors[entry] * signs[uint64(code & sign_bit)]
                 if is_max or (align < chunk and (address < low or address + chunk > high)):
                     width = chunk if index < chunks - 1 else last_chunk
                     for within in range(max(low - address, 0), min(high - address, width)):
@@ -119,9 +119,11 @@ def scatter(
         target = allocate(grad, (numel,), dtype=dtype).zero_()
         target.view(-1, lookup.dim)[slots] = rows
         return target
-    target, threads = allocate(grad, (numel,), dtype=sum_dtype(dtype)), torch.get_num_threads()
+    target = allocate(grad, (numel,), dtype=sum_dtype(dtype))
+    work = bags.ids.numel() * lookup.dim
+    threads = 1 if is_small(numel + work) else torch.get_num_threads()
     # Copies take half the time of ranges where clearing and adding them is the smaller part of the work.
-    repays = 2 * (threads - 1) * numel <= bags.ids.numel() * lookup.dim and target.nbytes <= _CACHED_BYTES
+    repays = 2 * (threads - 1) * numel <= work and target.nbytes <= _CACHED_BYTES
     if lookup.mode != "max" and repays:
         scatter_in_copies(target, threads, grad, bags, lookup)
     else:

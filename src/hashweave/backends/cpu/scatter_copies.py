@@ -59,8 +59,8 @@ def _copies_kernel(shape: Shape) -> Kernel:
                         prefetch_row(grad, row + feature_stride, dim)
                         for index in range(chunks):
                             prefetch_chunk(target, codes, index * RUN + bag, align, chunk)
-                            code = codes[index * RUN + bag]
-                            address, factor = (code >> 1) * align, factors[code & sign_bit]
+                            code = codes[uint64(index * RUN + bag)]
+                            address, factor = (code >> 1) * align, factors[uint64(code & sign_bit)]
                             is_last = index == chunks - 1
                             add_scaled(
                                 target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
@@ -78,7 +78,7 @@ def _copies_kernel(shape: Shape) -> Kernel:
                         weight = share_of_bag * weights[position] if weighted else share_of_bag
                         for index in range(chunks):
                             code = code_of(scheme, key, index, constants, slots)
-                            address, factor = (code >> 1) * align, weight * factors[code & sign_bit]
+                            address, factor = (code >> 1) * align, weight * factors[uint64(code & sign_bit)]
                             is_last = index == chunks - 1
                             add_scaled(
                                 target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
@@ -88,16 +88,17 @@ def _copies_kernel(shape: Shape) -> Kernel:
 
 
 def scatter_in_copies(target: Tensor, copies: int, grad: Tensor, bags: Bags, lookup: Lookup) -> None:
-    others = allocate(target, (copies - 1, len(target)), dtype=target.dtype)
+    first = flat(target)
+    others = allocate(target, (copies - 1, len(first)), dtype=target.dtype) if copies > 1 else None
     run(
         _copies_kernel,
         (shape_of(bags, lookup),),
         bags.ids.numel() * lookup.dim,
-        flat(target),
-        others.numpy(),
-        slot_count(lookup, len(target)),
+        first,
+        first[None][:0] if others is None else others.numpy(),
+        slot_count(lookup, len(first)),
         *flat_gradient(grad, lookup),
         *bag_arguments(bags, lookup, target.dtype),
     )
-    for other in others:
+    for other in () if others is None else others:
         target += other

@@ -28,7 +28,7 @@ def locate_singles(
         first_bag, step = field * batch + first_sample, 1 if ragged else fields
         for bag in range(count):
             id_ = ids[uint64(start + bag * step)]
-            keys[bag] = key_of(scheme, id_, feature, constants)
+            keys[uint64(bag)] = key_of(scheme, id_, feature, constants)
             if ragged:
                 singles &= offsets[uint64(first_bag + bag)] == start + bag
             if padded:
@@ -36,7 +36,9 @@ def locate_singles(
     if singles:
         for index in range(chunks):
             for bag in range(count):
-                codes[index * RUN + bag] = code_of(scheme, keys[bag], index, constants, np.int32(slots))
+                codes[uint64(index * RUN + bag)] = code_of(
+                    scheme, keys[uint64(bag)], index, constants, np.int32(slots)
+                )
     return singles
 
 
@@ -44,7 +46,7 @@ def locate_singles(
 def prefetch_chunk(memory: np.ndarray, codes: np.ndarray, at: int, align: int, chunk: int) -> None:
     """Asks for the chunk a few bags after codes[at]. A stale code there is harmless."""
     for line in range(0, min(chunk, 2 * CACHE_LINE), CACHE_LINE):
-        prefetch_near(memory, (codes[at + _AHEAD] >> 1) * align + line)
+        prefetch_near(memory, (codes[uint64(at + _AHEAD)] >> 1) * align + line)
 
 
 @njit(inline="always")

@@ -204,8 +204,8 @@ def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
 
 
 def step_rows(
-    rule: Rule, tensor: Trained, indices: Tensor | None, count: Tensor | None, scaling: Scaling
+    rule: Rule, tensor: Trained, indices: Tensor | None, length: Tensor | None, scaling: Scaling
 ) -> None:
     """For a RowGradient as the CPU makes them: with indices, and no spares."""
-    assert indices is not None and count is None
+    assert indices is not None and length is None
     _step(rule, [tensor], indices, scaling)

@@ -50,13 +50,30 @@ def _types_of(arguments: tuple[Any, ...]) -> Hashable:
     return tuple(map(getattr, arguments, repeat("dtype"), repeat(None)))
 
 
+def is_small(elements: int) -> bool:
+    """Whether the work is too small for a second thread."""
+    return elements < 2 * _ELEMENTS_PER_PART
+
+
+@functools.cache
+def _compiled_caller(
+    caller: Kernel, make_kernel: Callable[..., Kernel], settings: tuple[Hashable, ...], types: Hashable
+) -> Kernel:
+    serial = _compiled(make_kernel, settings, types, True)[0]
+    return compile_kernel(caller, (make_kernel.__name__, settings, types), kernel=serial)
+
+
 def lone_kernel(
-    make_kernel: Callable[..., Kernel], settings: tuple[Hashable, ...], elements: int, *arguments: Any
+    caller: Kernel,
+    make_kernel: Callable[..., Kernel],
+    settings: tuple[Hashable, ...],
+    elements: int,
+    *arguments: Any,
 ) -> Kernel | None:
-    """What `run` calls with these arguments' types, if the work is too small for a second thread."""
-    if elements >= 2 * _ELEMENTS_PER_PART:
-        return None
-    return functools.partial(_compiled(make_kernel, settings, _types_of(arguments), True)[0], 0, 1)
+    """For small work: `caller`, compiled with its global `kernel` as what `run` calls for these arguments."""
+    return (
+        _compiled_caller(caller, make_kernel, settings, _types_of(arguments)) if is_small(elements) else None
+    )
 
 
 def run(

@@ -108,7 +108,7 @@ def step_rows_kernel(
     peaks: tl.tensor,
     c: tl.tensor,
     indices: tl.tensor,
-    count: tl.tensor,
+    length: tl.tensor,
     capacity: tl.int64,
     row_count: tl.int64,
     DECOUPLED: tl.constexpr,
@@ -118,10 +118,10 @@ def step_rows_kernel(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """Steps a RowGradient. Programs loop, since the capacity may be far above the count."""
+    """Steps a RowGradient. Programs loop, since the capacity may be far above the length."""
     end = capacity.to(tl.int64)
-    if count is not None:
-        end = tl.load(count)
+    if length is not None:
+        end = tl.load(length)
     end = tl.where(tl.load(c + SKIP) != 0, 0, end)
     start = tl.program_id(0).to(tl.int64) * TILE_ROWS
     while start < end:
@@ -154,7 +154,7 @@ def _rows_tile(width: int) -> dict[str, int]:
 def _step_alike(rule: Rule, placed: list[tuple[Trained, list[int]]], scaling: Scaling, aligned: bool) -> None:
     sample = placed[0][0]
     width = row_width(rule, sample)
-    tile = {"TILE_ROWS": 1, "TILE_COLUMNS": _LAMB_BLOCK if rule.name == "lamb" else _BLOCK}
+    tile: dict[str, Any] = {"TILE_ROWS": 1, "TILE_COLUMNS": _LAMB_BLOCK if rule.name == "lamb" else _BLOCK}
     if width is not None:
         tile = _rows_tile(width)
     sizes = [tensor.weight.numel() // (width or 1) for tensor, _ in placed]
@@ -166,7 +166,8 @@ def _step_alike(rule: Rule, placed: list[tuple[Trained, list[int]]], scaling: Sc
         launch(
             step_kernel,
             programs,
-            *sample[:6],
+            sample.weight,
+            *sample[1:6],
             coefficients,
             *table,
             squares,
@@ -210,10 +211,10 @@ def _rows_launcher(is_adam: bool, nesterov: bool, rowwise: bool, width: int) -> 
 
 
 def step_rows(
-    rule: Rule, tensor: Trained, indices: Tensor | None, count: Tensor | None, scaling: Scaling
+    rule: Rule, tensor: Trained, indices: Tensor | None, length: Tensor | None, scaling: Scaling
 ) -> None:
     capacity, width = tensor.grad.shape
     launcher = _rows_launcher(rule.is_adam, rule.nesterov, rule.name == "rowwise", width)
     coefficients = begin_step(rule, tensor, None, scaling)
     programs = min(ceil_div(capacity, launcher.fixed["TILE_ROWS"]), _MOST_PROGRAMS)
-    launcher(programs, *tensor[:6], coefficients, indices, count, capacity, tensor.weight.numel() // width)
+    launcher(programs, *tensor[:6], coefficients, indices, length, capacity, tensor.weight.numel() // width)

@@ -92,12 +92,12 @@ def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
 
 
 def step_rows(
-    rule: Rule, tensor: Trained, indices: Tensor | None, count: Tensor | None, scaling: Scaling
+    rule: Rule, tensor: Trained, indices: Tensor | None, length: Tensor | None, scaling: Scaling
 ) -> None:
-    """Steps the touched rows alone. `tensor.grad`, `indices` and `count` are a RowGradient."""
+    """Steps the touched rows alone. `tensor.grad`, `indices` and `length` are a RowGradient."""
     if scaling.found_inf is not None and scaling.found_inf:
         return
     tensor.step.add_(1)
-    rows = row_indices(RowGradient(tensor.grad, indices, count))
+    rows = row_indices(RowGradient(tensor.grad, indices, length))
     touched = tensor._replace(grad=tensor.grad[rows >= 0])
     _move_rows(rule, touched, rows[rows >= 0], tensor.grad.shape[1], scaling)
