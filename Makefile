@@ -21,9 +21,8 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/package-installed
+bench: .venv/dev-installed
 	$(INSTALL) --editable '.[bench]'
-	$(INSTALL) --no-deps torchrec $(TORCHREC_NEEDS)
 	$(BIN)/python benchmarks/run.py --device cpu
 
 .venv/package-installed: pyproject.toml constraints.txt
@@ -33,4 +32,5 @@ bench: .venv/package-installed
 
 .venv/dev-installed: .venv/package-installed
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps torchrec $(TORCHREC_NEEDS)
 	touch $@

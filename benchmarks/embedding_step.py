@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import hashed
 import torch
 from contenders import LEARNING_RATE, require_close
 from timing import queued_time, step_times
@@ -18,7 +19,6 @@ import hashweave as hw
 COMPRESSIONS = (1000, 100, 10)
 EPS = 1e-3  # large enough that a first step is not just the sign of a sum near 0
 _CHECKED_IDS = 2**16  # the reference keeps an address for each element
-_LARGEST_TABLES = 60e9  # bytes; beyond this FBGEMM's are float16, to fit a GPU
 _WIDE, _SMALL, _MULTI_HOT = WORKLOADS["cuda"]
 _DIM_16, _DIM_64, _ = WORKLOADS["cpu"]
 
@@ -49,6 +49,11 @@ OTHER_SHAPES = {
         replace(_DIM_64, name="dim 64, exponent 1.5", exponent=1.5),
     ),
 }
+
+
+def _are_too_large(workload: Workload) -> bool:
+    """Whether its full tables fit a GPU only in float16."""
+    return 4 * sum(workload.tables) * workload.dim > 60e9
 
 
 class Batches:
@@ -88,11 +93,12 @@ class Fbgemm(Stepper):
             warnings.simplefilter("ignore")
             from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
+        warnings.filterwarnings("ignore", "TBE B200 optimization")  # which it gives at each backward
         workload = batches.workload
         place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
         if batches.device == "cpu":
             place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
-        is_half = bits == 16 or 4 * sum(workload.tables) * workload.dim > _LARGEST_TABLES
+        is_half = bits == 16 or _are_too_large(workload)
         self.layer = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, workload.dim, *place) for rows in workload.tables],
             optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
@@ -126,6 +132,20 @@ class Fbgemm(Stepper):
 
     def step(self, batch: int) -> None:
         self.layer(self.batches.ids[batch], self.batches.offsets).backward(self.grad)
+
+
+class Torch(Stepper):
+    """One sparse table, with SGD. It has no row-wise Adagrad, and any Adagrad would take longer."""
+
+    name = "torch"
+
+    def __init__(self, batches: Batches, bits: int) -> None:
+        rows = [batches.workload.draw_rows(seed, batches.device) for seed in range(BATCHES)]
+        self.bags = hashed.Torch(batches.workload, rows)
+        self.bags.check()
+
+    def step(self, batch: int) -> None:
+        self.bags.step(batch)
 
 
 class Fused(Stepper):
@@ -215,47 +235,54 @@ class Ordinary(Fused):
         self.optimizer.zero_grad()
 
 
-def _on_gpu(kind: type[Stepper], batches: Batches, *settings: int) -> dict[str, Any]:
-    """One at a time, since FBGEMM's largest tables leave no room for another contender."""
+Entrant = tuple[type[Stepper], int]  # with its compression, which is 1 for full tables
+
+
+def _built(entrant: Entrant, batches: Batches, bits: int) -> tuple[Stepper, dict[str, float]]:
+    """And on a GPU, the figures that no other contender can disturb."""
+    kind, compression = entrant
+    settings = (batches, bits, compression) if issubclass(kind, Fused) else (batches, bits)
     gc.collect()
-    torch.cuda.empty_cache()
+    if batches.device == "cpu":
+        return kind(*settings), {}
     before = torch.cuda.memory_allocated()
-    stepper = kind(batches, *settings)
-    gc.collect()
+    stepper = kind(*settings)
     torch.cuda.reset_peak_memory_stats()
-    return {
-        "wall_ms": step_times([stepper.step], "cuda")[0],
-        "device_ms": queued_time(stepper.step, rounds=5),
-        "peak_gb": (torch.cuda.max_memory_allocated() - before) / 1e9,
-    }
+    device_ms = queued_time(stepper.step, rounds=5)
+    return stepper, {"device_ms": device_ms, "peak_gb": (torch.cuda.max_memory_allocated() - before) / 1e9}
 
 
-def _rows(
-    batches: Batches, bits: int, kinds: list[type[Fused]], compressions: tuple[int, ...]
-) -> Iterator[dict]:
-    entrants = [(Fbgemm, ()), *((kind, (compression,)) for compression in compressions for kind in kinds)]
-    if batches.device == "cuda":
-        results = (_on_gpu(kind, batches, bits, *settings) for kind, settings in entrants)
-    else:
-        steps = [kind(batches, bits, *settings).step for kind, settings in entrants]
-        results = ({"wall_ms": time} for time in step_times(steps, "cpu"))
-    for (kind, settings), result in zip(entrants, results, strict=True):
-        row = {"workload": batches.workload.name, "bits": bits, "contender": kind.name}
-        row["compression"] = settings[0] if settings else 1
-        row |= {name: float(f"{value:.4g}") for name, value in result.items()}
-        print(*row.values(), sep="\t", flush=True)
-        yield row
+def _timed_in_turns(entrants: list[Entrant], batches: Batches, bits: int) -> list[dict]:
+    built = [_built(entrant, batches, bits) for entrant in entrants]
+    walls = step_times([stepper.step for stepper, _ in built], batches.device)
+    return [
+        {"workload": batches.workload.name, "bits": bits, "contender": kind.name, "compression": compression}
+        | {name: float(f"{value:.4g}") for name, value in ({"wall_ms": wall} | results).items()}
+        for (kind, compression), (_, results), wall in zip(entrants, built, walls, strict=True)
+    ]
+
+
+def _rows(batches: Batches, bits: int, ours: list[Entrant]) -> Iterator[dict]:
+    """Contenders take turns, but for those whose tables leave no room beside them."""
+    groups = [[(Fbgemm, 1), *ours]]
+    if batches.device == "cpu":
+        groups.append([(Torch, 1)])
+    elif _are_too_large(batches.workload):
+        groups = [[entrant] for entrant in groups[0]]
+    for entrants in groups:
+        yield from _timed_in_turns(entrants, batches, bits)
 
 
 def figures(device: str) -> Iterator[dict]:
     kinds = [Fused, Ordinary, FusedAdam] if device == "cuda" else [Fused, Ordinary]
+    ours = [(kind, compression) for kind in kinds for compression in COMPRESSIONS]
     for workload in STEP_WORKLOADS[device]:
         batches = Batches(workload, device)
         for bits in (32, 16) if device == "cuda" else (32,):
-            yield from _rows(batches, bits, kinds, COMPRESSIONS)
+            yield from _rows(batches, bits, ours)
 
 
 def other_shapes(device: str) -> Iterator[dict]:
     for workload in OTHER_SHAPES[device]:
         bits = 16 if device == "cuda" else 32
-        yield from _rows(Batches(workload, device), bits, [Fused, FusedOnHashedIds], (100,))
+        yield from _rows(Batches(workload, device), bits, [(Fused, 100), (FusedOnHashedIds, 100)])

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from hashweave.sizes import parse_size
 
-PICTURE = report.PAGE.with_name("overview.png")
+PICTURE = report.PAGES[0].with_name("overview.png")
 _STEPS = ("hashweave", "torch, at its best", "torch, eager")
 
 

@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import step_tables
 import targets
 
 RESULTS = Path(__file__).with_name("results.csv")
 FIGURES = RESULTS.with_name("figures.json")  # the tables that are not of a forward and a step
-PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
+PAGES = [RESULTS.parent.parent / "docs" / name for name in ("benchmarks.md", "production.md")]
+TABLE = re.compile(r"<!-- ([^\n]*) table -->\n.*?<!-- end -->", re.DOTALL)
 
 Row = dict[str, str]
 
@@ -83,18 +85,23 @@ def make_table(rows: list[Row]) -> str:
     return _with_machine(rows[0], body)
 
 
-def page_with_tables(page: str) -> str:
-    results, figures = read_results(), read_figures()
+def all_tables() -> dict[str, str]:
+    results = read_results()
+    figures = read_figures()
     tables = {
         name: make_table([row for row in results if table_of(row) == name]) for name in map(table_of, results)
     }
-    tables |= {name: _with_machine(own, own["rows"]) for name, own in figures.items()}
-    tables["targets"] = markdown(list(targets.rows(results, figures)))
-    for name, table in tables.items():
-        before, after = re.split(rf"(?s)(?<=<!-- {name} table -->\n).*?(?=<!-- end -->)", page, maxsplit=1)
-        page = before + table + after
-    return page
+    for name, stored in figures.items():
+        arrange = step_tables.ARRANGEMENTS.get(name.split()[-1], list)
+        tables[name] = _with_machine(stored, arrange(stored["rows"]))
+    return tables | {"targets": markdown(list(targets.rows(results, figures)))}
+
+
+def page_with_tables(page: str) -> str:
+    tables = all_tables()
+    return TABLE.sub(lambda found: f"<!-- {found[1]} table -->\n{tables[found[1]]}<!-- end -->", page)
 
 
 def remake_tables() -> None:
-    PAGE.write_text(page_with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(page_with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")

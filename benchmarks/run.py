@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -21,6 +22,7 @@ import report
 import shapes
 import step
 import torch
+import traffic
 from contenders import Contender, WrongResultError
 from machine import describe_machine
 from timing import copy_bandwidth, time_alike
@@ -44,6 +46,7 @@ FIGURES = {
     "pipeline": (pipeline.figures, "cpu cuda"),
     "host": (host.figures, "cpu cuda"),
     "latency": (latency.figures, "cpu cuda"),
+    "traffic": (lambda _: traffic.figures(), "cpu"),
     "reading": (lambda _: files.reading(), "cpu"),
     "memory": (lambda _: files.memory(), "cpu"),
 }
@@ -80,6 +83,9 @@ def measure(workload: str, entrants: list[Contender], device: str) -> list[repor
 
 def run(suite: str, device: str) -> None:
     torch.manual_seed(0)
+    if suite.startswith("embedding-step") and not importlib.util.find_spec("fbgemm_gpu"):
+        print(f"{suite} is left out, since its rival is not installed: fbgemm-gpu.", file=sys.stderr)
+        return
     if suite in FIGURES:
         report.replace_figures(f"{device} {suite}", FIGURES[suite][0](device), describe_machine(device))
         return

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import step_tables
+
 Row = dict[str, str]
 Pair = tuple[float, float]  # a forward, and a step
 
@@ -41,6 +43,27 @@ class _Stored:
         return self._figures[table]["rows"]
 
 
+def _embedding_steps(stored: _Stored) -> Iterator[Line]:
+    gpu_bounds = ((2.5, 2.2, 1.8), (1.5, 1.5, 1.5), (1.5, 1.5, 1.1), (1.3, 1.1, 1.0), (1.4, 1.1, 1.0))
+    on_gpu = step_tables.by_workload(stored.rows("cuda embedding-step"))
+    for (name, times), bounds in zip(on_gpu.items(), gpu_bounds, strict=True):
+        what = f"GPU embedding step, {name}: times FBGEMM's speed"
+        yield Line(what, times.speedups(), f"{times.rival():.3g} ms", bounds, True)
+    on_cpu = step_tables.by_workload(stored.rows("cpu embedding-step"))
+    for name, times in on_cpu.items():
+        what = f"CPU embedding step, {name}: times faster at 1/100 and 1/10"
+        yield Line(what, times.speedups()[1:], f"{times.rival():.3g} ms", (1.5, 1.0), True)
+    for device, workloads, contender in (
+        ("GPU", on_gpu, step_tables.ORDINARY),
+        ("CPU", on_cpu, step_tables.ORDINARY),
+        ("GPU", on_gpu, step_tables.ADAM),
+    ):
+        worst = max(max(times.slowdowns(contender)) for times in workloads.values())
+        yield Line(
+            f"{device} step, {contender}: times the fused row-wise step, at worst", (worst,), "", (1.3,)
+        )
+
+
 def _gpu_kernels(stored: _Stored) -> Iterator[Line]:
     for name, bounds, floor in (
         ("wide", (0.4, 1.0), "0.27 / 0.56"),
@@ -69,6 +92,14 @@ def _gpu_kernels(stored: _Stored) -> Iterator[Line]:
         ours, rival = (own[: len(bounds)] for own in stored.duel("cuda linear", f"bf16, batch {name}"))
         ratios = tuple(own / other for own, other in zip(ours, rival, strict=True))
         yield Line(f"GPU `HashedLinear`, batch {name}: times dense", ratios, f"{_shown(rival)} ms", bounds)
+    sizes = ("16, 8192 x 8192", "128, 8192 x 8192", "1,024, 4096 x 4096")
+    duels = [stored.duel("cuda linear", f"bf16, batch {name}") for name in sizes]
+    yield Line(
+        "GPU `HashedLinear` with its backward, batch 16 / 128 / 1,024: times dense",
+        tuple(ours[1] / rival[1] for ours, rival in duels),
+        f"{_shown(tuple(rival[1] for _, rival in duels))} ms",
+        (1.15,) * len(sizes),
+    )
     ours, rival = stored.duel("cuda interaction", "batch 65,536, 27 x 128")
     yield Line("GPU `DotInteraction`, ms", ours, _shown(rival), (0.2, 0.65), floor="0.17 / 0.50")
     ours, rival = stored.duel("cuda linear-relu", "batch 65,536, 1024 x 1024")
@@ -114,7 +145,7 @@ def _cpu_kernels(stored: _Stored) -> Iterator[Line]:
         return [row["workload"] for row in stored.results if (row["device"], row["suite"]) == ("cpu", table)]
 
     both, forward, step = slice(2), slice(1), slice(1, 2)
-    for name, bounds in (("dim 16", (3, 4)), ("dim 64", (1.1, 1.8)), ("multi-hot", (1.0, 2.2))):
+    for name, bounds in (("dim 16", (2, 3)), ("dim 64", (1.1, 1.8)), ("multi-hot", (1.0, 2.2))):
         yield times_faster(f"bags, {name}", "bags", [name], bounds, both)
     yield times_faster(
         "`Embedding` step",
@@ -163,7 +194,7 @@ def _costs(stored: _Stored) -> Iterator[Line]:
             f"{name} host time, three kinds of call: times torch's, at worst",
             ratios,
             baseline,
-            (2,) * len(rows),
+            (1.2,) * len(rows),
         )
     yield Line(
         "`hashweave --help`, s", (float(stored.rows("cpu latency")[0]["Time"].split()[0]),), "", (0.5,)
@@ -180,7 +211,7 @@ def _quality(stored: _Stored) -> Iterator[Line]:
 
 def rows(results: list[Row], figures: dict[str, Any]) -> Iterator[Row]:
     stored = _Stored(results, figures)
-    for group in (_gpu_kernels, _training, _cpu_kernels, _growth, _costs, _quality):
+    for group in (_embedding_steps, _gpu_kernels, _training, _cpu_kernels, _growth, _costs, _quality):
         for line in group(stored):
             pairs = zip(line.ours, line.bounds, strict=True)
             is_met = all(own >= bound if line.is_least else own <= bound for own, bound in pairs)

@@ -24,13 +24,9 @@ def main(steps: int = 100) -> list[float]:
         torchrec.EmbeddingBagConfig(100_000_000, DIM, name="user_table", feature_names=["user"]),
         torchrec.EmbeddingBagConfig(10_000_000, DIM, name="item_table", feature_names=["item", "history"]),
     ]
-    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))  # 7 GB that never exist
+    # In place of torchrec.EmbeddingBagCollection(configs), which would take 7 GB.
+    tables = hw.nn.HashedEmbeddingBagCollection(configs, hw.Memory("7MB"))
     model = DLRM(tables, 4, dense_arch_layer_sizes=[32, DIM], over_arch_layer_sizes=[64, 1])
-
-    # One collection serves all tables of one dim and pooling. It takes the same KeyedJaggedTensor, and gives
-    # [batch, features, dim], as DLRM's sparse_arch makes of the collection's KeyedTensor.
-    features = {feature: config.name for config in configs for feature in config.feature_names}
-    model.sparse_arch = hw.nn.HashedEmbeddingCollection(hw.Memory("7MB"), features, DIM, mode="sum")
     model.inter_arch = Interaction(order="torchrec")
 
     optimizer, losses = hw.optim.AdamW(model.parameters(), lr=0.01), []
@@ -41,7 +37,9 @@ def main(steps: int = 100) -> list[float]:
             torch.randint(10**7, (768,)),
         )
         lengths = torch.tensor([1, 1, 3]).repeat_interleave(256)
-        ids = torchrec.KeyedJaggedTensor(list(features), torch.cat([users, items, history]), lengths=lengths)
+        ids = torchrec.KeyedJaggedTensor(
+            ["user", "item", "history"], torch.cat([users, items, history]), lengths=lengths
+        )
         logits = model(torch.randn(256, 4), ids)[:, 0]
         loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, (items % 2).float())
         optimizer.zero_grad()

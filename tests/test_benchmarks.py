@@ -15,9 +15,24 @@ def modules(monkeypatch):
 
 def test_the_docs_tables_come_from_the_results(modules):
     report = modules("report")
-    results, page = report.read_results(), report.PAGE.read_text()
-    assert {row["device"] for row in results} == {"cpu", "cuda"}
-    assert report.page_with_tables(page) == page
+    pages = "".join(page.read_text() for page in report.PAGES)
+    assert {row["device"] for row in report.read_results()} == {"cpu", "cuda"}
+    assert sorted(report.TABLE.findall(pages)) == sorted(report.all_tables())
+    assert report.page_with_tables(pages) == pages
+
+
+def test_a_wrong_embedding_step_fails_its_check(modules, real_device):
+    step = modules("embedding_step")
+    workload = modules("workloads").Workload("tiny", (3, 50_000), batch=20, bag_length=(1, 3), dim=16)
+    batches = step.Batches(workload, real_device)
+    step.Fused(batches, 16, 100)
+
+    class TooFar(step.Ordinary):
+        def enrol(self):
+            self.optimizer.param_groups[0]["lr"] *= 1.01
+
+    with pytest.raises(modules("contenders").WrongResultError, match="the step"):
+        TooFar(batches, 32, 100)
 
 
 @pytest.mark.parametrize("kind", ["Hashweave", "HashweaveOnHashedIds", "Torch"])

@@ -243,3 +243,13 @@ def test_a_state_whose_tables_were_compressed_one_by_one_loads(torchrec):
     new.load_state_dict(old.state_dict())
     jagged = keyed_jagged(torchrec, draw_bags(MIXED, 6, 3))
     assert_matches(new(jagged).values(), old(jagged).values())
+
+
+@pytest.mark.parametrize("stray", [-1, 500])
+def test_an_id_past_a_compressed_table_s_rows_stays_an_error(torchrec, stray):
+    layer = torchrec.EmbeddingBagCollection(configs_of(torchrec, MIXED, (2000, 9000, 500, 4000)))
+    hw.compress(layer, "20kB")
+    bags = {"unread": [[-5], []], "x": [[1999], []], "y": [[], []], "b": [[], [8999]], "d": [[3999], [0]]}
+    layer(keyed_jagged(torchrec, bags | {"c": [[499], []]}))
+    with pytest.raises(IndexError, match=f"'c' has {stray}, and 500 rows"):
+        layer(keyed_jagged(torchrec, bags | {"c": [[stray], []]}))

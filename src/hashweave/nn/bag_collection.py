@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hashweave.arguments import check_float_dtype, positive
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
+from hashweave.backends.value_checks import MUST_NAME_A_ROW
 from hashweave.memory import Memory
 from hashweave.nn.collection import KeyedJagged, jagged_keys
 from hashweave.nn.embedding import HashedEmbeddingBag
@@ -60,6 +61,7 @@ class _Launch(NamedTuple):
     features: tuple[_Feature, ...]
     lookup: Lookup
     places: dict[str, tuple[int, int]]  # each feature's group, and its number in the lookup
+    row_counts: dict[str, int]  # for the features of tables that `compress` replaced
 
 
 def _pooling_of(config: Any) -> str:
@@ -84,6 +86,21 @@ def _addressing(table: Any) -> tuple[Any, ...] | None:
     if lookup.padding_idx is not None or lookup.mode == "max":
         return None
     return table.memory, lookup.chunk, lookup.align, lookup.signed, lookup.scale, lookup.sparse
+
+
+def _check_rows(bags: Bags, keys: tuple[str, ...], row_counts: dict[str, int], batch: int) -> None:
+    """Raises IndexError, or asserts on the device, for an id past the rows of a table that was replaced."""
+    assert bags.offsets is not None
+    ids = bags.ids
+    positions = torch.arange(len(ids), device=ids.device)
+    fields = torch.searchsorted(bags.offsets[batch::batch].contiguous(), positions, right=True)
+    limits = shared_constants((*(row_counts.get(key, 0) for key in keys), 0), ids.device)[fields]
+    outside = (limits > 0) & ((ids < 0) | (ids >= limits))
+    if not ids.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(~outside.any(), MUST_NAME_A_ROW)
+    elif outside.any():
+        key = keys[fields[outside][0]]
+        raise IndexError(f"{MUST_NAME_A_ROW}: {key!r} has {int(ids[outside][0])}, and {row_counts[key]} rows")
 
 
 class _LaidOutAsTorchRec(ABC):  # noqa: B024
@@ -197,7 +214,9 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
             group_dims, group_means = zip(*groups, strict=True)
             settings |= {"mode": "sum", "group_dims": group_dims, "group_means": group_means}
         places = dict(zip(joined, zip(map(groups.index, kinds), numbers, strict=False), strict=True))
-        self._launch = _Launch(features, Lookup(**settings), places)
+        rows = {feature.name: tables[feature.table]._lookup.rows for feature in features}
+        row_counts = {name: count for name, count in rows.items() if count is not None}
+        self._launch = _Launch(features, Lookup(**settings), places, row_counts)
         salts = [tables[feature.table]._host_constants for feature in features]
         self._set_constants(torch.cat([salt.expand(count) for salt, count in zip(salts, units, strict=True)]))
 
@@ -231,7 +250,10 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
             if lookup.group_dims:
                 field_features = field_features.view(len(groups), len(keys))
         bags = Bags(bags.ids, bags.offsets, bags.weights, field_features, self._constants_beside(weight))
-        return look_up(weight, bags, lookup, dtype, shares=True).flatten(1)
+        output = look_up(weight, bags, lookup, dtype, shares=True).flatten(1)
+        if launch.row_counts and len(output):
+            _check_rows(bags, keys, launch.row_counts, len(output))
+        return output
 
     def _read_alone(self, feature: _Feature, field: int, batch: int, starts: list[int], bags: Bags) -> Tensor:
         assert bags.offsets is not None
