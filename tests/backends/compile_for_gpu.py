@@ -39,6 +39,8 @@ def run_other_layers():
     ):
         if (output := layer(ids, offsets)).requires_grad:
             output.sum().backward()
+    plain = hw.nn.Embedding(9, 4, sparse=True)
+    torch.autograd.grad(plain(ids).sum(), plain.weight)
 
 
 def run_admission():

@@ -235,11 +235,14 @@ def test_it_trains_inside_torchrec_s_models(torchrec, name, compressed):
 
 
 def test_a_state_whose_tables_were_compressed_one_by_one_loads(torchrec):
-    """There each table has a chunk and a scale of its own."""
+    """There each table has a chunk of its own."""
     configs = configs_of(torchrec, MIXED, (2000, 9000, 500, 4000))
     old, new = (torchrec.EmbeddingBagCollection(configs) for _ in range(2))
-    hw.compress(old.embedding_bags, "20kB")
-    hw.compress(new, "20kB")
+    new.load_state_dict(old.state_dict())
+    reports = [hw.compress(each, "200kB").replaced.values() for each in (old.embedding_bags, new)]
+    for before, after in zip(*reports, strict=True):
+        assert after.scale == before.scale
+        assert after.fit_error < 1.1 * before.fit_error
     new.load_state_dict(old.state_dict())
     jagged = keyed_jagged(torchrec, draw_bags(MIXED, 6, 3))
     assert_matches(new(jagged).values(), old(jagged).values())
@@ -253,3 +256,28 @@ def test_an_id_past_a_compressed_table_s_rows_stays_an_error(torchrec, stray):
     layer(keyed_jagged(torchrec, bags | {"c": [[499], []]}))
     with pytest.raises(IndexError, match=f"'c' has {stray}, and 500 rows"):
         layer(keyed_jagged(torchrec, bags | {"c": [[stray], []]}))
+
+
+def test_a_table_s_hooks_and_new_memory_are_honoured():
+    layer = hw.nn.HashedEmbeddingBagCollection(MIXED, hw.Memory("4kB"))
+    jagged = Jagged({key: [[1]] for key in "xybcd"})
+    before = layer(jagged)
+    layer.embedding_bags["d"].register_forward_hook(lambda module, inputs, output: 2 * output)
+    layer.embedding_bags["b"].memory = hw.Memory("1kB")
+    after = layer(jagged)
+    assert torch.equal(after["d"], 2 * before["d"])
+    assert torch.equal(after["b"], layer.embedding_bags["b"](torch.tensor([[1]])))
+    assert torch.equal(after["c"], before["c"])
+
+
+def test_an_input_with_inverse_indices(torchrec):
+    layer = hw.nn.HashedEmbeddingBagCollection(configs_of(torchrec, SHARING), hw.Memory("4kB"))
+    jagged = torchrec.KeyedJaggedTensor(
+        ["y", "x"],
+        torch.tensor([5, 6, 7, 8]),
+        lengths=torch.tensor([2, 1, 1]),
+        stride_per_key_per_rank=[[1], [2]],
+        inverse_indices=(["y", "x"], torch.tensor([[0, 0, 0], [1, 0, 1]])),
+    )
+    spelled_out = keyed_jagged(torchrec, {"y": [[5, 6]] * 3, "x": [[8], [7], [8]]})
+    assert_matches(layer(jagged).values(), layer(spelled_out).values())

@@ -194,8 +194,8 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-def test_rowwise_adagrad_refuses_tiles():
-    layer = hw.nn.HashedLinear(hw.Memory("4kB", width=4), 9, 9)
+def test_rowwise_adagrad_refuses_a_width_that_cuts_across_tiles():
+    layer = hw.nn.HashedLinear(hw.Memory("4kB", width=5), 9, 9)
     layer(torch.ones(9)).sum().backward()
     with pytest.raises(ValueError, match="a width that divides"):
         hw.optim.RowwiseAdagrad(layer.parameters()).step()

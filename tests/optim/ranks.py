@@ -116,11 +116,37 @@ def check_low_bits_and_a_model_of_embeddings_alone():
         assert_identical_on_all_ranks(optimizer, [layer.memory.weight])
 
 
+def check_changes_in_the_middle_of_a_run():
+    """None of them may leave a parameter that nobody averages."""
+    for change in ("enrol", "remove", "thaw", "copy"):
+        layer = hw.nn.HashedEmbeddingBag(hw.Memory(numel=64), 16)
+        model = torch.nn.Sequential(layer, torch.nn.Linear(16, 16), torch.nn.Linear(16, 1)).to(DEVICE)
+        is_static = change in ("enrol", "remove")
+        ddp = DistributedDataParallel(model, static_graph=is_static, find_unused_parameters=change == "thaw")
+        optimizer = SGD(model.parameters())
+        handle = None if change == "enrol" else optimizer.step_in_backward(layer)
+        model[1].requires_grad_(change != "thaw")
+        for step in range(2, 7):
+            if step == 4 and change == "enrol":
+                optimizer.step_in_backward(layer)
+            elif step == 4 and change == "remove":
+                handle.remove()
+            elif step == 4 and change == "thaw":
+                model.requires_grad_()
+            elif step == 4:
+                ddp = copy.deepcopy(ddp)
+                optimizer = SGD(ddp.parameters())
+            ddp(batches_of(step)[dist.get_rank()]).sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_identical_on_all_ranks(optimizer, list(ddp.parameters()))
+
+
 def enrolled_without_ddp():
     for seed in (0, dist.get_rank()):
         torch.manual_seed(seed)
-        layer = hw.nn.EmbeddingBag(50, 4, device=DEVICE)
-        start = layer.weight.detach().clone()
+        layer = hw.nn.HashedEmbeddingBag(hw.Memory(numel=64, device=DEVICE), 16)
+        start = layer.memory.weight.detach().clone()
         optimizer = SGD(layer.parameters())
         optimizer.step_in_backward(layer)
         yield layer, optimizer, start
@@ -130,11 +156,11 @@ def check_replicas_must_start_alike():
     (alike, optimizer, start), (unlike, _, unlike_start) = enrolled_without_ddp()
     ids = batches_of(0)[dist.get_rank()]
     alike(ids).sum().backward()
-    assert not torch.equal(alike.weight, start)
-    assert_identical_on_all_ranks(optimizer, [alike.weight])
+    assert not torch.equal(alike.memory.weight, start)
+    assert_identical_on_all_ranks(optimizer, [alike.memory.weight])
     with pytest.raises(RuntimeError, match="their weights differ"):
         unlike(ids).sum().backward()
-    assert torch.equal(unlike.weight, unlike_start)
+    assert torch.equal(unlike.memory.weight, unlike_start)
     limited = hw.nn.Embedding(5, 4, max_norm=1)
     with pytest.raises(RuntimeError, match="max_norm"):
         SGD(limited.parameters()).step_in_backward(limited)
@@ -162,6 +188,7 @@ if __name__ == "__main__":
     check_low_bits_and_a_model_of_embeddings_alone()
     if dist.get_world_size() > 1:
         check_replicas_must_start_alike()
+        check_changes_in_the_middle_of_a_run()
     else:
         check_collectives_of_one_rank()
     dist.destroy_process_group()

@@ -145,3 +145,17 @@ def test_a_batch_of_padding_alone_moves_nothing(device):
     assert torch.nn.utils.clip_grad_norm_(layer.parameters(), 1, math.inf) == 0
     MOMENTUM(layer.parameters()).step()
     assert torch.equal(memory.weight, start)
+
+
+def test_code_that_bypasses_the_dispatcher_finds_a_real_coo_tensor(real_device):
+    layer = LAYERS["plain"](True).to(real_device)
+    loss_of(layer).backward()
+    with torch.no_grad():
+        compiled = torch.compile(lambda: loss_of(layer) + layer.weight.sum(), backend="aot_eager")
+        assert_matches(compiled(), loss_of(layer) + layer.weight.sum())
+    other = torch.zeros_like(layer.weight).to_sparse(1)
+    other.data = layer.weight.grad.data
+    assert other.to_dense().any()
+    assert torch.equal(other.to_dense(), layer.weight.grad.to_dense())
+    with pytest.raises(NotImplementedError):
+        layer.weight.grad.untyped_storage()

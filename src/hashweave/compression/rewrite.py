@@ -12,7 +12,7 @@ from hashweave.compression.fit import Target, fit, fit_error, root_mean_square
 from hashweave.compression.meta import Start, adopt, first_values
 from hashweave.compression.replace import build_layers, install
 from hashweave.compression.report import Replaced, Report
-from hashweave.compression.torchrec import common_settings, find_collections, install_collection
+from hashweave.compression.torchrec import find_collections, install_collection, schemes_for
 from hashweave.memory import INITIAL_SPREAD, Memory
 from hashweave.nn.linear import fresh_spread
 from hashweave.sizes import format_size, parse_size
@@ -159,15 +159,10 @@ def compress(
     size, hashed = _memory_bytes(weights, limit), [weight for weight in weights if weight.reason is None]
     start, like = first_values(model, {weight.parameter for weight in hashed}, home), hashed[0].parameter
     memory = Memory(size, dtype=like.dtype, device=home if like.is_meta else like.device)
-    spreads = {weight: _spread(weight, start) for weight in hashed}
-    schemes: dict[Weight, Any] = {}
     collections = find_collections(model, hashed)
-    for tables in collections.values():
-        scheme, spread = common_settings(tables, spreads)
-        schemes |= dict.fromkeys(tables, scheme)
-        spreads |= dict.fromkeys(tables, spread)
+    schemes = schemes_for(collections)
     built = {
-        weight: build_layers(weight, memory, spreads[weight] / INITIAL_SPREAD, schemes.get(weight))
+        weight: build_layers(weight, memory, _spread(weight, start) / INITIAL_SPREAD, schemes.get(weight))
         for weight in hashed
     }
     after = before - sum(weight.nbytes for weight in hashed) + memory.weight.nbytes

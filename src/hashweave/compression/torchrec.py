@@ -1,6 +1,5 @@
 """Turns TorchRec's EmbeddingBagCollections into hashed ones, around the tables that `compress` replaces."""
 
-import math
 from typing import Any
 
 from torch import nn
@@ -23,10 +22,13 @@ def find_collections(model: nn.Module, hashed: list[Weight]) -> dict[nn.Module, 
     return found
 
 
-def common_settings(weights: list[Weight], spreads: dict[Weight, float]) -> tuple[Robe, float]:
-    """One launch needs one chunk and one spread. Each table counts alike, as it does in the output."""
-    scheme = common_scheme(Robe(), [weight.as_matrix.shape[1] for weight in weights])
-    return scheme, math.hypot(*(spreads[weight] for weight in weights)) / math.sqrt(len(weights))
+def schemes_for(collections: dict[nn.Module, list[Weight]]) -> dict[Weight, Robe]:
+    """One launch needs one chunk for all of a collection's tables."""
+    return {
+        weight: common_scheme(Robe(), [table.as_matrix.shape[1] for table in tables])
+        for tables in collections.values()
+        for weight in tables
+    }
 
 
 def install_collection(module: Any) -> None:

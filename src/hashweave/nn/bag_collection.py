@@ -16,7 +16,7 @@ from hashweave.arguments import check_float_dtype, positive
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 from hashweave.backends.value_checks import MUST_NAME_A_ROW
 from hashweave.memory import Memory
-from hashweave.nn.collection import KeyedJagged, jagged_keys
+from hashweave.nn.collection import KeyedJagged, has_inverse_indices, jagged_keys
 from hashweave.nn.embedding import HashedEmbeddingBag
 from hashweave.nn.hashed import HashedLayer
 from hashweave.ops.lookup import look_up
@@ -78,14 +78,21 @@ def common_scheme(scheme: Robe, dims: Iterable[int]) -> Robe:
     return replace(scheme, chunk=layout.chunk, align=layout.align)
 
 
+def _state_of(table: Any) -> tuple[Any, ...]:
+    """What a launch depends on: the table's memory, settings and scheme, and whether it has hooks."""
+    attributes = vars(table)
+    has_hooks = table._forward_hooks or table._forward_pre_hooks or table._backward_hooks
+    return table._modules.get("memory"), attributes.get("_lookup"), attributes.get("_scheme"), bool(has_hooks)
+
+
 def _addressing(table: Any) -> tuple[Any, ...] | None:
     """What tables must share to be read in one launch, or None for a table that is always read alone."""
-    if not isinstance(table, HashedEmbeddingBag) or table._lookup.scheme != "robe":
+    memory, lookup, _, has_hooks = _state_of(table)
+    if not isinstance(table, HashedEmbeddingBag) or has_hooks:
         return None
-    lookup = table._lookup
-    if lookup.padding_idx is not None or lookup.mode == "max":
+    if lookup.scheme != "robe" or lookup.padding_idx is not None or lookup.mode == "max":
         return None
-    return table.memory, lookup.chunk, lookup.align, lookup.signed, lookup.scale, lookup.sparse
+    return memory, lookup.chunk, lookup.align, lookup.signed, lookup.sparse
 
 
 def _check_rows(bags: Bags, keys: tuple[str, ...], row_counts: dict[str, int], batch: int) -> None:
@@ -182,16 +189,13 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         self._plan()
         self.register_load_state_dict_post_hook(_plan_again)
 
-    def _table_settings(self) -> list[Any]:
-        """Each `_configure` of a table, as by loading its state, makes new ones."""
-        return [vars(table).get("_scheme") for table in self.embedding_bags.values()] + [
-            vars(table).get("_lookup") for table in self.embedding_bags.values()
-        ]
+    def _table_states(self) -> list[tuple[Any, ...]]:
+        return list(map(_state_of, self.embedding_bags.values()))
 
     def _plan(self) -> None:
         """Puts every feature that it can into the one launch. Others, as of plain tables, are read alone."""
         tables: Any = self.embedding_bags
-        self._planned_for = self._table_settings()
+        self._planned_for = self._table_states()
         addressings = Counter(filter(None, map(_addressing, tables.values())))
         joined: dict[str, _Feature] = {}  # a kernel writes an input's bag to one place
         for feature in self._features:
@@ -210,6 +214,10 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         numbers = itertools.accumulate(units, initial=0)
         settings = tables[features[0].table]._lookup._asdict()
         settings |= {"dim": unit, "features": sum(units), "include_last_offset": True, "rows": None}
+        scales = [tables[feature.table].scale for feature in features]
+        has_one_scale = len(set(scales)) == 1
+        if not has_one_scale:
+            settings["scale"] = 1.0
         if len(groups) > 1:
             group_dims, group_means = zip(*groups, strict=True)
             settings |= {"mode": "sum", "group_dims": group_dims, "group_means": group_means}
@@ -217,14 +225,26 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         rows = {feature.name: tables[feature.table]._lookup.rows for feature in features}
         row_counts = {name: count for name, count in rows.items() if count is not None}
         self._launch = _Launch(features, Lookup(**settings), places, row_counts)
+        repeats = torch.tensor(units, device="cpu")
         salts = [tables[feature.table]._host_constants for feature in features]
-        self._set_constants(torch.cat([salt.expand(count) for salt, count in zip(salts, units, strict=True)]))
+        words = torch.cat(salts).repeat_interleave(repeats)
+        if not has_one_scale:  # they follow the salts, as bits, and so stay beside the memory
+            bits = torch.tensor(scales, dtype=torch.float64, device="cpu").view(torch.int64)
+            words = torch.cat([words, bits.repeat_interleave(repeats)])
+        self._set_constants(words)
 
     def _weight(self) -> Tensor:
         if self._launch is None:
             return next(self.parameters())
         table: Any = self.embedding_bags[self._launch.features[0].table]
         return table._weight()
+
+    def reset_parameters(self) -> None:
+        """Draws the memory anew, for every layer that reads it, and any plain table."""
+        module: Any
+        for module in self.embedding_bags.modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._embedding_bag_configs
@@ -249,11 +269,14 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
             field_features = shared_constants(tuple(rows), weight.device)
             if lookup.group_dims:
                 field_features = field_features.view(len(groups), len(keys))
-        bags = Bags(bags.ids, bags.offsets, bags.weights, field_features, self._constants_beside(weight))
-        output = look_up(weight, bags, lookup, dtype, shares=True).flatten(1)
+        constants = self._constants_beside(weight)
+        bags = Bags(bags.ids, bags.offsets, bags.weights, field_features, constants)
+        output = look_up(weight, bags, lookup, dtype, shares=True)
+        if len(constants) > lookup.features:
+            output = output * constants[lookup.features :, None].view(torch.float64).to(dtype)
         if launch.row_counts and len(output):
             _check_rows(bags, keys, launch.row_counts, len(output))
-        return output
+        return output.flatten(1)
 
     def _read_alone(self, feature: _Feature, field: int, batch: int, starts: list[int], bags: Bags) -> Tensor:
         assert bags.offsets is not None
@@ -262,36 +285,51 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         weights = None if bags.weights is None else bags.weights[span]
         return self.embedding_bags[feature.table](bags.ids[span], offsets, weights)
 
-    def forward(self, features: KeyedJagged) -> Any:
-        if not hasattr(features, "weights_or_none"):
-            raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
-        if not torch.compiler.is_compiling() and self._planned_for != self._table_settings():
-            self._plan()
+    def _read_deduplicated(self, features: Any, dtype: torch.dtype) -> Tensor:
+        """For an input that has each feature's distinct bags, and the bag of each sample."""
+        names, bag_of_sample = features.inverse_indices()
+        by_name = features.to_dict()
+        vectors = []
+        for feature in self._features:
+            bags = by_name[feature.name]
+            weights = bags.weights() if self._is_weighted else None
+            distinct = self.embedding_bags[feature.table](bags.values(), bags.offsets(), weights)
+            vectors.append(distinct.to(dtype)[bag_of_sample[names.index(feature.name)]])
+        return torch.cat(vectors, 1)
+
+    def _read(self, features: KeyedJagged, dtype: torch.dtype) -> Tensor:
         keys = jagged_keys(features, [feature.name for feature in self._features])
         weights = features.weights_or_none() if self._is_weighted else None
-        if self._is_weighted and weights is None:
-            raise ValueError("this collection has is_weighted=True, but its input has no weights")
         offsets = features.offsets()
         check_bag_tensors(features.values(), offsets, weights)
         bags = Bags(features.values(), offsets, weights, None, None)
-        dtype = self._output_dtype or sum_dtype(self._weight().dtype)
-
         launch = self._launch
-        if launch is not None and len(launch.features) == len(self._features):
-            values = self._read_together(launch, keys, bags, dtype)
+        vectors = {}
+        if launch is not None:
+            together = self._read_together(launch, keys, bags, dtype)
+            if len(launch.features) == len(self._features):
+                return together
+            pieces = together.split([feature.dim for feature in launch.features], 1)
+            vectors = dict(zip(launch.features, pieces, strict=True))
+        batch = (len(offsets) - 1) // len(keys)
+        starts = offsets[::batch].tolist() if batch else [0] * (len(keys) + 1)
+        for feature in self._features:
+            if feature not in vectors:
+                vectors[feature] = self._read_alone(feature, keys.index(feature.name), batch, starts, bags)
+        return torch.cat([vectors[feature].to(dtype) for feature in self._features], 1)
+
+    def forward(self, features: KeyedJagged) -> Any:
+        if not hasattr(features, "weights_or_none"):
+            raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
+        if self._is_weighted and features.weights_or_none() is None:
+            raise ValueError("this collection has is_weighted=True, but its input has no weights")
+        if not torch.compiler.is_compiling() and self._planned_for != self._table_states():
+            self._plan()
+        dtype = self._output_dtype or sum_dtype(self._weight().dtype)
+        if has_inverse_indices(features):
+            values = self._read_deduplicated(features, dtype)
         else:
-            vectors = {}
-            if launch is not None:
-                together = self._read_together(launch, keys, bags, dtype)
-                pieces = together.split([feature.dim for feature in launch.features], 1)
-                vectors = dict(zip(launch.features, pieces, strict=True))
-            batch = (len(offsets) - 1) // len(keys)
-            starts = offsets[::batch].tolist() if batch else [0] * (len(keys) + 1)
-            for feature in self._features:
-                if feature not in vectors:
-                    alone = self._read_alone(feature, keys.index(feature.name), batch, starts, bags)
-                    vectors[feature] = alone.to(dtype)
-            values = torch.cat([vectors[feature] for feature in self._features], 1)
+            values = self._read(features, dtype)
         torchrec = sys.modules.get("torchrec.sparse.jagged_tensor")
         return (KeyedTensor if torchrec is None else torchrec.KeyedTensor)(self._keys, self._dims, values)
 

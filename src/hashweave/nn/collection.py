@@ -24,11 +24,15 @@ class KeyedJagged(Protocol):
     def weights_or_none(self) -> Tensor | None: ...
 
 
+def has_inverse_indices(jagged: KeyedJagged) -> bool:
+    return hasattr(jagged, "inverse_indices_or_none") and jagged.inverse_indices_or_none() is not None
+
+
 def jagged_keys(jagged: KeyedJagged, features: Sequence[str]) -> tuple[str, ...]:
     """The input's keys. Raises unless each feature stands once among them, and all have one batch size."""
     if hasattr(jagged, "variable_stride_per_key") and jagged.variable_stride_per_key():
         raise ValueError("a KeyedJaggedTensor with a different batch size for each key is not supported")
-    if hasattr(jagged, "inverse_indices_or_none") and jagged.inverse_indices_or_none() is not None:
+    if has_inverse_indices(jagged):
         raise ValueError("a KeyedJaggedTensor with inverse indices is not supported")
     keys = tuple(jagged.keys())
     if keys != tuple(features) or len(set(keys)) < len(keys):

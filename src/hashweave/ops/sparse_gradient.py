@@ -30,6 +30,7 @@ from hashweave.ops.eager import never_compiled
 from hashweave.ops.in_backward import Streams, at_end_of_backward, will_accumulate
 
 aten = torch.ops.aten
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 _lock = threading.RLock()  # backwards on several threads may reach one parameter
 
 
@@ -64,9 +65,11 @@ class SparseGradient(Tensor):
 
     @staticmethod
     def __new__(cls: Any, like: Tensor) -> Any:
-        return Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=like.device, layout=torch.sparse_coo
+        # On a real COO tensor, since code that bypasses the dispatcher would read a mere wrapper as one.
+        empty = aten._sparse_coo_tensor_with_dims.default(
+            1, like.dim() - 1, like.shape, dtype=like.dtype, layout=torch.sparse_coo, device=like.device
         )
+        return Tensor._make_subclass(cls, empty)
 
     def _can_add_rows_of(self, width: int) -> bool:
         return width % self._width == 0 and (self._rows is not None or self._coo is None)
@@ -184,7 +187,9 @@ class SparseGradient(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self  # a detached COO tensor would keep some changes in place to itself
+        """Itself, since a detached COO tensor would keep some changes in place to itself."""
+        _set_data(self, self.coo())  # for `other.data = gradient.data`, which bypasses the dispatcher
+        return self
 
     @data.setter
     def data(self, coo: Tensor) -> None:
@@ -192,8 +197,9 @@ class SparseGradient(Tensor):
         if not coo.is_sparse:
             raise TypeError("a sparse gradient's data must be sparse: set `.grad` itself to a dense tensor")
         if coo is not self:
-            Tensor.data.__set__(self, SparseGradient(coo))  # type: ignore[attr-defined]
-            self._hold(None, coo.detach())
+            coo = coo.detach()
+            _set_data(self, coo)
+            self._hold(None, coo)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.coo().clone()

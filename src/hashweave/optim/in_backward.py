@@ -33,6 +33,7 @@ from hashweave.ops.in_backward import (
 from hashweave.ops.sparse_gradient import common_width
 from hashweave.ops.step import apply_updates
 from hashweave.optim import replicas
+from hashweave.optim.ddp import enter_running_ddp, update_exclusions
 from hashweave.optim.grad_scalers import a_scaler_is_in_use
 from hashweave.optim.settings import check_parameter
 from hashweave.optim.state import ready_parts
@@ -113,7 +114,6 @@ class BackwardSteps:
         self.optimizer = optimizer
         self._parameters: dict[Tensor, None] = {}  # in the order of enrolment, which all ranks share
         self._backward: _Backward | None = None
-        self._exclusions = replicas.DdpExclusions()
         self._process_group: Any = None  # DDP's, or None for the default
         self._has_checked_replicas = False
 
@@ -152,7 +152,7 @@ class BackwardSteps:
             trains = parameter.requires_grad
             hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_wait_for_the_end))
             parameter.requires_grad_(trains)
-        self._exclusions.update(self._parameters)
+        update_exclusions()
         self._has_checked_replicas = False
         return Enrolment(self, [parameter for parameter, _ in held], hooks)
 
@@ -161,13 +161,10 @@ class BackwardSteps:
             self._parameters.pop(parameter, None)
             if receiver_of(parameter) is self:
                 delattr(parameter, RECEIVER)
-        self._exclusions.update(self._parameters)
+        update_exclusions()
 
     def expect(self) -> Deliver:
-        ddp = replicas.running_ddp()
-        if ddp is not None and ddp not in self._exclusions:
-            self._exclusions.update(self._parameters, ddp)
-            self._process_group = ddp.process_group
+        self._process_group = enter_running_ddp() or self._process_group
         reason = None
         if torch._C._current_graph_task_id() != -1:
             reason = "reentrant checkpointing splits one backward into several. Pass use_reentrant=False"

@@ -1,6 +1,5 @@
 """Keeps the replicas of a parameter identical when each rank steps it in its own backward."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from hashweave.backends.rows import SPARE, RowGradient, as_contribution, row_indices
 
@@ -123,52 +121,3 @@ def broadcast_from_first(tensors: Iterable[Tensor], group: Any) -> None:
         shared = tensor.contiguous()
         dist.broadcast(shared.view(-1).view(torch.uint8), first, group)  # collectives take no int16
         tensor.copy_(shared)
-
-
-def running_ddp() -> DistributedDataParallel | None:
-    """The wrapper inside whose forward this call is."""
-    return DistributedDataParallel._active_ddp_module
-
-
-class DdpExclusions:
-    """Keeps parameters out of DDP's buckets, where each would travel whole, as zeros."""
-
-    def __init__(self) -> None:
-        self._names: weakref.WeakKeyDictionary[DistributedDataParallel, set[str]] = (
-            weakref.WeakKeyDictionary()
-        )
-
-    def __contains__(self, ddp: DistributedDataParallel) -> bool:
-        return ddp in self._names
-
-    def update(self, parameters: Iterable[Tensor], new_ddp: DistributedDataParallel | None = None) -> None:
-        """From now on, exactly these parameters are excluded."""
-        if new_ddp is not None:
-            self._names[new_ddp] = set()
-        excluded = set(parameters)
-        for ddp, old_names in list(self._names.items()):
-            trainable = {
-                f"{module_name}.{name}": parameter  # as DDP spells it, also for the root module
-                for module_name, module in ddp.module.named_modules()
-                for name, parameter in module.named_parameters(recurse=False)
-                if parameter.requires_grad
-            }
-            by_others = set(ddp.parameters_to_ignore) - old_names
-            names = {name for name, parameter in trainable.items() if parameter in excluded} - by_others
-            if names != old_names:
-                self._names[ddp] = names
-                ddp.parameters_to_ignore = by_others | names
-                _rebuild_reducer(ddp, is_needed=bool(trainable.keys() - ddp.parameters_to_ignore))
-
-
-def _rebuild_reducer(ddp: DistributedDataParallel, is_needed: bool) -> None:
-    """DDP reads what it should ignore only when it is built or unpickled."""
-    ddp._remove_autograd_hooks()
-    if not is_needed:
-        return
-    with torch.enable_grad():
-        ddp.__setstate__(dict(vars(ddp)))
-    hooks = ddp._comm_hooks
-    ddp._comm_hooks = []
-    for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
