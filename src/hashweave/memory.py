@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hashweave.arguments import check_float_dtype, positive
+from hashweave.pages import on_huge_pages
 from hashweave.sizes import format_size, parse_size
 
 INITIAL_SPREAD = 0.02
@@ -48,7 +49,7 @@ class Memory(torch.nn.Module):
         else:
             raise TypeError("give a memory either a size in bytes or numel=, and not both")
         shape = (rows,) if width is None else (rows, row)
-        self.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        self.weight = torch.nn.Parameter(on_huge_pages(torch.empty(shape, dtype=dtype, device=device)))
         self._seeds_in_use: set[int] = set()
         self._layouts: dict[int, tuple[int, int]] = {}  # each layer's chunk and align
         _memories[id(self)] = self

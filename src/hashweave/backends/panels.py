@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.matrix import Corner, Matrix, outputs_and_depth
-from hashweave.backends.pages import allocate
+from hashweave.pages import allocate
 
 PANEL_BYTES = 32 * 2**20
 CPU_PANEL_BYTES = 8 * 2**20  # stays in the last cache until the matmul reads it

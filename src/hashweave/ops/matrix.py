@@ -14,7 +14,6 @@ from torch.autograd import forward_ad
 from hashweave import backends
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.matrix import Corner, Matrix, outputs_and_depth, tile_size
-from hashweave.backends.pages import allocate
 from hashweave.backends.reference.matrix import read_panel
 from hashweave.ops.checks import check_matrix_memory, check_product
 from hashweave.ops.define import library, register, run_below_autograd
@@ -23,6 +22,7 @@ from hashweave.ops.inductor import fake_memory_gradient
 from hashweave.ops.modes import autocast, autocast_dtype, is_in_plain_backward, needs_autograd
 from hashweave.ops.prepare import reshaped
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
+from hashweave.pages import allocate
 
 _MATRIX_ARGUMENTS = (
     "Tensor constants, str scheme, int rows, int columns, int tile_rows, int tile_columns, int align, "

@@ -66,9 +66,7 @@ class SparseGradient(Tensor):
     @staticmethod
     def __new__(cls: Any, like: Tensor) -> Any:
         # On a real COO tensor, since code that bypasses the dispatcher would read a mere wrapper as one.
-        empty = aten._sparse_coo_tensor_with_dims.default(
-            1, like.dim() - 1, like.shape, dtype=like.dtype, layout=torch.sparse_coo, device=like.device
-        )
+        empty = torch.empty(like.shape, dtype=like.dtype, layout=torch.sparse_coo, device=like.device)
         return Tensor._make_subclass(cls, empty)
 
     def _can_add_rows_of(self, width: int) -> bool:

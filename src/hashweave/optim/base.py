@@ -61,7 +61,10 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             raise
 
     def _group_of(self, parameter: Tensor) -> Group | None:
-        return next((g for g in self.param_groups if any(parameter is held for held in g["params"])), None)
+        for group in self.param_groups:
+            if id(parameter) in map(id, group["params"]):
+                return group
+        return None
 
     def _updates(
         self, parameter: Tensor, grad: Tensor | RowGradient, moments: Moments, on_reference: bool
@@ -127,6 +130,15 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                 vars(self).pop(name, None)
             raise
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, whose wrappers take longer than a small step's kernels."""
+        if not set_to_none:
+            super().zero_grad(set_to_none=False)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def full_precision(self, parameter: Tensor) -> Tensor:
         """A copy of the exact value: for a bfloat16 parameter, the float32 number that it stands for."""

@@ -73,6 +73,8 @@ class SGD(FusedOptimizer):
 class Adagrad(FusedOptimizer):
     """`torch.optim.Adagrad`. With a sparse gradient, weight decay reaches only the rows touched."""
 
+    _is_rowwise = False
+
     def __init__(
         self,
         params: ParamsT,
@@ -90,10 +92,12 @@ class Adagrad(FusedOptimizer):
         super().__init__(params, _settings(locals()))
 
     def _rule(self, group: Group) -> Rule:
-        return _rule("adagrad", group, eps=float(group["eps"]), lr_decay=float(group["lr_decay"]))
+        name = "rowwise" if self._is_rowwise else "adagrad"
+        return _rule(name, group, eps=float(group["eps"]), lr_decay=float(group["lr_decay"]))
 
     def _moments(self, group: Group) -> Moments:
-        return Moments(second="sum", second_start=float(group["initial_accumulator_value"]))
+        start = float(group["initial_accumulator_value"])
+        return Moments(second="sum", second_start=start, rowwise=self._is_rowwise)
 
 
 class RowwiseAdagrad(Adagrad):
@@ -102,11 +106,7 @@ class RowwiseAdagrad(Adagrad):
     A row is an index of the first dimension. In a flat `Memory` it is a slot: a chunk's worth of elements.
     """
 
-    def _rule(self, group: Group) -> Rule:
-        return super()._rule(group)._replace(name="rowwise")
-
-    def _moments(self, group: Group) -> Moments:
-        return super()._moments(group)._replace(rowwise=True)
+    _is_rowwise = True
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

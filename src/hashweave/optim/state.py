@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import sum_dtype
-from hashweave.backends.pages import on_huge_pages
 from hashweave.memory import row_width
 from hashweave.optim.settings import is_capturing
+from hashweave.pages import on_huge_pages
 
 LOW_BITS, STEP = "low_bits", "step"
 _ROWS_MAY_HAVE_CHANGED = ". A memory's rows follow its layers' chunks: was a layer added, or a scheme loaded?"

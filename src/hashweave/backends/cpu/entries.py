@@ -21,7 +21,7 @@ from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.lookup import Bags, Lookup, code_dtype, slot_count
 
-_NUMPY_TYPES = {
+NUMPY_TYPES = {
     torch.int32: np.int32,
     torch.int64: np.int64,
     torch.float32: np.float32,
@@ -81,9 +81,9 @@ def list_entries(
     span, sample_stride, feature_stride = flat_gradient(grad, lookup)
     entries = Entries(
         span,
-        np.empty(count * chunks, _NUMPY_TYPES[code_dtype(numel)]),
+        np.empty(count * chunks, NUMPY_TYPES[code_dtype(numel)]),
         np.empty(count, np.int64),
-        np.empty(count, _NUMPY_TYPES[dtype]),
+        np.empty(count, NUMPY_TYPES[dtype]),
     )
     run(
         _entries_kernel,

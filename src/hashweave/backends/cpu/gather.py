@@ -33,7 +33,7 @@ from hashweave.backends.cpu.vectors import (
 )
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, empty_results, slot_count, sum_dtype
 from hashweave.backends.mixed import groups_of
-from hashweave.backends.pages import allocate
+from hashweave.pages import allocate
 
 # A larger output skips the cache. At 16 MiB, its reader lost more by that than the forward gained.
 _STREAMED_BYTES = 20 * 2**20

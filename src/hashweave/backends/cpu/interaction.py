@@ -15,7 +15,7 @@ from hashweave.backends.cpu.runs import add_run, copy_run
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import LINE_BYTES, prefetch_row
 from hashweave.backends.interaction import interaction_width
-from hashweave.backends.pages import allocate
+from hashweave.pages import allocate
 
 _ROWS = 4  # of a block; with two registers a row, that hides the latency of AVX2's multiply-add
 

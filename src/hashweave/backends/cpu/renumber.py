@@ -21,31 +21,31 @@ def _mark_kernel() -> Kernel:
     return mark_kernel
 
 
-def _list_kernel() -> Kernel:
-    def list_kernel(part: int, parts: int, marks: np.ndarray, before: np.ndarray, rows: np.ndarray) -> None:
-        """Counts the bits before each word, and lists the rows."""
+def _count_kernel() -> Kernel:
+    def count_kernel(part: int, parts: int, marks: np.ndarray, before: np.ndarray) -> None:
         found = 0
         for index in range(len(marks)):
             before[index] = found
-            word = marks[index]
-            while word:
-                rows[uint64(found)] = 64 * index + count_ones(~word & (word - uint64(1)))
-                word &= word - uint64(1)
-                found += 1
+            found += count_ones(marks[index])
         before[len(marks)] = found
 
-    return list_kernel
+    return count_kernel
 
 
 def _rank_kernel() -> Kernel:
-    def rank_kernel(part: int, parts: int, codes: np.ndarray, marks: np.ndarray, before: np.ndarray) -> None:
+    def rank_kernel(
+        part: int, parts: int, codes: np.ndarray, marks: np.ndarray, before: np.ndarray, rows: np.ndarray
+    ) -> None:
+        """Also lists the rows. Threads that meet at one write the same number."""
         first, last = share(part, parts, len(codes))
         for at in range(uint64(first), uint64(last)):
             code = codes[at]
             if code >= 0:
                 index = uint64(code >> 7)
                 lower = (uint64(1) << uint64(code >> 1 & 63)) - uint64(1)
-                codes[at] = 2 * (int64(before[index]) + count_ones(marks[index] & lower)) + (code & 1)
+                rank = int64(before[index]) + count_ones(marks[index] & lower)
+                rows[uint64(rank)] = code >> 1
+                codes[at] = 2 * rank + (code & 1)
 
     return rank_kernel
 
@@ -89,7 +89,7 @@ def rank_rows(code_lists: list[np.ndarray], row_count: int) -> np.ndarray:
     before = np.empty(words + 1, dtype)
     for codes in code_lists:
         run(_mark_kernel, (), 0, codes, marks)
-    run(_list_kernel, (), 0, marks, before, rows)
+    run(_count_kernel, (), 0, marks, before)
     for codes in code_lists:
-        run(_rank_kernel, (), 2 * len(codes), codes, marks, before)
+        run(_rank_kernel, (), 2 * len(codes), codes, marks, before, rows)
     return rows[: before[-1]]

@@ -14,15 +14,17 @@ from torch import Tensor
 from hashweave.backends.cpu.bags import flat, flat_winners, share
 from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
+from hashweave.backends.cpu.merge import merged_entries
 from hashweave.backends.cpu.renumber import rank_rows
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
 from hashweave.backends.cpu.threads import is_small, run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, sum_dtype
-from hashweave.backends.pages import allocate
 from hashweave.backends.rows import Contribution, RowGradient, in_rows, widest_row
+from hashweave.pages import allocate
 
 _CACHED_BYTES = 16 * 2**20  # copies of a larger memory push each other out of the cache
+_MERGED_BYTES = 32 * 2**20  # malloc maps a larger buffer afresh, whose faults cost more than merging saves
 _BLOCK = 1024
 _PREFETCH_AHEAD = 16
 
@@ -90,11 +92,19 @@ def add_scatter(target: Tensor, grad: Tensor, winners: Tensor | None, bags: Bags
     _fill(target, winners, list_entries(grad, len(target), target.dtype, bags, lookup), lookup, clears=False)
 
 
+def _entries_by_rows(part: Contribution, numel: int, width: int, dtype: torch.dtype) -> Entries:
+    lookup = part.lookup
+    is_small_enough = part.bags.ids.numel() * lookup.dim * dtype.itemsize < _MERGED_BYTES
+    if width < lookup.dim and is_small_enough and lookup.mode != "max":
+        return merged_entries(part, numel, width, dtype)
+    return list_entries(part.grad, numel, dtype, part.bags, lookup, width)
+
+
 def sum_rows(
     parts: Sequence[Contribution], numel: int, width: int, dtype: torch.dtype, in_order: bool = False
 ) -> RowGradient:
     """It is always in order, and has no spare rows."""
-    listed = [list_entries(part.grad, numel, dtype, part.bags, part.lookup, width) for part in parts]
+    listed = [_entries_by_rows(part, numel, width, dtype) for part in parts]
     indices = torch.from_numpy(rank_rows([entries.codes for entries in listed], numel // width))
     values = allocate(parts[0].grad, (len(indices), width), dtype=dtype)
     for number, (part, entries) in enumerate(zip(parts, listed, strict=True)):

@@ -23,7 +23,7 @@ from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, 
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import add_scaled, prefetch_row
 from hashweave.backends.lookup import Bags, Lookup, slot_count
-from hashweave.backends.pages import allocate
+from hashweave.pages import allocate
 
 
 def _copies_kernel(shape: Shape) -> Kernel:

@@ -91,6 +91,8 @@ def _step_kernel(form: _Form) -> Kernel:
                 row, source = slots[span] if sparse else span - first_span, (span - first_span) * width
                 start, count = row * width, width if by_rows else min(width, size - source)
                 ahead = slots[min(span + _ROWS_AHEAD, high - 1)] * width if sparse else start + _AHEAD
+                if rowwise and sparse:
+                    prefetch_row(seconds, ahead // width, 1)
                 for piece in range(0, count, piece_length):
                     later, length = ahead + piece, min(width, piece_length)
                     prefetch_row(weights, later, length)

@@ -248,11 +248,17 @@ def _tile(pieces: Pieces, itemsize: int, mean_length: int, lookup: Lookup) -> di
     return {"TILE_IDS": tile_ids, "TILE_PIECES": per_warp * WARPS * max(loads // tile_ids, 1)}
 
 
+def _widest_dim(lookup: Lookup) -> int:
+    return max(lookup.group_dims) if lookup.group_dims else lookup.dim
+
+
 @kept
 def _launcher(
     lookup: Lookup, numel: int, dtype: torch.dtype, input_fields: int, mean_length: int, in_blocks: bool
 ) -> Launcher:
-    widest = lookup._replace(dim=max(lookup.group_dims, default=lookup.dim))
+    if in_blocks:
+        lookup = lookup._replace(mode="sum", scale=1.0)
+    widest = lookup._replace(dim=_widest_dim(lookup))
     pieces = cut_into_pieces(widest)
     return Launcher(
         gather_kernel,
@@ -274,87 +280,101 @@ def _launcher(
     )
 
 
-def _launch(
-    memory: Tensor,
-    output: Tensor,
-    winners: Tensor | None,
-    bags: Bags,
-    lookup: Lookup,
-    *,
-    outer_offsets: Tensor | None = None,
-    outer_batch: int = 0,
-    block_sums: Tensor | None = None,
-) -> tuple[Launcher, tuple[Any, ...]]:
-    """The launcher and its arguments."""
-    batch, id_count, in_blocks = output.shape[0], bags.ids.numel(), outer_offsets is not None
-    fields = 1 if in_blocks else field_count(bags, lookup)
+Launch = tuple[Launcher, tuple[Any, ...]]  # with its arguments
+
+
+def _programs(launcher: Launcher, batch: int) -> int:
+    fixed = launcher.fixed
+    return ceil_div(ceil_div(batch, _RUN) * _RUN * fixed["FIELDS"] * fixed["PIECES"], fixed["TILE_PIECES"])
+
+
+def _bags_launch(
+    memory: Tensor, output: Tensor, winners: Tensor | None, bags: Bags, lookup: Lookup, sums: Tensor | None
+) -> Launch:
+    batch = output.shape[0]
+    id_count = bags.ids.numel()
+    fields = field_count(bags, lookup)
     mean_length = min(id_count // (batch * fields or 1), WARP)  # all longer ones get the same tile
-    launcher = _launcher(
-        lookup, memory.numel(), memory.dtype, field_count(bags, lookup), mean_length, in_blocks
-    )
-    items = ceil_div(batch, _RUN) * _RUN * fields
-    offsets = outer_offsets if in_blocks else bags.offsets
-    offset_count = 0 if offsets is None else offsets.numel()
+    launcher = _launcher(lookup, memory.numel(), memory.dtype, fields, mean_length, False)
+    offset_count = 0 if bags.offsets is None else bags.offsets.numel()
+    sizes = (batch, bags.ids.shape[-1], id_count, offset_count, 0, 0)
+    return launcher, (_programs(launcher, batch), memory, output, winners, *bags, None, sums, *sizes)
+
+
+def _blocks_launch(memory: Tensor, sums: Tensor, batch: int, bags: Bags, lookup: Lookup) -> Launch:
+    ids, offsets, *others = bags
+    assert offsets is not None
+    blocks = sums.shape[0]
+    launcher = _launcher(lookup, memory.numel(), memory.dtype, field_count(bags, lookup), WARP, True)
+    sizes = (blocks, BLOCK, blocks * BLOCK, offsets.numel(), first_step_for(offsets.numel()), batch)
     return launcher, (
-        ceil_div(items * launcher.fixed["PIECES"], launcher.fixed["TILE_PIECES"]),
+        _programs(launcher, blocks),
         memory,
-        output,
-        winners,
-        *bags,
-        outer_offsets,
-        block_sums,
-        batch,
-        bags.ids.shape[-1],
-        id_count,
-        offset_count,
-        first_step_for(offset_count),
-        outer_batch,
+        sums,
+        None,
+        ids,
+        None,
+        *others,
+        offsets,
+        None,
+        *sizes,
     )
 
 
-def _sums_blocks(batch: int, bags: Bags, lookup: Lookup) -> bool:
-    """Whether a first launch sums the blocks. It does not for hashed bags that look like single ids."""
-    if bags.offsets is None or (count := bags.ids.numel()) < _FEWEST_BLOCKS * BLOCK or not batch:
-        return False
+def _empty_block_sums(memory: Tensor, batch: int, bags: Bags, lookup: Lookup) -> Tensor | None:
+    """None if no first launch sums the blocks, as for hashed bags that look like single ids."""
+    count = bags.ids.numel()
+    if bags.offsets is None or count < _FEWEST_BLOCKS * BLOCK or not batch:
+        return None
     adds_up = lookup.mode == "sum" or (lookup.mode == "mean" and lookup.padding_idx is None)
-    return adds_up and (lookup.scheme == "table" or count != batch * field_count(bags, lookup))
-
-
-def _block_sums(memory: Tensor, batch: int, bags: Bags, lookup: Lookup) -> Tensor:
-    blocks = bags.ids.numel() // BLOCK
-    sums = unfilled(
-        memory, (blocks, max(lookup.group_dims, default=lookup.dim)), dtype=sum_dtype(memory.dtype)
-    )
-    as_blocks = bags._replace(ids=bags.ids[: blocks * BLOCK].view(blocks, BLOCK), offsets=None)
-    unscaled = lookup._replace(mode="sum", scale=1.0)
-    launcher, arguments = _launch(
-        memory, sums, None, as_blocks, unscaled, outer_offsets=bags.offsets, outer_batch=batch
-    )
-    launcher(*arguments)
-    return sums
+    if not adds_up or (lookup.scheme != "table" and count == batch * field_count(bags, lookup)):
+        return None
+    return unfilled(memory, (count // BLOCK, _widest_dim(lookup)), dtype=sum_dtype(memory.dtype))
 
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor | None]:
     output, winners = empty_results(bags, lookup, dtype, unfilled)
-    memory, bags, batch = memory.contiguous(), Bags._make(map(contiguous, bags)), output.shape[0]
-    block_sums = _block_sums(memory, batch, bags, lookup) if _sums_blocks(batch, bags, lookup) else None
-    launcher, arguments = _launch(memory, output, winners, bags, lookup, block_sums=block_sums)
+    memory = memory.contiguous()
+    bags = Bags._make(map(contiguous, bags))
+    sums = _empty_block_sums(memory, output.shape[0], bags, lookup)
+    if sums is not None:
+        launcher, arguments = _blocks_launch(memory, sums, output.shape[0], bags, lookup)
+        launcher(*arguments)
+    launcher, arguments = _bags_launch(memory, output, winners, bags, lookup, sums)
     launcher(*arguments)
     return output, winners
 
 
 def bind_gather(memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> BoundGather | None:
-    """The gather that gave `output`, for other tensors of the same kinds, if it was a single launch."""
+    """The gather that gave `output`, for other tensors of the same kinds."""
     are_dense = all(tensor is None or tensor.is_contiguous() for tensor in (memory, *bags))
-    if not are_dense or lookup.mode == "max" or _sums_blocks(len(output), bags, lookup):
+    if not are_dense or lookup.mode == "max":
         return None
-    launcher, arguments = _launch(memory, output, None, bags, lookup)
-    if (launch_again := launcher.bind(*arguments)) is None:
+    sums = _empty_block_sums(memory, len(output), bags, lookup)
+    launcher, arguments = _bags_launch(memory, output, None, bags, lookup, sums)
+    pool_bags = launcher.bind(*arguments)
+    if pool_bags is None:
         return None
-    shape, dtype = tuple(output.shape), output.dtype
+    shape = tuple(output.shape)
+    dtype = output.dtype
 
-    def gather_again(memory: Tensor, bags: Bags) -> Tensor | None:
+    def gather_again(memory: Tensor, bags: Bags, sums: Tensor | None = None) -> Tensor | None:
         fresh = unfilled(memory, shape, dtype=dtype)
-        return fresh if launch_again(memory, fresh, None, *bags) else None
+        return fresh if pool_bags(memory, fresh, None, *bags, None, sums) else None
 
-    return gather_again
+    if sums is None:
+        return gather_again
+    launcher, arguments = _blocks_launch(memory, sums, len(output), bags, lookup)
+    sum_blocks = launcher.bind(*arguments)
+    if sum_blocks is None:
+        return None
+    sums_shape = tuple(sums.shape)
+    wide = sums.dtype
+
+    def gather_in_two_launches(memory: Tensor, bags: Bags) -> Tensor | None:
+        ids, offsets, *others = bags
+        sums = unfilled(memory, sums_shape, dtype=wide)
+        has_summed = sum_blocks(memory, sums, None, ids, None, *others, offsets)
+        return gather_again(memory, bags, sums) if has_summed else None
+
+    return gather_in_two_launches

@@ -10,8 +10,8 @@ from torch import Tensor
 from hashweave.backends.cuda import tensor_table as column
 from hashweave.backends.cuda.launch import ceil_div, launch, next_power_of_2, unfilled
 from hashweave.backends.cuda.launcher import Launcher, kept
-from hashweave.backends.cuda.step_rule import COEFFICIENTS, SKIP, step_rowwise, step_tile
-from hashweave.backends.cuda.step_scalars import apply_trust, begin_step
+from hashweave.backends.cuda.step_rule import COEFFICIENTS, SKIP, load_coefficients, step_rowwise, step_tile
+from hashweave.backends.cuda.step_scalars import apply_trust, begin_step, is_steady, steady_coefficients
 from hashweave.backends.cuda.tensor_table import find_tensor, make_table, offset_of
 from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
 
@@ -46,7 +46,8 @@ def step_kernel(
 ) -> None:
     """The pointers are the first tensor's. WIDTH is a row's for the row-wise rule, and else None."""
     tensor, program = find_tensor(table, tensor_count, first_step)
-    entry, c = table + tensor, coefficients + tensor * COEFFICIENTS
+    entry = table + tensor
+    c = load_coefficients(coefficients + tensor * COEFFICIENTS)
     size = tl.load(entry + column.SIZE * tensor_count)
     weights += offset_of(entry, tensor_count, column.WEIGHT, ALIGNED)
     grads += offset_of(entry, tensor_count, column.GRAD, ALIGNED)
@@ -60,7 +61,7 @@ def step_kernel(
         peaks += offset_of(entry, tensor_count, column.PEAK, ALIGNED)
     if squares is not None:
         squares += 2 * tl.program_id(0).to(tl.int64)
-    if tl.load(c + SKIP) != 0:
+    if c[SKIP] != 0:
         return
 
     if WIDTH is None:
@@ -106,11 +107,17 @@ def step_rows_kernel(
     firsts: tl.tensor,
     seconds: tl.tensor,
     peaks: tl.tensor,
-    c: tl.tensor,
+    steps: tl.tensor,
+    coefficients: tl.tensor,
     indices: tl.tensor,
     length: tl.tensor,
     capacity: tl.int64,
     row_count: tl.int64,
+    sign: tl.float64,
+    lr: tl.float64,
+    weight_decay: tl.float64,
+    momentum: tl.float64,
+    eps: tl.float64,
     DECOUPLED: tl.constexpr,
     NESTEROV: tl.constexpr,
     ROWWISE: tl.constexpr,
@@ -119,10 +126,16 @@ def step_rows_kernel(
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     """Steps a RowGradient. Programs loop, since the capacity may be far above the length."""
+    if coefficients is not None:
+        c = load_coefficients(coefficients)
+    else:
+        c = steady_coefficients(sign, lr, weight_decay, momentum, eps, weights.dtype.element_ty)
+        if tl.program_id(0) == 0:
+            tl.atomic_add(steps, 1, sem="relaxed")
     end = capacity.to(tl.int64)
     if length is not None:
         end = tl.load(length)
-    end = tl.where(tl.load(c + SKIP) != 0, 0, end)
+    end = tl.where(c[SKIP] != 0, 0, end)
     start = tl.program_id(0).to(tl.int64) * TILE_ROWS
     while start < end:
         source = start + tl.arange(0, TILE_ROWS)
@@ -215,6 +228,12 @@ def step_rows(
 ) -> None:
     capacity, width = tensor.grad.shape
     launcher = _rows_launcher(rule.is_adam, rule.nesterov, rule.name == "rowwise", width)
-    coefficients = begin_step(rule, tensor, None, scaling)
-    programs = min(ceil_div(capacity, launcher.fixed["TILE_ROWS"]), _MOST_PROGRAMS)
-    launcher(programs, *tensor[:6], coefficients, indices, length, capacity, tensor.weight.numel() // width)
+    if is_steady(rule, scaling):
+        coefficients = None
+        numbers = (-1.0 if rule.maximize else 1.0, float(rule.lr), rule.weight_decay, rule.beta1, rule.eps)
+    else:
+        coefficients = begin_step(rule, tensor, None, scaling)
+        numbers = (0.0, 0.0, 0.0, 0.0, 0.0)
+    programs = min(ceil_div(capacity, launcher.fixed["TILE_ROWS"]) or 1, _MOST_PROGRAMS)
+    row_count = tensor.weight.numel() // width
+    launcher(programs, *tensor, coefficients, indices, length, capacity, row_count, *numbers)

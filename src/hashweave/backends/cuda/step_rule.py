@@ -14,6 +14,14 @@ COEFFICIENTS, SPLIT_NAN = map(tl.constexpr, (rule.COEFFICIENTS, rule.SPLIT_NAN))
 
 
 @triton.jit
+def load_coefficients(coefficients: tl.tensor) -> tl.tuple:
+    c = ()
+    for index in tl.static_range(COEFFICIENTS):
+        c += (tl.load(coefficients + index),)  # type: ignore[assignment]
+    return c
+
+
+@triton.jit
 def load_weight(weights: tl.tensor, low_bits: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The exact value, as the reference's `join` gives it."""
     weight = tl.load(weights + at, live, other=0)
@@ -36,24 +44,24 @@ def store_weight(
 
 
 @triton.jit
-def _decay(weight: tl.tensor, c: tl.tensor) -> tl.tensor:
-    rate = tl.load(c + DECAY)
+def _decay(weight: tl.tensor, c: tl.tuple) -> tl.tensor:
+    rate = c[DECAY]
     return rate * tl.where(rate == 0, 0, weight)  # 0 times an infinite weight is NaN
 
 
 @triton.jit
 def load_grad(
-    grads: tl.tensor, weight: tl.tensor, c: tl.tensor, live: tl.tensor, DECOUPLED: tl.constexpr
+    grads: tl.tensor, weight: tl.tensor, c: tl.tuple, live: tl.tensor, DECOUPLED: tl.constexpr
 ) -> tl.tensor:
-    grad = tl.load(grads, live, other=0).to(weight.dtype) * tl.load(c + UNSCALE)
+    grad = tl.load(grads, live, other=0).to(weight.dtype) * c[UNSCALE]
     if not DECOUPLED:
         grad += _decay(weight, c)
     return grad
 
 
 @triton.jit
-def denominator(second: tl.tensor, c: tl.tensor) -> tl.tensor:
-    return tl.sqrt(second) * tl.load(c + FIX_SECOND) + tl.load(c + EPS)
+def denominator(second: tl.tensor, c: tl.tuple) -> tl.tensor:
+    return tl.sqrt(second) * c[FIX_SECOND] + c[EPS]
 
 
 @triton.jit
@@ -64,7 +72,7 @@ def step_tile(
     firsts: tl.tensor,
     seconds: tl.tensor,
     peaks: tl.tensor,
-    c: tl.tensor,
+    c: tl.tuple,
     squares: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
@@ -72,7 +80,7 @@ def step_tile(
     NESTEROV: tl.constexpr,
     MEASURED: tl.constexpr,
 ) -> None:
-    """`grads` points at the tile's own elements, and `c` at the coefficients.
+    """`grads` points at the tile's own elements, and `c` has the coefficients.
 
     LAMB's first pass has `squares`: it moves the moments, and takes norms. Its second moves the weights.
     """
@@ -83,15 +91,15 @@ def step_tile(
     if seconds is not None:
         second = tl.load(seconds + at, live, other=0)
     if MEASURED:
-        change = first * tl.load(c + FIX_FIRST) / denominator(second, c)
+        change = first * c[FIX_FIRST] / denominator(second, c)
     else:
         grad = load_grad(grads, weight, c, live, DECOUPLED)
         change = grad
         if firsts is not None:
-            first = tl.load(c + KEEP_FIRST) * first + tl.load(c + TAKE_FIRST) * grad
-            change = grad + tl.load(c + KEEP_FIRST) * first if NESTEROV else first * tl.load(c + FIX_FIRST)
+            first = c[KEEP_FIRST] * first + c[TAKE_FIRST] * grad
+            change = grad + c[KEEP_FIRST] * first if NESTEROV else first * c[FIX_FIRST]
         if seconds is not None:
-            second = tl.load(c + KEEP_SECOND) * second + tl.load(c + TAKE_SECOND) * grad * grad
+            second = c[KEEP_SECOND] * second + c[TAKE_SECOND] * grad * grad
             peak = second
             if peaks is not None:
                 peak = tl.load(peaks + at, live, other=0)
@@ -101,7 +109,7 @@ def step_tile(
         change += _decay(weight, c)
 
     if squares is None:
-        store_weight(weights, low_bits, at, weight - tl.load(c + LR) * change, live)
+        store_weight(weights, low_bits, at, weight - c[LR] * change, live)
     if not MEASURED:
         if firsts is not None:
             tl.store(firsts + at, first, live)
@@ -121,7 +129,7 @@ def step_rowwise(
     grad_rows: tl.tensor,
     low_bits: tl.tensor,
     sums: tl.tensor,
-    c: tl.tensor,
+    c: tl.tuple,
     starts: tl.tensor,
     is_row: tl.tensor,
     WIDTH: tl.constexpr,
@@ -139,7 +147,7 @@ def step_rowwise(
         more_grad = load_grad(grad_rows + first + columns, more_weight, c, more, False).to(tl.float64)
         squared += more_grad * more_grad
     total += (tl.sum(squared, 1) * tl.full([], 1 / WIDTH, tl.float64)).to(total.dtype)
-    rate = (tl.load(c + LR) / denominator(total, c))[:, None]
+    rate = (c[LR] / denominator(total, c))[:, None]
     store_weight(weights, low_bits, starts + columns, weight - rate * grad, live)
     for first in range(TILE_COLUMNS, WIDTH, TILE_COLUMNS):
         rest = is_row[:, None] & (first + columns < WIDTH)

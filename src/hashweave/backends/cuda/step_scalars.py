@@ -114,6 +114,31 @@ def begin_step(rule: Rule, sample: Trained, table: TensorTable | None, scaling: 
     return coefficients
 
 
+def is_steady(rule: Rule, scaling: Scaling) -> bool:
+    """Whether the host knows the coefficients: they follow from no step count and no tensor on the GPU."""
+    if rule.is_adam or rule.lr_decay or rule.dampening or (isinstance(rule.lr, Tensor) and rule.lr.is_cuda):
+        return False
+    return scaling.scale is None and scaling.found_inf is None
+
+
+@triton.jit
+def steady_coefficients(
+    sign: tl.tensor,
+    lr: tl.tensor,
+    decay: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    WEIGHT: tl.constexpr,
+) -> tl.tuple:
+    """What `coefficients_kernel` would give for such a rule, in the same order, without its launch."""
+    SUM: tl.constexpr = tl.float64 if tl.float64 == WEIGHT else tl.float32
+    one = tl.full([], 1, SUM)
+    return (
+        0 * one, _float64(sign).to(SUM), _float64(lr).to(SUM), _float64(decay).to(SUM),
+        _float64(momentum).to(SUM), one, one, one, one, one, _float64(eps).to(SUM),
+    )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["tensor_count", "programs"])
 def trust_kernel(
     coefficients: tl.tensor,

@@ -1,4 +1,7 @@
-"""Large CPU tensors on huge pages. On small ones, the faults of a fresh result outlast its kernel."""
+"""Large CPU tensors on huge pages.
+
+On small ones, the faults of a fresh result outlast its kernel, and most reads of a large memory miss the TLB.
+"""
 
 import ctypes
 import mmap
@@ -13,7 +16,7 @@ _LIBC = None if _ADVICE is None else ctypes.CDLL(None)
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
     """For a dense tensor that has not been written yet."""
-    if _LIBC is not None and tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu:
+    if _LIBC is not None and tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu and type(tensor) is Tensor:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         _LIBC.madvise(start, length, _ADVICE)  # only advice: a refusal costs time alone
