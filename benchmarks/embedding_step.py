@@ -12,13 +12,14 @@ import torch
 from contenders import LEARNING_RATE, require_close
 from timing import queued_time, step_times
 from torch import Tensor
-from workloads import BATCHES, KAGGLE, MLPERF, MLPERF_BAGS, WORKLOADS, Workload
+from workloads import BATCHES, KAGGLE, MLPERF, MLPERF_BAGS, WORKLOADS, Workload, as_hashed_ids
 
 import hashweave as hw
 
 COMPRESSIONS = (1000, 100, 10)
 EPS = 1e-3  # large enough that a first step is not just the sign of a sum near 0
 _CHECKED_IDS = 2**16  # the reference keeps an address for each element
+_FITS_A_GPU, _TWO_FIT_A_CPU = 60e9, 6e9  # bytes of full tables in float32
 _WIDE, _SMALL, _MULTI_HOT = WORKLOADS["cuda"]
 _DIM_16, _DIM_64, _ = WORKLOADS["cpu"]
 
@@ -51,9 +52,8 @@ OTHER_SHAPES = {
 }
 
 
-def _are_too_large(workload: Workload) -> bool:
-    """Whether its full tables fit a GPU only in float16."""
-    return 4 * sum(workload.tables) * workload.dim > 60e9
+def _table_bytes(workload: Workload) -> int:
+    return 4 * sum(workload.tables) * workload.dim
 
 
 class Batches:
@@ -98,7 +98,7 @@ class Fbgemm(Stepper):
         place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
         if batches.device == "cpu":
             place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
-        is_half = bits == 16 or _are_too_large(workload)
+        is_half = bits == 16 or _table_bytes(workload) > _FITS_A_GPU
         self.layer = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, workload.dim, *place) for rows in workload.tables],
             optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
@@ -214,7 +214,7 @@ class FusedOnHashedIds(Fused):
     name = "in backward, 64-bit ids"
 
     def make_ids(self, rows: Tensor) -> Tensor:
-        return (rows + 1) * -0x61C8_8646_80B5_83EB  # odd, so distinct rows stay distinct
+        return as_hashed_ids(rows)
 
 
 class FusedAdam(Fused):
@@ -265,9 +265,11 @@ def _timed_in_turns(entrants: list[Entrant], batches: Batches, bits: int) -> lis
 def _rows(batches: Batches, bits: int, ours: list[Entrant]) -> Iterator[dict]:
     """Contenders take turns, but for those whose tables leave no room beside them."""
     groups = [[(Fbgemm, 1), *ours]]
-    if batches.device == "cpu":
+    if batches.device == "cpu" and _table_bytes(batches.workload) < _TWO_FIT_A_CPU:
+        groups[0].append((Torch, 1))
+    elif batches.device == "cpu":
         groups.append([(Torch, 1)])
-    elif _are_too_large(batches.workload):
+    elif _table_bytes(batches.workload) > _FITS_A_GPU:
         groups = [[entrant] for entrant in groups[0]]
     for entrants in groups:
         yield from _timed_in_turns(entrants, batches, bits)

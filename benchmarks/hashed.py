@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from contenders import LEARNING_RATE, Contender, require_close
 from torch import Tensor
-from workloads import BATCHES, WORKLOADS, Workload
+from workloads import BATCHES, WORKLOADS, Workload, as_hashed_ids
 
 import hashweave as hw
 
@@ -92,7 +92,7 @@ class HashweaveOnHashedIds(Hashweave):
     name = "hashweave, 64-bit ids"
 
     def make_ids(self, rows: Tensor) -> Tensor:
-        return (rows + 1) * -0x61C8_8646_80B5_83EB  # odd, so distinct rows stay distinct
+        return as_hashed_ids(rows)
 
 
 class HashweaveDeterministic(Hashweave):

@@ -21,6 +21,11 @@ MLPERF = (
 MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 
 
+def as_hashed_ids(rows: Tensor) -> Tensor:
+    """Spread over all 64 bits, as ids hashed from text are."""
+    return (rows + 1) * -0x61C8_8646_80B5_83EB  # odd, so distinct rows stay distinct
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str

@@ -56,7 +56,9 @@ def test_runs_that_are_stopped_end_bit_for_bit_alike(hashweave, interrupt, monke
     assert_same_run("m", "unbroken")
 
 
-def test_many_classes_resume_on_each_device(hashweave, interrupt, real_device):
+def test_many_classes_resume_on_each_device(hashweave, interrupt, real_device, request):
+    if real_device == "cuda":
+        request.getfixturevalue("deterministic")
     write_libsvm("log", 1000, 1, ("a", "b", "c"))
     command = f"train log --epochs 2 --device {real_device}"
     hashweave(f"{command} --out unbroken")

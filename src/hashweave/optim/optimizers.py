@@ -118,9 +118,10 @@ class RowwiseAdagrad(Adagrad):
     ) -> list[Update]:
         check_chunks_cover_rows(parameter)  # a layer may have been added or loaded since
         (update,) = super()._updates(parameter, grad, moments, on_reference)
-        if update.rows is not None or parameter.dim() != 1:
+        width = row_width(parameter) if update.rows is None and parameter.dim() == 1 else None
+        if width is None:
             return [update]
-        return [Update(tensor) for tensor in _as_matrices(update.tensor, row_width(parameter) or 1)]
+        return [Update(tensor) for tensor in _as_matrices(update.tensor, width)]
 
 
 class AdamW(FusedOptimizer):
