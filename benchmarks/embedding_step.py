@@ -264,16 +264,17 @@ def _timed_in_turns(entrants: list[Entrant], batches: Batches, bits: int) -> lis
 
 
 def _rows(batches: Batches, bits: int, ours: list[Entrant]) -> Iterator[dict]:
-    """Contenders take turns, but for those whose tables leave no room beside them."""
-    groups = [[(Fbgemm, 1), *ours]]
-    if batches.device == "cpu" and _table_bytes(batches.workload) < _TWO_FIT_A_CPU:
-        groups[0].append((Torch, 1))
-    elif batches.device == "cpu":
-        groups.append([(Torch, 1)])
-    elif _table_bytes(batches.workload) > _FITS_A_GPU:
-        groups = [[entrant] for entrant in groups[0]]
-    for entrants in groups:
+    """Contenders take turns, so that none finds its weights still in a cache, as far as their tables fit."""
+    entrants = [(Fbgemm, 1), *ours]
+    table_bytes = _table_bytes(batches.workload)
+    if batches.device == "cuda":
+        for group in [[entrant] for entrant in entrants] if table_bytes > _FITS_A_GPU else [entrants]:
+            yield from _timed_in_turns(group, batches, bits)
+    elif table_bytes < _TWO_FIT_A_CPU:
+        yield from _timed_in_turns([*entrants, (Torch, 1)], batches, bits)
+    else:
         yield from _timed_in_turns(entrants, batches, bits)
+        yield _timed_in_turns([(Torch, 1), *ours], batches, bits)[0]
 
 
 def figures(device: str) -> Iterator[dict]:
