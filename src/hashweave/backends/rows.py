@@ -1,7 +1,7 @@
 """A gradient as the rows of a parameter that a batch touched.
 
 A *row* is `width` neighbouring elements of the flat parameter. The width divides every lookup's chunk and
-align, so each chunk covers whole rows. With one scheme on a memory, a row is simply a slot.
+align, so each chunk covers whole rows. With one chunk and the default align, a row is simply a slot.
 """
 
 import math
@@ -38,6 +38,11 @@ class RowGradient(NamedTuple):
     values: Tensor  # [capacity, width]
     indices: Tensor | None  # [capacity], int64
     length: Tensor | None = None  # one int64
+
+
+def no_rows(width: int, dtype: torch.dtype, device: torch.device) -> RowGradient:
+    indices = torch.empty(0, dtype=torch.int64, device=device)
+    return RowGradient(indices.new_empty((0, width), dtype=dtype), indices)
 
 
 def widest_row(lookup: Lookup) -> int:

@@ -196,10 +196,11 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         """Puts every feature that it can into the one launch. Others, as of plain tables, are read alone."""
         tables: Any = self.embedding_bags
         self._planned_for = self._table_states()
-        addressings = Counter(filter(None, map(_addressing, tables.values())))
+        addressings = {name: _addressing(table) for name, table in tables.items()}
+        commonest = [found for found, _ in Counter(filter(None, addressings.values())).most_common(1)]
         joined: dict[str, _Feature] = {}  # a kernel writes an input's bag to one place
         for feature in self._features:
-            if addressings and _addressing(tables[feature.table]) == addressings.most_common(1)[0][0]:
+            if addressings[feature.table] in commonest:
                 joined.setdefault(feature.name, feature)
         features = tuple(joined.values())
         self._launch = None

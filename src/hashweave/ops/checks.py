@@ -7,6 +7,7 @@ from torch import Tensor, distributed, int32, int64
 from hashweave.arguments import check_float_dtype
 from hashweave.backends.lookup import Bags, Lookup, field_count
 from hashweave.backends.matrix import Matrix, outputs_and_depth, tile_size
+from hashweave.backends.rows import widest_row
 
 # Kernels number the ids and the bags of one call in 32 bits, with room for a tile to overhang.
 MAX_COUNT = 2**31 - 2**16
@@ -29,7 +30,7 @@ def check_memory(memory: Tensor, lookup: Lookup) -> None:
     if memory.numel() < lookup.chunk:
         raise ValueError(f"a memory of {memory.numel()} elements is smaller than one chunk of {lookup.chunk}")
     width = math.prod(memory.shape[1:]) if lookup.sparse and lookup.scheme != "table" else 1
-    if math.gcd(lookup.chunk, lookup.align) % width:
+    if widest_row(lookup) % width:
         raise ValueError(
             f"sparse=True needs a width that divides chunk and align, but the memory's shape is "
             f"{list(memory.shape)}, chunk is {lookup.chunk} and align is {lookup.align}. Leave the width out"

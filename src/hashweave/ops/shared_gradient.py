@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from hashweave.backends.lookup import sum_dtype
+from hashweave.ops.in_backward import at_end_of_backward
 from hashweave.ops.modes import PLAIN_TYPES, autograd_is_compiled, is_traced
 from hashweave.ops.prepare import reshaped
 
@@ -69,7 +70,7 @@ class SharedGradient:
             later(total.values.view(-1))
             return
         total = self._sums[task] = _Sum(reshaped(first(self._dtype), *self._shape))
-        torch.autograd.Variable._execution_engine.queue_callback(total)  # makes the backward its owner
+        at_end_of_backward(total)  # makes the backward its owner
 
 
 # Like autograd's own node for a parameter, each lives for as long as some graph leads to it.

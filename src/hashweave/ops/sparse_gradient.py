@@ -20,6 +20,7 @@ from hashweave.backends.rows import (
     Contribution,
     RowGradient,
     as_contribution,
+    no_rows,
     row_indices,
     unread_row,
     widest_row,
@@ -106,8 +107,7 @@ class SparseGradient(Tensor):
         """None if an operator has changed the COO tensor, which is then all that is known."""
         self._sum_pending()
         if self._rows is None and self._coo is None:
-            indices = torch.empty(0, dtype=torch.int64, device=self.device)
-            self._rows = RowGradient(indices.new_empty((0, self._width), dtype=self.dtype), indices)
+            self._rows = no_rows(self._width, self.dtype, self.device)
         return self._rows
 
     def _listed_rows(self) -> RowGradient | None:

@@ -37,7 +37,7 @@ def update_exclusions() -> None:
     """After a parameter has been enrolled or released."""
     for ddp, buckets in list(_wrappers.items()):
         excluded = {parameter for parameter in buckets.parameters if receiver_of(parameter) is not None}
-        if set(map(id, excluded)) != set(map(id, buckets.excluded)):
+        if excluded != buckets.excluded:
             buckets.excluded = excluded
             _rebuild_reducer(ddp, buckets.parameters - excluded)
 

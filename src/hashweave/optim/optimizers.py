@@ -103,7 +103,7 @@ class Adagrad(FusedOptimizer):
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one accumulator for each row, which grows by the mean of the row's squared gradients.
 
-    A row is an index of the first dimension. In a flat `Memory` it is a slot: a chunk's worth of elements.
+    A row is an index of the first dimension. In a flat `Memory` it is, by default, its shortest chunk.
     """
 
     _is_rowwise = True

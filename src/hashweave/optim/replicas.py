@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from hashweave.backends.rows import SPARE, RowGradient, as_contribution, row_indices
+from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.rows import SPARE, RowGradient, as_contribution, no_rows, row_indices
 
 Gradient = RowGradient | Tensor | None  # None if this rank's backward did not reach the parameter
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
@@ -93,9 +94,7 @@ def average_gradients(
             dist.all_reduce(gradient, group=group)
         elif widths:
             if gradient is None:
-                wide = torch.promote_types(parameter.dtype, torch.float32)
-                values = parameter.new_empty((0, widths.pop()), dtype=wide)
-                gradient = RowGradient(values, values.new_empty(0, dtype=torch.int64))
+                gradient = no_rows(widths.pop(), sum_dtype(parameter.dtype), parameter.device)
             assert isinstance(gradient, RowGradient)
             counts = [count for count, _ in by_rank]
             gradient = _average_rows(gradient, parameter.numel(), counts, group, backend)

@@ -130,6 +130,12 @@ def uma_sign_code(key: int, chunk_index: int, constants: np.ndarray, slots: int)
     return ~count_ones(word % uint64(uma.SIGN_MODULUS)) & 1
 
 
+@helper
+def row_code(chunk_code: int, index: int, chunk_rows: int, align_rows: int) -> int:
+    """`2 * row + negative`, for the row with this index among a vector's, from the code of its chunk."""
+    return 2 * ((chunk_code >> 1) * align_rows + index % chunk_rows) + (chunk_code & 1)
+
+
 SCHEMES = {
     "robe": (robe_key, robe_code),
     "admitted robe": (admitted_key, robe_code),

@@ -7,7 +7,7 @@ import torch
 from numba import uint64
 from torch import Tensor
 
-from hashweave.backends.cpu.addresses import code_of, key_of
+from hashweave.backends.cpu.addresses import code_of, key_of, row_code
 from hashweave.backends.cpu.bags import (
     Shape,
     bag_arguments,
@@ -60,7 +60,7 @@ def _entries_kernel(shape: Shape, chunks: int, chunk_rows: int, align_rows: int)
                     key = key_of(scheme, ids[at], max(feature, 0), constants)
                     for index in range(chunks):
                         code = code_of(scheme, key, index // chunk_rows, constants, slots)
-                        code = 2 * ((code >> 1) * align_rows + index % chunk_rows) + (code & 1)
+                        code = row_code(code, index, chunk_rows, align_rows)
                         codes[uint64(position * chunks + index)] = code if counts else -1
                     sources[at] = sample * sample_stride + feature * feature_stride
                     factors[at] = factor * weights[at] if weighted else factor

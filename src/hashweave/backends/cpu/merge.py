@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numba import int64, uint64
 
-from hashweave.backends.cpu.addresses import code_of, key_of
+from hashweave.backends.cpu.addresses import code_of, key_of, row_code
 from hashweave.backends.cpu.bags import (
     Shape,
     bag_arguments,
@@ -79,7 +79,7 @@ def _merge_kernel(shape: Shape, vector_rows: int, chunk_rows: int, align_rows: i
                         copy_scaled(sums, entry * dim, grad, row, factor, dim, dim, False)
                         for index in range(vector_rows):
                             code = code_of(scheme, key, index // chunk_rows, constants, slots)
-                            code = 2 * ((code >> 1) * align_rows + index % chunk_rows) + (code & 1)
+                            code = row_code(code, index, chunk_rows, align_rows)
                             codes[uint64(entry * vector_rows + index)] = code
                         entry += 1
             spans[span, 1] = entry
