@@ -280,10 +280,10 @@ def test_no_host_sync(request, mode, kind):
     inputs = make_inputs(layer, 5000, 70)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results = results_of(layer, inputs)
+        layer(*inputs).square().sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert results[1].to_dense().any()
+    assert layer.memory.weight.grad.to_dense().any()
 
 
 @pytest.mark.gpu

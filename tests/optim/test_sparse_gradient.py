@@ -147,6 +147,61 @@ def test_a_batch_of_padding_alone_moves_nothing(device):
     assert torch.equal(memory.weight, start)
 
 
+def tables_of_row_0(kind, device):
+    """A layer with padding, and an id that reads the first row of its weight."""
+    if kind == "plain":
+        return hw.nn.Embedding(9, 8, padding_idx=7, sparse=True, device=device), 0
+    layer = hw.nn.HashedEmbedding(hw.Memory(numel=32, width=4, device=device), 8, padding_idx=7, sparse=True)
+    firsts = layer.addresses(torch.arange(10, 99, device=device))[:, 0]
+    return layer, 10 + int(firsts.argmin())
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("optimizer", [MOMENTUM, torch.optim.SparseAdam])
+@pytest.mark.parametrize("kind", ["plain", "hashed"])
+def test_momentum_moves_no_row_for_a_batch_of_padding(device, kind, optimizer, hooked):
+    layer, first = tables_of_row_0(kind, device)
+    if hooked:
+        weight_of(layer).register_hook(lambda grad: grad)
+    optimizer = optimizer(list(layer.parameters()))
+    for ids in ([first, first], [7, 7]):
+        before = weight_of(layer).detach().clone()
+        optimizer.zero_grad()
+        layer(torch.tensor(ids, device=device)).sum().backward()
+        assert len(weight_of(layer).grad._values()) == weight_of(layer).grad._indices().shape[1]
+        optimizer.step()
+        assert torch.equal(weight_of(layer)[0], before[0]) == (ids[0] == 7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "hashed"])
+def test_a_replayed_batch_of_padding_moves_no_row(kind, hooked):
+    layer, first = tables_of_row_0(kind, "cuda")
+    if hooked:
+        weight_of(layer).register_hook(lambda grad: grad)
+    optimizer = MOMENTUM(layer.parameters())
+    ids = torch.tensor([first, 7], device="cuda")
+
+    def step():
+        optimizer.zero_grad()
+        layer(ids).sum().backward()
+        optimizer.step()
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    for moves in (True, False):
+        before = weight_of(layer).detach().clone()
+        graph.replay()
+        assert torch.equal(weight_of(layer), before) != moves
+        ids.fill_(7)
+
+
 def test_code_that_bypasses_the_dispatcher_finds_a_real_coo_tensor(real_device):
     layer = LAYERS["plain"](True).to(real_device)
     loss_of(layer).backward()
@@ -154,7 +209,7 @@ def test_code_that_bypasses_the_dispatcher_finds_a_real_coo_tensor(real_device):
         compiled = torch.compile(lambda: loss_of(layer) + layer.weight.sum(), backend="aot_eager")
         assert_matches(compiled(), loss_of(layer) + layer.weight.sum())
     other = torch.zeros_like(layer.weight).to_sparse(1)
-    other.data = layer.weight.grad.data
+    other.data = layer.weight.grad
     assert other.to_dense().any()
     assert torch.equal(other.to_dense(), layer.weight.grad.to_dense())
     with pytest.raises(NotImplementedError):

@@ -59,6 +59,11 @@ def row_visits(part: Contribution, width: int) -> int:
     return part.bags.ids.numel() * -(-part.lookup.dim // width)
 
 
+def are_untouched(values: Tensor) -> Tensor:
+    """[rows]: whether each is all -0.0."""
+    return ((values == 0) & values.signbit()).all(1)
+
+
 def row_indices(gradient: RowGradient) -> Tensor:
     """[capacity]: the row to which each of the values belongs, or SPARE."""
     values, indices, length = gradient
@@ -68,7 +73,7 @@ def row_indices(gradient: RowGradient) -> Tensor:
     if indices is not None:
         assert length is not None
         return torch.where(places < length, indices, SPARE)
-    return torch.where(((values == 0) & values.signbit()).all(1), SPARE, places)
+    return torch.where(are_untouched(values), SPARE, places)
 
 
 def as_contribution(values: Tensor, indices: Tensor) -> Contribution:
@@ -77,14 +82,24 @@ def as_contribution(values: Tensor, indices: Tensor) -> Contribution:
     return Contribution(values[:, None], None, bags, table_lookup(None, values.shape[1], padding_idx=SPARE))
 
 
-def unread_row(lookup: Lookup) -> int:
-    """The row for a COO gradient's zeros to name if the batch touched none: the padding's, if it has one."""
-    return (lookup.padding_idx or 0) if lookup.scheme == "table" else 0
+def may_touch_nothing(lookup: Lookup) -> bool:
+    """Whether a call can have ids and yet read none: all may be padding, or lie past the last offset."""
+    return lookup.padding_idx is not None or lookup.include_last_offset
 
 
-def without_spares(indices: Tensor, last_resort: int) -> Tensor:
-    """For a COO gradient. Spares name a row that was touched, so that an optimizer moves no other."""
-    if not len(indices):
-        return indices
-    touched = indices.max()
-    return torch.where(indices < 0, torch.where(touched < 0, last_resort, touched), indices)
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def has_only_spares(indices: Tensor) -> bool:
+    """The host waits for the answer. A CUDA graph cannot wait, so there the answer is no."""
+    return not is_capturing(indices) and not (indices >= 0).any()
+
+
+def without_spares(indices: Tensor) -> Tensor:
+    """For a COO gradient. Spares name a row that was touched, so that an optimizer moves no other.
+
+    Only in a CUDA graph can there be no such row. They then name row 0, and their values of -0.0 tell
+    hashweave's optimizers to pass over them.
+    """
+    return torch.where(indices < 0, indices.max().clamp(min=0), indices) if len(indices) else indices

@@ -65,6 +65,6 @@ def addresses(tensor: Trained) -> list[int]:
     return [0 if part is None else part.data_ptr() for part in tensor]
 
 
-def row_width(rule: Rule, tensor: Trained) -> int | None:
+def rowwise_width(rule: Rule, tensor: Trained) -> int | None:
     """The length of a row, if the step of a dense gradient goes by rows."""
     return math.prod(tensor.weight.shape[1:]) if rule.name == "rowwise" else None

@@ -5,6 +5,7 @@ every spare row must be cleared and later read; a flat memory needs an index for
 tells an optimizer that no row repeats. So the COO tensor is built only when an operator asks for it.
 """
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -20,9 +21,10 @@ from hashweave.backends.rows import (
     Contribution,
     RowGradient,
     as_contribution,
+    has_only_spares,
+    may_touch_nothing,
     no_rows,
     row_indices,
-    unread_row,
     widest_row,
     without_spares,
 )
@@ -51,6 +53,25 @@ def to_coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=False)
 
 
+@functools.cache
+def _watch_data_assignments() -> torch.library.Library:
+    """`other.data = gradient` copies the tensor beneath the subclass, so that must be filled in first.
+
+    The assignment calls one operator, a check that autograd answers before `__torch_dispatch__` could. So we
+    hear of it at a dispatch key above autograd, which only subclasses and modes have.
+    """
+    operator = aten._has_compatible_shallow_copy_type.default
+
+    def fill_and_check(keys: torch.DispatchKeySet, target: Tensor, source: Tensor) -> bool:
+        if isinstance(source, SparseGradient):
+            _set_data(source, source.coo())
+        return operator.redispatch(keys.remove(torch.DispatchKey.PythonTLSSnapshot), target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, fill_and_check, "PythonTLSSnapshot", with_keyset=True)
+    return library
+
+
 class SparseGradient(Tensor):
     """It holds rows, or a COO tensor, or both on the same values; and in a backward, unsummed parts too."""
 
@@ -60,12 +81,13 @@ class SparseGradient(Tensor):
     _pending: tuple[Contribution, ...] = ()
     _streams: Streams
     _width = 1
-    _unread_row = 0
-    _is_listed = False  # its rows are as a COO tensor has them: in its dtype, and with zeros in the spares
+    _may_be_empty = False  # though it has spare rows
+    _is_listed = False  # its rows are as a COO tensor has them: in its dtype, and with -0.0 in the spares
     _on_reference = False
 
     @staticmethod
     def __new__(cls: Any, like: Tensor) -> Any:
+        _watch_data_assignments()
         # On a real COO tensor, since code that bypasses the dispatcher would read a mere wrapper as one.
         empty = torch.empty(like.shape, dtype=like.dtype, layout=torch.sparse_coo, device=like.device)
         return Tensor._make_subclass(cls, empty)
@@ -82,7 +104,7 @@ class SparseGradient(Tensor):
         self._streams.add_current(self)
         self._pending += tuple(parts)
         self._on_reference = on_reference
-        self._unread_row = unread_row(parts[0].lookup)
+        self._may_be_empty |= any(may_touch_nothing(part.lookup) for part in parts)
 
     @never_compiled
     def _sum_pending(self) -> None:
@@ -114,16 +136,24 @@ class SparseGradient(Tensor):
         rows = self.rows()
         if rows is not None and not self._is_listed:
             indices = row_indices(rows)
-            values = rows.values.masked_fill_(indices[:, None] < 0, 0).to(self.dtype)
+            values = rows.values.masked_fill_(indices[:, None] < 0, -0.0).to(self.dtype)
             self._rows = RowGradient(values, indices)
             self._is_listed = True
         return self._rows
 
-    def coo(self) -> Tensor:
+    def _drop_lone_spares(self) -> None:
+        """Before an operator sees the COO form, whose spares could name no row that was touched."""
         rows = self._listed_rows()
+        if rows is not None and self._may_be_empty:
+            self._may_be_empty = False
+            if has_only_spares(row_indices(rows)):
+                self._rows = no_rows(self._width, self.dtype, self.device)
+
+    def coo(self) -> Tensor:
+        self._drop_lone_spares()
         if self._coo is None:
-            assert rows is not None and rows.indices is not None
-            self._coo = to_coo(without_spares(rows.indices, self._unread_row), rows.values, self.shape)
+            assert self._rows is not None and self._rows.indices is not None
+            self._coo = to_coo(without_spares(self._rows.indices), self._rows.values, self.shape)
         return self._coo
 
     def _entries(self) -> Tensor:
@@ -132,6 +162,10 @@ class SparseGradient(Tensor):
         if rows is None:
             return self.coo()._values()
         return rows.values.view(rows.values.numel() // math.prod(self.shape[1:]), *self.shape[1:])
+
+    def _coo_values(self) -> Tensor:
+        self._drop_lone_spares()
+        return self._entries()
 
     def _distinct_entries(self) -> Tensor:
         if self.rows() is None:
@@ -186,7 +220,6 @@ class SparseGradient(Tensor):
     @property
     def data(self) -> Tensor:
         """Itself, since a detached COO tensor would keep some changes in place to itself."""
-        _set_data(self, self.coo())  # for `other.data = gradient.data`, which bypasses the dispatcher
         return self
 
     @data.setter
@@ -211,7 +244,7 @@ class SparseGradient(Tensor):
 
 # What clipping, a GradScaler and zero_grad call. torch's own COO tensors have no norm for it, and no clamp.
 _ON_ROWS: dict[Any, Callable[..., Any]] = {
-    aten._values.default: SparseGradient._entries,
+    aten._values.default: SparseGradient._coo_values,
     aten.linalg_vector_norm.default: SparseGradient._norm,
     aten.mul_.Tensor: SparseGradient._multiply,
     aten.clamp_.default: SparseGradient._clamp,

@@ -9,8 +9,15 @@ from torch import Tensor
 
 from hashweave.backends import kernels_beside
 from hashweave.backends.lookup import sum_dtype, table_lookup
-from hashweave.backends.rows import RowGradient, as_contribution, row_indices
-from hashweave.backends.rule import Rule, Scaling, Trained, row_width
+from hashweave.backends.rows import (
+    SPARE,
+    RowGradient,
+    are_untouched,
+    as_contribution,
+    is_capturing,
+    row_indices,
+)
+from hashweave.backends.rule import Rule, Scaling, Trained, rowwise_width
 from hashweave.backends.value_checks import check_ids
 from hashweave.ops.checks import check_counts
 
@@ -26,7 +33,11 @@ def _sum_repeats(indices: Tensor, values: Tensor, numel: int, kernels: ModuleTyp
     if indices.is_cpu and (indices[1:] > indices[:-1]).all():
         check_ids(torch.cat([indices[:1], indices[-1:]]), numel // width)
         return RowGradient(values.contiguous(), indices.contiguous())
-    part = as_contribution(values, indices)._replace(lookup=table_lookup(numel // width, width))
+    lookup = table_lookup(numel // width, width)
+    if is_capturing(values):  # see `without_spares`
+        indices = torch.where(are_untouched(values), SPARE, indices)
+        lookup = lookup._replace(padding_idx=SPARE)
+    part = as_contribution(values, indices)._replace(lookup=lookup)
     check_counts(part.bags)
     return kernels.sum_rows([part], numel, width, sum_dtype(values.dtype), in_order=True)
 
@@ -57,7 +68,7 @@ def coo_rows(grad: Tensor, width: int | None, kernels: ModuleType) -> RowGradien
     if grad.dim() == 1:
         summed = _sum_repeats(indices, values, numel, kernels)
         return _join_pieces(summed, per_row, numel // width)
-    padded = values.new_zeros(len(values), per_row, given)
+    padded = values.new_full((len(values), per_row, given), -0.0)
     padded[torch.arange(len(values), device=grad.device), indices % per_row] = values
     return _sum_repeats(indices // per_row, padded.flatten(1), numel, kernels)
 
@@ -117,7 +128,7 @@ def apply_updates(rule: Rule, updates: list[Update], scaling: Scaling, on_refere
             kernels = kernels_beside(weight, on_reference)
             kernels.step_rows(rule, tensor, rows.indices, rows.length, _beside(scaling, weight))
             continue
-        width = row_width(rule, tensor)
+        width = rowwise_width(rule, tensor)
         alone = weight.data_ptr() in starts  # two parameters on one storage would race
         starts.add(weight.data_ptr())
         kind = index if alone else (weight.device, weight.dtype, tensor.grad.dtype, width)

@@ -11,14 +11,14 @@ from torch import Tensor
 from hashweave import backends
 from hashweave.backends import kernels_beside
 from hashweave.backends.reference.split import join, split
-from hashweave.backends.rows import RowGradient
+from hashweave.backends.rows import RowGradient, is_capturing
 from hashweave.backends.rule import Rule, Scaling, Trained
 from hashweave.memory import row_width
 from hashweave.ops.eager import never_compiled
 from hashweave.ops.sparse_gradient import SparseGradient
 from hashweave.ops.step import Update, apply_updates, coo_rows
 from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
-from hashweave.optim.settings import check_group, check_parameter, is_capturing
+from hashweave.optim.settings import check_group, check_parameter
 from hashweave.optim.state import LOW_BITS, Moments, ready_parts, restored_state
 
 Group = dict[str, Any]

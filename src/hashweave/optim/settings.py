@@ -40,7 +40,3 @@ def check_parameter(parameter: Tensor) -> None:
             f"hashweave's optimizers take float32, bfloat16 and float64 parameters, not {parameter.dtype}. "
             "For float16, keep float32 parameters and use autocast"
         )
-
-
-def is_capturing(parameter: Tensor) -> bool:
-    return parameter.is_cuda and torch.cuda.is_current_stream_capturing()

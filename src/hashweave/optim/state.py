@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hashweave.backends.lookup import sum_dtype
+from hashweave.backends.rows import is_capturing
 from hashweave.memory import row_width
-from hashweave.optim.settings import is_capturing
 from hashweave.pages import on_huge_pages
 
 LOW_BITS, STEP = "low_bits", "step"

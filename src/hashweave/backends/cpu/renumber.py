@@ -71,7 +71,7 @@ def _hash_set_kernel() -> Kernel:
     return hash_set_kernel
 
 
-def rank_rows(code_lists: list[np.ndarray], row_count: int) -> np.ndarray:
+def renumber_rows(code_lists: list[np.ndarray], row_count: int) -> np.ndarray:
     """Returns the distinct rows, and points the codes at their places in that list."""
     visits = sum(map(len, code_lists))
     words = -(-row_count // 64)

@@ -15,7 +15,7 @@ from hashweave.backends.cpu.bags import flat, flat_winners, share
 from hashweave.backends.cpu.entries import Entries, list_entries
 from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.merge import merged_entries
-from hashweave.backends.cpu.renumber import rank_rows
+from hashweave.backends.cpu.renumber import renumber_rows
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
 from hashweave.backends.cpu.threads import is_small, run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
@@ -105,7 +105,7 @@ def sum_rows(
 ) -> RowGradient:
     """It is always in order, and has no spare rows."""
     listed = [_entries_by_rows(part, numel, width, dtype) for part in parts]
-    indices = torch.from_numpy(rank_rows([entries.codes for entries in listed], numel // width))
+    indices = torch.from_numpy(renumber_rows([entries.codes for entries in listed], numel // width))
     values = allocate(parts[0].grad, (len(indices), width), dtype=dtype)
     for number, (part, entries) in enumerate(zip(parts, listed, strict=True)):
         _fill(values, part.winners, entries, in_rows(part.lookup, width), clears=number == 0)

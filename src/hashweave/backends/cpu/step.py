@@ -17,7 +17,7 @@ from hashweave.backends.cpu.pointers import pointer_like, read, read_weight, wri
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import prefetch_row
 from hashweave.backends.lookup import sum_dtype
-from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
+from hashweave.backends.rule import Rule, Scaling, Trained, addresses, rowwise_width
 
 _BLOCK = 4096
 # The arithmetic leaves a core too few loads in flight, so each piece of a span asks for a later one.
@@ -171,7 +171,7 @@ def _step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Sca
     if scaling.found_inf is not None and scaling.found_inf:
         return
     sample = tensors[0]
-    width = row_width(rule, sample) if slots is None else sample.grad.shape[1]
+    width = rowwise_width(rule, sample) if slots is None else sample.grad.shape[1]
     form = _Form(
         width or _BLOCK, width is not None, slots is not None, rule.name == "rowwise", rule.is_adam,
         rule.nesterov, rule.weight_decay != 0, *(part is not None for part in sample[2:6]),

@@ -192,11 +192,14 @@ def row_addressing(lookup: Lookup, numel: int, width: int | None) -> dict[str, A
     return addressing(lookup, numel) | {"CHUNK": width, "ALIGN": width} | rows
 
 
+ROW_CODING = ("slots", "CODE_OF", "CODE", "CHUNK_ROWS", "ALIGN_ROWS", "VECTOR_ROWS")
+
+
 def row_coding(lookup: Lookup, numel: int, width: int | None) -> dict[str, Any]:
     """The arguments of a kernel that finds each of a vector's rows, and reads none."""
     found = row_addressing(lookup, numel, width)
-    names = ("slots", "CODE_OF", "CODE", "CHUNK_ROWS", "ALIGN_ROWS")
-    return {name: found[name] for name in names} | {"VECTOR_ROWS": ceil_div(lookup.dim, found["CHUNK"])}
+    found["VECTOR_ROWS"] = ceil_div(lookup.dim, found["CHUNK"])
+    return {name: found[name] for name in ROW_CODING}
 
 
 @triton.jit

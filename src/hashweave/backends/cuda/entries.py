@@ -8,7 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends.cuda.addresses import MUST_NAME_A_ROW, keying, number_rows, row_code, row_coding
+from hashweave.backends.cuda.addresses import (
+    MUST_NAME_A_ROW,
+    ROW_CODING,
+    keying,
+    number_rows,
+    row_code,
+    row_coding,
+)
 from hashweave.backends.cuda.bitmap import mark_in_bitmap
 from hashweave.backends.cuda.launch import ceil_div, contiguous, unfilled
 from hashweave.backends.cuda.launcher import Launcher, kept
@@ -167,11 +174,10 @@ def _counted_before(ids: Tensor, lookup: Lookup) -> Tensor | None:
 @kept
 def _launcher(lookup: Lookup, fields: int, group: int, grouped: bool, numel: int, width: int) -> Launcher:
     """Without a bitmap the width is 0, so that one kernel serves every memory."""
-    coding = row_coding(lookup, numel, width or lookup.chunk)
     return Launcher(
         entries_kernel,
         **keying(lookup),
-        **(coding if width else dict.fromkeys(coding)),
+        **(row_coding(lookup, numel, width) if width else dict.fromkeys(ROW_CODING)),
         FIELDS=fields,
         GROUP=group,
         GROUPED=grouped,

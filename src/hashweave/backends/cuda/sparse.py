@@ -11,7 +11,15 @@ from hashweave.backends.cuda.entries import Entries, list_entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, launch, unfilled
 from hashweave.backends.cuda.ordered import add_in_order, sort_chunks
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
-from hashweave.backends.rows import SPARE, Contribution, in_rows, unread_row, widest_row, without_spares
+from hashweave.backends.rows import (
+    SPARE,
+    Contribution,
+    has_only_spares,
+    in_rows,
+    may_touch_nothing,
+    widest_row,
+    without_spares,
+)
 
 CODES_PER_PROGRAM = 1024
 _STORES_PER_THREAD = 4
@@ -79,7 +87,7 @@ def sum_in_order(
     values = unfilled(codes, (capacity, 1), dtype=dtype) if width == 1 and not clear_spares else None
     indices, ranked, count = _rank_slots(codes, capacity, values)
     if clear_spares:
-        values = codes.new_zeros((capacity, width), dtype=dtype)
+        values = codes.new_full((capacity, width), -0.0, dtype=dtype)
     elif values is None:
         values = cleared_rows(count, capacity, width, dtype)
     add_in_order(values, entries, ranked, origins, in_rows(lookup, width))
@@ -109,6 +117,7 @@ def shares_kernel(
     values = load_shares(
         grad, winners, factors, positions, UNIT, entry, source, columns, exists, target.dtype.element_ty
     )
+    values *= tl.where(source < 0, -1, 1).to(values.dtype)[:, None]  # a spare is -0.0
     tl.store(target + ((entry.to(tl.int64) * DIM)[:, None] + columns), values, live[:, None] & exists)
 
 
@@ -133,17 +142,19 @@ def _list_shares(entries: Entries, count: int, dtype: torch.dtype, lookup: Looku
 def scatter_sparse(
     grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
-    """Spare rows hold zeros, and name a slot that was read so that an optimizer touches no other."""
+    """Spare rows hold -0.0, and name a slot that was read so that an optimizer touches no other."""
     if lookup.scheme == "table" and dtype == sum_dtype(dtype):
         # A row for each id. An optimizer sorts them anyway, and in this dtype it loses nothing by adding.
         entries = list_entries(grad, winners, dtype, bags, lookup, grouped=False)
         count = min(len(entries.keys), bags.ids.numel())
         indices = entries.keys[:count]
         values = _list_shares(entries, count, dtype, lookup)
-        if lookup.padding_idx is None and not lookup.include_last_offset:
+        if not may_touch_nothing(lookup):
             return indices, values
         indices = torch.where(entries.sources[:count] < 0, SPARE, indices)
     else:
         part = Contribution(grad, winners, bags, lookup)
         values, indices = sum_in_order(part, numel, widest_row(lookup), sum_dtype(dtype), clear_spares=True)
-    return without_spares(indices, unread_row(lookup)), values.to(dtype)
+    if may_touch_nothing(lookup) and has_only_spares(indices):
+        return indices.new_empty(0), values.new_empty((0, values.shape[1]), dtype=dtype)
+    return without_spares(indices), values.to(dtype)

@@ -13,7 +13,7 @@ from hashweave.backends.cuda.launcher import Launcher, kept
 from hashweave.backends.cuda.step_rule import COEFFICIENTS, SKIP, load_coefficients, step_rowwise, step_tile
 from hashweave.backends.cuda.step_scalars import apply_trust, begin_step, is_steady, steady_coefficients
 from hashweave.backends.cuda.tensor_table import find_tensor, make_table, offset_of
-from hashweave.backends.rule import Rule, Scaling, Trained, addresses, row_width
+from hashweave.backends.rule import Rule, Scaling, Trained, addresses, rowwise_width
 
 _BLOCK, _LAMB_BLOCK = 1024, 2048  # elements to a program; LAMB ends each with two sums
 _ROWS_TILE, _MOST_ROWS = 1024, 256
@@ -166,7 +166,7 @@ def _rows_tile(width: int) -> dict[str, int]:
 
 def _step_alike(rule: Rule, placed: list[tuple[Trained, list[int]]], scaling: Scaling, aligned: bool) -> None:
     sample = placed[0][0]
-    width = row_width(rule, sample)
+    width = rowwise_width(rule, sample)
     tile: dict[str, Any] = {"TILE_ROWS": 1, "TILE_COLUMNS": _LAMB_BLOCK if rule.name == "lamb" else _BLOCK}
     if width is not None:
         tile = _rows_tile(width)

@@ -24,7 +24,7 @@ from hashweave.backends.cuda.launcher import Launcher, kept
 from hashweave.backends.cuda.scatter import add_atomically, stretch_for
 from hashweave.backends.cuda.sparse import sum_in_order
 from hashweave.backends.lookup import Lookup
-from hashweave.backends.rows import SPARE, Contribution, RowGradient, as_contribution, row_visits
+from hashweave.backends.rows import SPARE, Contribution, RowGradient, as_contribution, no_rows, row_visits
 
 _VISITS_PER_PROGRAM = 512
 _VISITS_PER_WHOLE_ROW = 4  # with more than these for each row of the parameter, most rows are touched
@@ -149,8 +149,7 @@ def sum_rows(
     rows = numel // width
     visits = sum(row_visits(part, width) for part in parts)
     if not visits:
-        like = parts[0].grad
-        return RowGradient(like.new_empty((0, width), dtype=dtype), like.new_empty(0, dtype=torch.int64))
+        return no_rows(width, dtype, parts[0].grad.device)
     if in_order or torch.are_deterministic_algorithms_enabled():
         return _sum_sorted(parts, numel, width, dtype)
     if rows * _VISITS_PER_WHOLE_ROW <= visits or numel * dtype.itemsize <= _SMALL_BYTES:

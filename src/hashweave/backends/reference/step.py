@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hashweave.backends.reference.split import join, split
 from hashweave.backends.rows import RowGradient, row_indices
-from hashweave.backends.rule import Rule, Scaling, Trained, row_width
+from hashweave.backends.rule import Rule, Scaling, Trained, rowwise_width
 
 
 def _decay(rule: Rule, weight: Tensor) -> Tensor | float:
@@ -84,7 +84,7 @@ def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
         return
     for tensor in tensors:
         tensor.step.add_(1)
-        width = row_width(rule, tensor)
+        width = rowwise_width(rule, tensor)
         if width is None:
             _move(rule, tensor, scaling)
         else:
