@@ -22,7 +22,7 @@ RANKS = [
     {"backends"},
     {"schemes"},
     {"memory"},
-    {"sizes", "pages", "text_table", "arguments", "version"},
+    {"sizes", "pages", "text_table", "arguments", "version", "forks", "resources"},
 ]
 
 

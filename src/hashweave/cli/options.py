@@ -65,8 +65,12 @@ def check_out_file(out: Path, inputs: list[Path]) -> None:
 
 
 def resolve_device(name: str) -> "torch.device":
+    """Return the device that a command works on, and fit its threads to the cores that it may use."""
     import torch
 
+    from hashweave.resources import limit_threads
+
+    limit_threads()
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]

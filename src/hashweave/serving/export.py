@@ -120,10 +120,6 @@ def _translations() -> dict[Any, Any]:
 def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
     if missing := [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]:
         raise InputError(f"ONNX needs {', '.join(missing)}: pip install 'hashweave[onnx]'")
-    if (size := sum(tensor.nbytes for tensor in graph.buffers())) > _LARGEST_ONNX:
-        raise InputError(
-            f"an ONNX file holds 2 GB, and the weights take {format_size(size)}. Try --int8 or pt2"
-        )
     import onnxruntime
 
     program = torch.onnx.export(
@@ -138,6 +134,12 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
         verbose=False,
     )
     assert program is not None
+    # The initializers are all that the file stores: the memory, the filter and the dense weights, once each.
+    tensors = (value.const_value for value in program.model.graph.initializers.values())
+    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    if size > _LARGEST_ONNX:
+        remedy = "--int8 or pt2" if graph.weights.exponents is None else "pt2"
+        raise InputError(f"an ONNX file holds 2 GB, and the weights take {format_size(size)}. Try {remedy}")
     for node in program.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine
     program.model.metadata_props[LAYOUT] = layout

@@ -14,6 +14,7 @@ from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.errors import InputError
+from hashweave.forks import limit_threads_if_forked
 from hashweave.serving.folder import load_model
 from hashweave.serving.score import probabilities, score
 
@@ -43,7 +44,8 @@ class Predictor:
         place = torch.device(device)
         if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
             raise InputError(f"there is no {place}: this machine shows {torch.cuda.device_count()} GPUs")
-        self._model, self._process = load_model(Path(folder), place).requires_grad_(False), os.getpid()
+        limit_threads_if_forked()
+        self._model = load_model(Path(folder), place).requires_grad_(False)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -62,8 +64,7 @@ class Predictor:
                 A model of libsvm files takes a list of {index: value} dicts, or a sparse matrix.
             decimal: the decimal mark of numbers that are given as text.
         """
-        if os.getpid() != self._process and torch.get_num_threads() > 1:
-            torch.set_num_threads(1)  # a forked worker would wait for ever on its parent's OpenMP threads
+        limit_threads_if_forked()
         model, classes = self._model, len(self.classes)
         with torch.autocast(model.device.type, enabled=False):
             batches = [

@@ -1,6 +1,5 @@
 """Divides a budget between the filter of frequent ids and the memory, and sizes the memory to the data."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +10,7 @@ from hashweave.data.schema import Schema
 from hashweave.errors import InputError, on_scratch
 from hashweave.models.click import Architecture
 from hashweave.models.precision import most_int8_weights
+from hashweave.resources import memory_limit
 from hashweave.schemes.admission import Admission
 from hashweave.sizes import format_size
 from hashweave.training.shape import Shape
@@ -34,16 +34,13 @@ def _most_weights(size: int) -> int:
 
 
 def check_room(numel: int, device: torch.device, copies: int | None = None) -> None:
-    if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
-    if (copies := copies or _COPIES_OF_THE_MEMORY) * 4 * numel > room:
+    on_gpu = device.type == "cuda"
+    capacity = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory_limit()
+    copies = copies or _COPIES_OF_THE_MEMORY
+    if capacity is not None and copies * 4 * numel > capacity:
         raise InputError(
             f"training holds {copies} copies of {format_size(4 * numel)} of weights, "
-            f"and {device} has {format_size(room)}. Lower --budget"
+            f"and {device} has {format_size(capacity)}. Lower --budget"
         )
 
 

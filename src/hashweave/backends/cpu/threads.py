@@ -9,7 +9,9 @@ from typing import Any
 
 import numba
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 
+import hashweave.forks  # noqa: F401  (the threads that start here are torch's too)
 from hashweave.backends.cpu.jit import Kernel, compile_kernel
 
 # Waking a thread takes about as long as moving this many elements.
@@ -20,6 +22,12 @@ _pool = threading.Lock()
 if hasattr(os, "register_at_fork"):
     # A forked child has none of the pool's threads, and would be killed for using it.
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
+    # A fork waits for another thread's compilation, whose lock nobody in the child would release.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 kernel: Kernel  # bound anew for each compiled copy of `in_parallel`
 
