@@ -7,7 +7,7 @@ from hashweave.cli import options
 from hashweave.cli.progress import progress_bar
 from hashweave.errors import InputError
 from hashweave.sizes import format_size
-from hashweave.text_table import aligned
+from hashweave.terminal import aligned
 
 
 def _describe_model(folder: Path) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hashweave.memory import Memory
 from hashweave.sizes import format_size
-from hashweave.text_table import aligned
+from hashweave.terminal import aligned
 
 
 @dataclass(frozen=True)

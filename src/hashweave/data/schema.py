@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from hashweave.data.names import KEYS, some
-from hashweave.text_table import aligned
+from hashweave.terminal import aligned
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import statistics
 from typing import Any, NamedTuple
 
 from hashweave.sizes import format_size
-from hashweave.text_table import aligned
+from hashweave.terminal import aligned
 
 
 class Result(NamedTuple):
