@@ -15,6 +15,7 @@ RANKS = [
     {"models"},
     {"data"},
     {"ranks"},
+    {"orphans"},
     {"errors"},
     {"compat", "compression", "optim"},
     {"nn", "functional"},

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from hashweave.errors import InputError
+from hashweave.orphans import stopping_with_torchrun
 
 # Reading may keep one rank busy for hours. One that dies closes its sockets, which the others notice at once.
 _PATIENCE = datetime.timedelta(days=1)
@@ -108,27 +110,53 @@ def launched_count() -> int:
 
 
 def own_device(device: torch.device) -> torch.device:
-    """Under torchrun, each rank of a machine takes the GPU of its number."""
+    """Under torchrun, each rank of a machine takes the GPU of its number, or the only one that it sees."""
     if device.type != "cuda" or not launched_count():
         return device
-    place, neighbours = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = torch.cuda.device_count()
+    if gpus == 1:  # Slurm shows each task its own. Only the ranks together can tell whether it is the same
+        return torch.device("cuda", 0)
+    place = int(os.environ.get("LOCAL_RANK", 0))
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.index is not None and neighbours > 1:
         raise InputError(
             f"{neighbours} ranks cannot share {device}. Pass --device cuda, and each takes its own"
         )
-    if max(neighbours, place + 1) > (gpus := torch.cuda.device_count()):
+    if max(neighbours, place + 1) > gpus:
         raise InputError(
             f"each rank needs a GPU, and this machine has {gpus}. Start fewer, or pass --device cpu"
         )
     return device if device.index is not None else torch.device("cuda", place)
 
 
+def _require_distinct_gpus(ranks: Ranks, device: torch.device) -> None:
+    """NCCL would refuse too, but only after the files are read, and as "invalid usage"."""
+    host = socket.gethostname()
+    gpus = ranks.values([host, str(torch.cuda.get_device_properties(device).uuid)])
+    for rank, gpu in enumerate(gpus):
+        first = gpus.index(gpu)
+        if first != rank:
+            raise InputError(
+                f"each rank needs a GPU, and ranks {first} and {rank} would share one on {gpu[0]}. "
+                "Start fewer, show each its own, or pass --device cpu"
+            )
+
+
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
-    """Gradients go by the default group, which on GPUs is NCCL's."""
+    """Connect to the other ranks, if this process is one of several."""
     if not launched_count():
         yield ALONE
         return
+    with stopping_with_torchrun(), _process_group(device) as ranks:
+        if device.type == "cuda":
+            _require_distinct_gpus(ranks, device)
+        yield ranks
+
+
+@contextlib.contextmanager
+def _process_group(device: torch.device) -> Iterator[Ranks]:
+    """Gradients go by the default group, which on GPUs is NCCL's."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
