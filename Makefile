@@ -6,8 +6,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # TorchRec would bring FBGEMM's CUDA build, so its other needs are named here.
 TORCHREC_NEEDS := torchmetrics lightning-utilities tqdm pyre-extensions typing-inspect mypy-extensions iopath \
 	portalocker tensordict cloudpickle orjson pyvers importlib_metadata zipp
+LOWEST := build/lowest
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-lowest lint bench
 
 demo: .venv/package-installed
 	$(BIN)/hashweave demo
@@ -15,6 +16,14 @@ demo: .venv/package-installed
 # Idle threads that spin would starve the other worker. In their own order, the slow files come first.
 test: .venv/dev-installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
+
+# Pins every `>=` of pyproject.toml, in an environment of its own. TORCH=2.13.0 takes that torch instead of the lowest.
+test-lowest:
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	sed -n '/^dependencies/,/^\[project.scripts/p' pyproject.toml | grep -oE '[A-Za-z0-9_.-]+>=[0-9.]+' \
+		| sed -e 's/>=/==/' $(if $(TORCH),-e 's/^torch==.*/torch==$(TORCH)/') > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --constraint $(LOWEST)/constraints.txt --editable '.[test]'
+	OMP_WAIT_POLICY=PASSIVE $(LOWEST)/bin/python -m pytest $(FLAGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
