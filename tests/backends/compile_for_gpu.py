@@ -1,5 +1,6 @@
 """Compiles, for a GPU that need not be there, every kernel that a set of lookups would launch."""
 
+import itertools
 import json
 
 import torch
@@ -14,8 +15,10 @@ from tests.support import Jagged, table
 
 
 class AbsentGpu:
-    def __init__(self, capability):
-        self.capability = capability
+    """Of an NVIDIA capability such as 90, or an AMD architecture such as "gfx942"."""
+
+    def __init__(self, arch):
+        self.target = GPUTarget("hip", arch, 64) if isinstance(arch, str) else GPUTarget("cuda", arch, 32)
 
     def get_current_device(self):
         return 0
@@ -24,7 +27,7 @@ class AbsentGpu:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+        return self.target
 
 
 def run_other_layers():
@@ -86,22 +89,45 @@ def run_optimizers():
         optimizer.step()
 
 
-def print_ptx(capability):
-    """Prints, as JSON, each kernel's PTX for each setting. The first setting is the plainest."""
+def run_largest_blocks(every_dtype):
+    """The products that need the most shared memory."""
+    narrow = torch.bfloat16
+    cases = [(narrow, narrow, 128), (narrow, torch.float32, 16)]
+    if every_dtype:
+        cases = itertools.product((narrow, torch.float32), (narrow, torch.float32), (16, 64, 128))
+    for dtype, memory_dtype, batch in cases:
+        if dtype.itemsize > memory_dtype.itemsize:
+            continue
+        layer = hw.nn.HashedLinear(hw.Memory("1MB", dtype=memory_dtype), 4096, 4096)
+        with torch.autocast("cpu", narrow, enabled=dtype != memory_dtype):
+            output = layer(torch.ones(batch, 4096, dtype=dtype, requires_grad=True))
+        if every_dtype:
+            output.sum().backward()
+    for dtype in (narrow, torch.float32, torch.float64) if every_dtype else (narrow,):
+        dense = torch.ones(2, 128, dtype=dtype, requires_grad=True)
+        hw.nn.DotInteraction()(dense, torch.ones(2, 40, 128, dtype=dtype)).sum().backward()
+
+
+def compile_launches(arch):
+    """Returns a dict that will hold, by name and by hash, each kernel that is launched from now on."""
     compiled = {}
 
     def compile_instead_of_launching(kernel, grid):
         def compile_only(*arguments, **constexprs):
             result = kernel.warmup(*arguments, grid=grid, **constexprs)
-            compiled.setdefault(result.name, {})[result.hash] = result.asm["ptx"]
+            compiled.setdefault(result.name, {})[result.hash] = result
 
         return compile_only
 
-    triton.runtime.driver.set_active(AbsentGpu(capability))
+    triton.runtime.driver.set_active(AbsentGpu(arch))
     triton.JITFunction.__getitem__ = compile_instead_of_launching
     kernels = backends.kernels_for("cuda")
     backends.kernels_for = lambda _: kernels
-    for setting in (SETTINGS[index] for index in ((0, 3, 7, 8, 11, 12) if capability == 90 else (0, 8, 12))):
+    return compiled
+
+
+def run_every_kernel(settings):
+    for setting in (SETTINGS[index] for index in settings):
         ids, offsets, weights = skewed_inputs(setting, batch=8)
         if not setting.ragged:
             ids, offsets = ids[: 4 * setting.features].view(2, -1, 2), None
@@ -116,4 +142,24 @@ def print_ptx(capability):
     run_dense_layers()
     run_touched_rows()
     run_optimizers()
-    print(json.dumps({name: list(variants.values()) for name, variants in compiled.items()}))
+
+
+def print_ptx(capability):
+    """Prints, as JSON, each kernel's PTX for each setting. The first setting is the plainest."""
+    compiled = compile_launches(capability)
+    run_every_kernel((0, 3, 7, 8, 11, 12) if capability == 90 else (0, 8, 12))
+    ptx = {name: [kernel.asm["ptx"] for kernel in variants.values()] for name, variants in compiled.items()}
+    print(json.dumps(ptx))
+
+
+def print_shared_bytes(arch, scope):
+    """Prints, as JSON, the most shared memory that each kernel asks for."""
+    compiled = compile_launches(arch)
+    run_largest_blocks(every_dtype=scope != "few")
+    if scope == "all":
+        run_every_kernel((0, 3, 7, 8, 11, 12))
+    sizes = {
+        name: max(kernel.metadata.shared for kernel in variants.values())
+        for name, variants in compiled.items()
+    }
+    print(json.dumps(sizes))

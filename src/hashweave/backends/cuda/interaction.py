@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from hashweave.backends.cuda.launch import (
     LEAST_DOT,
@@ -28,7 +29,13 @@ def _places(
     COUNT: tl.constexpr, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Pointers to a block of the stacked vectors, and which of them exist."""
-    starts = tl.where(vectors == 0, dense + sample * DIM, sparse + (sample * (COUNT - 1) + vectors - 1) * DIM)
+    is_dense = vectors == 0
+    in_dense = dense + sample * DIM
+    in_sparse = sparse + (sample * (COUNT - 1) + vectors - 1) * DIM
+    if is_hip():  # AMD's compiler crashes on a choice between the pointers of two tensors
+        starts = tl.where(is_dense, in_dense.to(tl.int64), in_sparse.to(tl.int64)).to(dense.dtype)
+    else:
+        starts = tl.where(is_dense, in_dense, in_sparse)
     return starts[:, None] + columns[None, :], (vectors < COUNT)[:, None] & (columns < DIM)[None, :]
 
 

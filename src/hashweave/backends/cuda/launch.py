@@ -1,11 +1,13 @@
 """Launches kernels, and cuts vectors into the pieces that their tiles hold."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from hashweave.backends.lookup import Lookup, chunk_count
 
@@ -52,9 +54,14 @@ def cut_into_pieces(lookup: Lookup) -> Pieces:
     return Pieces(width, per_chunk, per_chunk * chunk_count(lookup))
 
 
+@functools.cache  # asking the driver would add microseconds to each launch
+def is_amd() -> bool:
+    return bool(is_hip())
+
+
 def dot_precision(dtype: torch.dtype) -> str:
     """Without TF32, three TF32 products of split operands keep float32's accuracy on the tensor cores."""
-    if dtype != torch.float32 or torch.version.hip:
+    if dtype != torch.float32 or is_amd():
         return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 

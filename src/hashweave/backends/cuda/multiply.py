@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hashweave.backends.cuda.addresses import with_sign
-from hashweave.backends.cuda.launch import ceil_div, contiguous, dot_precision, launch, unfilled
+from hashweave.backends.cuda.launch import ceil_div, contiguous, dot_precision, is_amd, launch, unfilled
 from hashweave.backends.cuda.panels import expand
 from hashweave.backends.cuda.tiles import BLOCK_SIDE, block_columns, locate_block, tiling
 from hashweave.backends.matrix import Matrix, outputs_and_depth
@@ -18,7 +18,10 @@ _LARGE_MATRIX = 2**24  # weights; the panels of a smaller one stay in the cache
 _PROGRAMS_TO_FILL = 128
 _MOST_SPLITS = 32
 _FEW_STEPS = 12  # they take less time than the launch that sums the splits
-_STAGED_BYTES = 96 * 2**10  # fits the shared memory of every GPU since Ampere
+_STAGED_BYTES = (
+    96 * 2**10
+)  # fits the shared memory of every NVIDIA GPU since Ampere; older ones stage nothing
+_STAGED_BYTES_ON_AMD = 64 * 2**10
 _FINISHED_PER_PROGRAM = 512
 
 
@@ -147,7 +150,8 @@ def _plan(inputs: Tensor, memory: Tensor, matrix: Matrix, flipped: bool) -> Plan
     programs = _PROGRAMS_TO_FILL * (1 if only_streams else 4 if block_batch == 16 else 2)
     splits = min(programs // (blocks * ceil_div(max(batch, 1), block_batch)), steps // 4, _MOST_SPLITS)
     stage_bytes = block_depth * (block_outputs * memory.itemsize + block_batch * inputs.itemsize)
-    stages = min(_STAGED_BYTES // stage_bytes, 5 if is_narrow else 3)
+    capacity = _STAGED_BYTES_ON_AMD if is_amd() else _STAGED_BYTES
+    stages = min(capacity // stage_bytes, 5 if is_narrow else 3)
     return Plan(block_batch, block_outputs, block_depth, max(splits, 1) if steps > _FEW_STEPS else 1, stages)
 
 
