@@ -214,3 +214,15 @@ def test_code_that_bypasses_the_dispatcher_finds_a_real_coo_tensor(real_device):
     assert torch.equal(other.to_dense(), layer.weight.grad.to_dense())
     with pytest.raises(NotImplementedError):
         layer.weight.grad.untyped_storage()
+
+
+def test_hooks_and_the_profiler_still_hear_of_a_step():
+    layer = LAYERS["flat"](True)
+    optimizer = SGD(layer.parameters())
+    heard = []
+    with optimizer.register_step_post_hook(lambda *_: heard.append("after")):
+        assert optimizer.step(lambda: 7) == 7
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert heard == ["after"]
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]

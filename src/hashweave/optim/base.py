@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hashweave import backends
 from hashweave.backends import kernels_beside
@@ -15,6 +16,7 @@ from hashweave.backends.rows import RowGradient, is_capturing
 from hashweave.backends.rule import Rule, Scaling, Trained
 from hashweave.memory import row_width
 from hashweave.ops.eager import never_compiled
+from hashweave.ops.modes import is_watched
 from hashweave.ops.sparse_gradient import SparseGradient
 from hashweave.ops.step import Update, apply_updates, coo_rows
 from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
@@ -26,6 +28,11 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 # torch's own wrapper imports its compiler, which takes seconds.
 _add_param_group = never_compiled(inspect.unwrap(torch.optim.Optimizer.add_param_group))
+
+
+@torch.optim.Optimizer.profile_hook_step
+def _step_with_hooks(optimizer: "FusedOptimizer", closure: Callable[[], Any] | None = None) -> Any:
+    return optimizer._step_after(closure)
 
 
 def _sparse_rows(parameter: Tensor, grad: Tensor, moments: Moments, on_reference: bool) -> RowGradient:
@@ -114,7 +121,22 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             apply_updates(rule, updates, self._scaling(), on_reference)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self._has_listeners():
+            return _step_with_hooks(self) if closure is None else _step_with_hooks(self, closure)
         return self._step_after(closure)
+
+    # torch would wrap every step in a profiler's range, which takes a twentieth of a small batch's time.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    @never_compiled
+    def _has_listeners(self) -> bool:
+        return bool(
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or is_watched()
+        )
 
     @never_compiled
     def _step_after(self, closure: Callable[[], Any] | None) -> Any:

@@ -12,6 +12,9 @@ def split(exact: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join(rounded: Tensor, low_bits: Tensor) -> Tensor:
-    exact = ((rounded.view(torch.int16).int() << 16) + low_bits).view(torch.float32)
+    """In place as far as it can be, since a memory may take a good part of its device."""
+    exact = rounded.float()
+    bits = exact.view(torch.int32).add_(low_bits)
     # A weight that was set to 0 or infinity from outside makes NaN with its old low bits.
-    return torch.where(exact.isnan(), rounded.float(), exact)
+    bits.sub_(low_bits * exact.isnan())
+    return exact
