@@ -21,6 +21,7 @@ if TYPE_CHECKING or not _is_the_command_line():
 
     from hashweave import compat, functional, nn, optim, schemes
     from hashweave.backends import backend
+    from hashweave.compression.hugging_face import from_pretrained
     from hashweave.compression.rewrite import compress
     from hashweave.memory import Memory
     from hashweave.schemes.admission import Admission
@@ -30,6 +31,7 @@ else:
         "Memory": "memory",
         "backend": "backends",
         "compress": "compression.rewrite",
+        "from_pretrained": "compression.hugging_face",
     }
 
     def __getattr__(name: str) -> object:
@@ -52,6 +54,7 @@ __all__ = [
     "backend",
     "compat",
     "compress",
+    "from_pretrained",
     "functional",
     "load",
     "nn",

@@ -16,7 +16,14 @@ INITIAL_SPREAD = 0.02
 _FIRST_DEFAULT_SEED = 2**32
 
 
-class Memory(torch.nn.Module):
+class SeesParameterSwaps:
+    """FSDP2 runs torch's parameter registration hooks only for a module with a `__setattr__` of its own."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+
+
+class Memory(SeesParameterSwaps, torch.nn.Module):
     """The one parameter from which any number of hashed layers read their weights.
 
     Args:

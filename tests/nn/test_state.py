@@ -4,7 +4,6 @@ import copy
 import io
 import json
 import pickle
-import warnings
 
 import pytest
 import safetensors.torch
@@ -105,15 +104,6 @@ def test_default_seeds_differ_on_a_memory_and_repeat_between_programs():
     seeds = [[layer.scheme.seed for layer in Layers().children()] for _ in range(2)]
     assert seeds[0] == seeds[1]
     assert len(set(seeds[0])) == 3
-
-
-def test_loading_other_addressing_among_several_ranks_warns(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    with warnings.catch_warnings(action="error"):
-        Layers().load_state_dict(Layers().state_dict())
-    with pytest.warns(UserWarning, match="on every rank"):
-        Layers().load_state_dict(unusual().state_dict())
 
 
 def test_a_new_layer_avoids_a_loaded_seed():

@@ -11,13 +11,56 @@ from hashweave.compression.weight import weight_of
 from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
 from hashweave.nn.embedding import HashedEmbedding, HashedEmbeddingBag
+from hashweave.nn.hashed import AddressedLayer
 from hashweave.nn.linear import HashedLinear
+from hashweave.nn.wrappers import caller_variables
 from hashweave.ops.matrix import linear, materialize
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
 
-class CompressedLinear(HashedLinear):
+def placeholder(has_memory: bool) -> Tensor:
+    """Stands for a replaced matrix in a saved state, and says whether the memory is stored with its layer."""
+    return torch.tensor([float(has_memory)], device="cpu")
+
+
+def _is_alias(value: Any, memory: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.untyped_storage() is memory.untyped_storage()
+
+
+class Compressed(AddressedLayer):
+    """A layer that `compress` made."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from hashweave.compression.hugging_face import extend_save_pretrained  # which imports this module
+
+        super().__setstate__(state)
+        extend_save_pretrained()  # for a process that has not called compress
+
+    def state_dict(self, *arguments: Any, **settings: Any) -> Any:
+        """Hugging Face writes this straight to a file if the model is none of its own classes."""
+        state = super().state_dict(*arguments, **settings)
+        prefix = settings.get("prefix", "")
+        if caller_variables("transformers.trainer", "_save") is not None:  # it refuses shared tensors
+            key = f"{prefix}memory.weight"
+            first = next(name for name, value in state.items() if _is_alias(value, state[key]))
+            if first != key:
+                del state[key]
+            state[f"{prefix}weight"] = placeholder(has_memory=first == key)
+        elif caller_variables("huggingface_hub.hub_mixin", "_save_pretrained") is not None:
+            state[f"{prefix}weight"] = placeholder(has_memory=True)
+        return state
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any, **settings: Any) -> None:
+        stand_in = state_dict.get(f"{prefix}weight")
+        if isinstance(stand_in, Tensor) and stand_in.shape == (1,):
+            del state_dict[f"{prefix}weight"]
+            if not stand_in:  # another layer brings the memory, so it is not missing
+                state_dict.setdefault(f"{prefix}memory.weight", self.memory.weight)
+        super()._load_from_state_dict(state_dict, prefix, *others, **settings)
+
+
+class CompressedLinear(Compressed, HashedLinear):
     _is_transposed = False  # the replaced weight was [in, out]
     _zero_row = None
 
@@ -55,7 +98,7 @@ class CompressedAttention(torch.nn.MultiheadAttention):
         return self.in_proj.weight
 
 
-class CompressedTable(HashedTables):
+class CompressedTable(Compressed, HashedTables):
     """Ids past the replaced table's rows stay an error."""
 
     def __init__(self, memory: Memory, rows: int, dim: int, reads_padding: bool, **settings: Any) -> None:

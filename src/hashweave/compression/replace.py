@@ -7,6 +7,7 @@ from torch import nn
 from hashweave.compression import layers
 from hashweave.compression.choose import Holder, Weight
 from hashweave.memory import Memory
+from hashweave.nn.hashed import register_layer
 from hashweave.schemes import Robe, Tiles
 
 _CLASSES: dict[str | None, type] = {
@@ -69,3 +70,5 @@ def install(holder: Holder, layer: Any) -> None:
         del vars(module)[name]
     vars(module).update({name: value for name, value in vars(layer).items() if name not in of_any_module})
     module.memory = layer.memory
+    del layer.memory  # it has served, and must not count among the memory's layers
+    register_layer(module)

@@ -9,6 +9,7 @@ from torch import nn
 
 from hashweave.compression.choose import LEFT_OUT, Patterns, Weight, find_weights
 from hashweave.compression.fit import Target, fit, fit_error, root_mean_square
+from hashweave.compression.hugging_face import extend_save_pretrained
 from hashweave.compression.meta import Start, adopt, first_values
 from hashweave.compression.replace import build_layers, install
 from hashweave.compression.report import Replaced, Report
@@ -100,10 +101,8 @@ def _notes(model: nn.Module, hashed: list[Weight]) -> list[str]:
     notes = ["The model needs training now. Build its optimizer after this call."]
     if any(getattr(holder.module, "sparse", False) for weight in hashed for holder in weight.holders):
         notes.append("Embeddings that had sparse=True now give the memory a dense gradient.")
-    if hasattr(model, "save_pretrained"):
-        notes.append(
-            "Save it with torch.save or safetensors' save_model: save_pretrained refuses a shared memory."
-        )
+    if hasattr(model, "save_pretrained") and hasattr(model, "config_class"):
+        notes.append("Load what save_pretrained writes with hashweave.from_pretrained.")
     return notes
 
 
@@ -144,6 +143,8 @@ def compress(
         raise TypeError(
             "compress a model before DistributedDataParallel or TorchScript takes hold of its parameters"
         )
+    if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
+        raise TypeError("compress a model before FSDP2's fully_shard takes hold of its parameters")
     limit, home = parse_size(budget), _home(model)
     weights = find_weights(model, limit, include, exclude, home)
     before = sum(weight.nbytes for weight in weights)
@@ -175,4 +176,5 @@ def compress(
     adopt(model, start.values, home)
     for collection in collections:
         install_collection(collection)
+    extend_save_pretrained()
     return report

@@ -63,6 +63,7 @@ _PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm", "ei
 class Source(Protocol):
     memory: Memory
 
+    def _for_the_backward(self) -> "Source": ...
     def _weight_shape(self) -> tuple[int, int]: ...
     def _dense_weight(self, memory: Tensor) -> Tensor: ...
     def _times_weight(self, memory: Tensor, input: Tensor, bias: Tensor | None) -> Tensor: ...
@@ -216,4 +217,4 @@ def weight_of(source: Source) -> Tensor:
     recipe = Recipe(source, source.memory.weight)
     if is_traced() or torch._C._are_functorch_transforms_active():  # a compiler drops it if it is not used
         return recipe.values()
-    return _Connect.apply(recipe.memory, recipe)
+    return _Connect.apply(recipe.memory, recipe._replace(source=source._for_the_backward()))

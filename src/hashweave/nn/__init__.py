@@ -1,5 +1,6 @@
 """Layers that read their weights from a `hashweave.Memory`, and plain ones on the same kernels."""
 
+from hashweave.nn import averaging, ddp, fsdp, functional_call
 from hashweave.nn.bag_collection import HashedEmbeddingBagCollection
 from hashweave.nn.collection import HashedEmbeddingCollection
 from hashweave.nn.dense import DotInteraction, LinearReLU
@@ -20,3 +21,9 @@ __all__ = [
     "IndexLinear",
     "LinearReLU",
 ]
+
+# torch's wrappers know only parameters and buffers. These hooks leave every other model as it is.
+averaging.install()
+ddp.install()
+fsdp.install()
+functional_call.install()

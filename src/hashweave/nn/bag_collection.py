@@ -18,7 +18,8 @@ from hashweave.backends.value_checks import MUST_NAME_A_ROW
 from hashweave.memory import Memory
 from hashweave.nn.collection import KeyedJagged, has_inverse_indices, jagged_keys
 from hashweave.nn.embedding import HashedEmbeddingBag
-from hashweave.nn.hashed import HashedLayer
+from hashweave.nn.hashed import AddressedLayer, HashedLayer
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
 from hashweave.schemes.hashing import table_salts
@@ -129,6 +130,9 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
     The other arguments are those of `HashedEmbeddingBag`.
     """
 
+    # The collection's constants and their host copy, while `functional_call` has swapped a table's state.
+    _set_aside: tuple[Tensor, Tensor] | None = None
+
     def __init__(
         self,
         tables: Iterable[Any],
@@ -192,10 +196,23 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
     def _table_states(self) -> list[tuple[Any, ...]]:
         return list(map(_state_of, self.embedding_bags.values()))
 
+    def _hashed_tables(self) -> list[AddressedLayer]:
+        return [table for table in self.embedding_bags.values() if isinstance(table, AddressedLayer)]
+
+    def _set_constants(self, constants: Tensor) -> None:
+        if any(table._swaps for table in self._hashed_tables()):
+            self._set_aside = self._set_aside or (self._constants, self._host_constants)
+            del self._constants
+        elif self._set_aside is not None:
+            self._constants, self._host_constants = self._set_aside
+            self._set_aside = None
+        super()._set_constants(constants)
+
     def _plan(self) -> None:
         """Puts every feature that it can into the one launch. Others, as of plain tables, are read alone."""
         tables: Any = self.embedding_bags
         self._planned_for = self._table_states()
+        self._planned_digests = [table._addressing_digest() for table in self._hashed_tables()]
         addressings = {name: _addressing(table) for name, table in tables.items()}
         commonest = [found for found, _ in Counter(filter(None, addressings.values())).most_common(1)]
         joined: dict[str, _Feature] = {}  # a kernel writes an input's bag to one place
@@ -324,7 +341,10 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
             raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
         if self._is_weighted and features.weights_or_none() is None:
             raise ValueError("this collection has is_weighted=True, but its input has no weights")
-        if not torch.compiler.is_compiling() and self._planned_for != self._table_states():
+        if torch.compiler.is_compiling():
+            if self._planned_digests != [table._digest for table in self._hashed_tables()]:
+                _plan_again(self, None)
+        elif self._planned_for != self._table_states():
             self._plan()
         dtype = self._output_dtype or sum_dtype(self._weight().dtype)
         if has_inverse_indices(features):
@@ -335,5 +355,13 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return (KeyedTensor if torchrec is None else torchrec.KeyedTensor)(self._keys, self._dims, values)
 
 
+@never_compiled
 def _plan_again(collection: Any, _: Any) -> None:
     collection._plan()
+
+
+def plan_collections(model: torch.nn.Module) -> None:
+    """After tables have changed their addressing. A compiled forward could do so only with a graph break."""
+    for module in model.modules():
+        if isinstance(module, HashedEmbeddingBagCollection):
+            module._plan()

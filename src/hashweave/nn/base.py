@@ -1,6 +1,5 @@
 """What the hashed embedding layers share: settings, saved state and inspection."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from hashweave.backends.reference.addresses import locate
 from hashweave.backends.value_checks import check_ids
 from hashweave.memory import Memory
 from hashweave.nn.addressing_state import pack_state, unpack_state
-from hashweave.nn.hashed import HashedLayer
+from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_lookup, check_memory
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import (
@@ -27,7 +26,7 @@ from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
 
-class HashedTables(HashedLayer):
+class HashedTables(AddressedLayer):
     """One or more features, each reading a named table that exists only as addresses in `memory`."""
 
     def __init__(
@@ -139,12 +138,6 @@ class HashedTables(HashedLayer):
         lookup = self._lookup_for(scheme, scale)
         if isinstance(scheme, Admitted):
             scheme = scheme._filled_in(dim, self._tables, self._claim_seed)
-        elif isinstance(self._scheme, Admitted):
-            warnings.warn(
-                "this state_dict has no admission, so the layer's is dropped: set it after loading",
-                stacklevel=2,
-            )
-        self._warn_if_ranks_may_differ(state)
         self._claim_seed(getattr(scheme, "seed", 0))
         if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device
             self._fixed_memory = torch.empty(0, dtype=self._fixed_memory.dtype, device=state.device)

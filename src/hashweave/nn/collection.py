@@ -1,5 +1,6 @@
 """Many features in one launch."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol
@@ -134,6 +135,15 @@ class HashedEmbeddingCollection(HashedTables):
         scheme = scheme._filled_in(self.embedding_dim, self._tables, self._claim_seed)
         self._check_names(admission)
         self._configure(scheme, self._lookup_for(scheme, self.scale))
+
+    def _load_from_state_dict(self, *arguments: Any, **settings: Any) -> None:
+        had_admission = self.admission is not None
+        super()._load_from_state_dict(*arguments, **settings)
+        if had_admission and self.admission is None:
+            warnings.warn(
+                "this state_dict has no admission, so the layer's is dropped: set it after loading",
+                stacklevel=2,
+            )
 
     def extra_repr(self) -> str:
         admission = "" if self.admission is None else f", admission={self.admission}"

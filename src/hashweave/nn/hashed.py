@@ -1,14 +1,15 @@
-"""What all hashed layers share: a scheme's constants, kept beside the weights."""
+"""What all hashed layers share: a scheme's constants beside the weights, and their addressing's swaps."""
 
-import warnings
+import hashlib
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from hashweave.ops.checks import has_other_ranks
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.modes import is_traced
 from hashweave.ops.prepare import lasting_copy
 
@@ -23,11 +24,12 @@ class HashedLayer(torch.nn.Module, ABC):
     def _weight(self) -> Tensor: ...
 
     def _set_constants(self, constants: Tensor) -> None:
-        self._host_constants, old = constants, vars(self).get("_constants")
-        if old is not None and old.shape == constants.shape:
-            old.copy_(constants)  # a CUDA graph may point here
-        else:
+        old = vars(self).get("_constants")
+        if old is None or old.shape != constants.shape:
             self._constants = lasting_copy(constants, self._weight().device)
+        elif not constants.equal(self._host_constants):  # a write would fail a backward that is still to come
+            old.copy_(constants)  # a CUDA graph may point here
+        self._host_constants = constants
 
     def _constants_beside(self, weight: Tensor) -> Tensor:
         if self._constants.device == weight.device:
@@ -42,15 +44,115 @@ class HashedLayer(torch.nn.Module, ABC):
         self._constants_beside(self._weight())
         return self
 
-    def _warn_if_ranks_may_differ(self, state: Tensor) -> None:
-        # A layer on the meta device has no weights yet, so every rank must load it.
-        if (
-            has_other_ranks()
-            and not self._weight().is_meta
-            and not state.cpu().equal(self.get_extra_state()[: len(state)])
-        ):
-            warnings.warn(
-                "this state_dict changes a hashed layer's scheme or scale. DistributedDataParallel "
-                "copies only weights between ranks, so load it on every rank",
-                stacklevel=3,
-            )
+
+class _Swap(NamedTuple):
+    """What a layer had before `functional_call` gave it another state."""
+
+    state: Tensor
+    attributes: dict[str, Any]
+    layout: tuple[int, int] | None  # as the memory notes it
+
+
+class AddressedLayer(HashedLayer):
+    """A hashed layer whose extra state is its addressing: the scheme, any filter, and the scale."""
+
+    memory: Any
+    _place_in_memory: int
+    _digest: str | None = None  # of the extra state, once it has been asked for
+    _swaps: tuple[_Swap, ...] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        register_layer(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        register_layer(self)
+
+    def _set_constants(self, constants: Tensor) -> None:
+        super()._set_constants(constants)
+        self._digest = None
+
+    def _addressing_digest(self) -> str:
+        if self._digest is None:
+            self._digest = hashlib.blake2b(self.get_extra_state().numpy().data, digest_size=16).hexdigest()
+        return self._digest
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """`functional_call` reads this, assigns its own state, and after the forward assigns what it read."""
+        return _state_of(self)
+
+    @_extra_state.setter
+    def _extra_state(self, state: Tensor) -> None:
+        _swap_state(self, state)
+
+    def _for_the_backward(self) -> Self:
+        """This layer, or a twin that keeps the present addressing after `functional_call` has returned."""
+        if not self._swaps:
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+
+@never_compiled
+def _state_of(layer: AddressedLayer) -> Tensor:
+    with torch._C._DisableFuncTorch():
+        return layer.get_extra_state()
+
+
+@never_compiled
+def _swap_state(layer: AddressedLayer, state: Tensor) -> None:
+    """The backward runs after the swap is undone, so each state has constants in a tensor of its own."""
+
+    def matches(other: Tensor) -> bool:
+        return isinstance(state, Tensor) and state.dtype == other.dtype and state.cpu().equal(other)
+
+    with torch._C._DisableFuncTorch():
+        if layer._swaps and matches(layer._swaps[-1].state):
+            _undo(layer, layer._swaps[-1])
+            return
+        present = layer.get_extra_state()
+        if matches(present):
+            return
+        before = {"_swaps": (), "_digest": None, **vars(layer)}
+        layout = None if layer.memory is None else layer.memory._layouts[layer._place_in_memory]
+        del layer._constants
+        try:
+            layer.set_extra_state(state)
+        except BaseException:
+            _undo(layer, _Swap(present, before, layout))
+            raise
+        changed = {name: value for name, value in before.items() if vars(layer).get(name) is not value}
+        changed |= {name: before[name] for name in ("_swaps", "_digest")}
+        layer._swaps = (*layer._swaps, _Swap(present, changed, layout))
+
+
+def _undo(layer: AddressedLayer, swap: _Swap) -> None:
+    vars(layer).update(swap.attributes)
+    if layer.memory is not None:
+        layer.memory._layouts[layer._place_in_memory] = swap.layout
+
+
+_layers: weakref.WeakValueDictionary[int, AddressedLayer] = weakref.WeakValueDictionary()
+
+
+def register_layer(layer: AddressedLayer) -> None:
+    _layers[id(layer)] = layer
+
+
+def layers_reading(parameter: Tensor) -> list[AddressedLayer]:
+    """The live layers whose memory has this weight, in the order of their construction."""
+    found = []
+    for reference in _layers.valuerefs():
+        layer = reference()
+        memory = None if layer is None else layer._modules.get("memory")
+        if layer is not None and memory is not None and memory._parameters.get("weight") is parameter:
+            found.append(layer)
+    # A constructor that raised leaves a layer without constants, for as long as its traceback lives.
+    return sorted((layer for layer in found if "_constants" in vars(layer)), key=lambda x: x._place_in_memory)
+
+
+def layers_in(model: torch.nn.Module) -> list[AddressedLayer]:
+    return [module for module in model.modules() if isinstance(module, AddressedLayer)]

@@ -9,13 +9,14 @@ from torch.nn import Parameter
 
 from hashweave.arguments import check_float_dtype, int64, positive
 from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
+from hashweave.memory import SeesParameterSwaps
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.normalize import normalized_values
 
 
-class IndexLinear(torch.nn.Module):
+class IndexLinear(SeesParameterSwaps, torch.nn.Module):
     """`y[b] = bias + the sum, over row b's entries, of value * weight[key + key_offset]`.
 
     It is called with `(keys, values, offsets)`, where `offsets` holds each row's start, or with a CSR tensor.
@@ -109,7 +110,7 @@ class IndexLinear(torch.nn.Module):
         weight, bias, bags = self.weight, self.bias, self._bags(keys, values, offsets)
         lookup = table_lookup(*weight.shape, sparse=bool(self.sparse), first_id=-self.key_offset)
         if self.normalize:
-            scaled = normalized_values(self.shift, self.max_abs, self.training, bags, lookup)
+            scaled = normalized_values(self.shift, self.max_abs, self.training, bags, lookup, self)
             bags = Bags(bags.ids, bags.offsets, scaled, None, None)
         if bias is None:
             return look_up(weight, bags, lookup, weight.dtype, squeezes=True)

@@ -12,7 +12,7 @@ from hashweave.backends.matrix import Corner, Matrix, tile_size
 from hashweave.backends.reference.matrix import locate_panel
 from hashweave.memory import INITIAL_SPREAD, Memory
 from hashweave.nn.addressing_state import pack_matrix_state, unpack_matrix_state
-from hashweave.nn.hashed import HashedLayer
+from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_matrix_memory
 from hashweave.ops.matrix import linear, materialize
 from hashweave.schemes.base import chunk_and_align
@@ -38,7 +38,7 @@ def _matrix_of(scheme: Any, out_features: int, in_features: int, scale: float) -
     return Matrix("robe", out_features, in_features, rows, columns, scheme.align, scheme.signed, scale)
 
 
-class HashedLinear(HashedLayer):
+class HashedLinear(AddressedLayer):
     """Maps [..., in_features] to [..., out_features], as `torch.nn.Linear` does.
 
     Args:
@@ -146,7 +146,6 @@ class HashedLinear(HashedLayer):
                 f"the saved layer maps {in_features} features to {out_features}, "
                 f"but this one maps {self.in_features} to {self.out_features}"
             )
-        self._warn_if_ranks_may_differ(state)
         self._configure(scheme, out_features, in_features, scale)
 
     def extra_repr(self) -> str:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from hashweave.arguments import FLOAT_DTYPES
 from hashweave.backends import warn_once
 from hashweave.backends.lookup import Bags, table_lookup
+from hashweave.memory import SeesParameterSwaps
 from hashweave.ops.lookup import look_up
 from hashweave.ops.modes import is_transformed
 from hashweave.ops.prepare import check_mode, reshaped, single_ids, table_bags
@@ -69,7 +70,7 @@ def _read(
     return look_up(weight, bags, lookup, weight.dtype, squeezes=mode is not None)
 
 
-class Embedding(torch.nn.Embedding):
+class Embedding(SeesParameterSwaps, torch.nn.Embedding):
     """`torch.nn.Embedding`, with a faster backward that sums 16-bit gradients in float32."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -89,7 +90,7 @@ class Embedding(torch.nn.Embedding):
         )
 
 
-class EmbeddingBag(torch.nn.EmbeddingBag):
+class EmbeddingBag(SeesParameterSwaps, torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, with a faster backward. docs/plain-tables.md lists the differences."""
 
     def forward(

@@ -1,4 +1,14 @@
-"""IndexLinear's max-normalisation."""
+"""IndexLinear's max-normalisation.
+
+A later call may raise the limits before activation checkpointing runs an earlier one again. So a checkpointed
+call leaves its limits with the checkpoints around it, and its recomputation finds them by its input.
+"""
+
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,11 +16,132 @@ from torch import Tensor
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype, table_lookup
 from hashweave.backends.value_checks import check_offsets
 from hashweave.ops.checks import check_lookup
+from hashweave.ops.define import register
+from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import single_ids
 
+_autograd: Any = torch._C._autograd
 
-def normalized_values(shift: Tensor, max_abs: Tensor, training: bool, bags: Bags, lookup: Lookup) -> Tensor:
+
+class _Call(NamedTuple):
+    layer: int  # tells layers apart, or 0 in a compiled graph
+    rows: Tensor
+    values: Tensor
+    limits: Tensor
+
+
+# By checkpoint: torch's frame, or the context of a reentrant one. Either lives as long as its graph.
+_calls: weakref.WeakKeyDictionary[Any, list[_Call]] = weakref.WeakKeyDictionary()
+
+
+def _may_be_checkpointed() -> bool:
+    """In a backward, under saved-tensor hooks, or in a Function's forward, where forward-mode AD is off."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        or _autograd._top_saved_tensors_default_hooks(True) is not None
+        or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+class _CallState(types.ModuleType):
+    """torch.compile guards on a Python module's attribute, and so keeps one graph for each of its values."""
+
+    @property
+    def may_be_checkpointed(self) -> bool:
+        return _may_be_checkpointed()
+
+
+_call_state = _CallState(f"{__name__}.call_state")
+
+
+def _hook_variables(name: str) -> list[Any]:
+    """A variable of each of torch's checkpoint hooks that is active, from the innermost outward."""
+    stack = []
+    while _autograd._top_saved_tensors_default_hooks(True) is not None:  # torch shows only the top
+        stack.append(_autograd._top_saved_tensors_default_hooks(True))
+        _autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+    found = []
+    for pack, _ in stack:
+        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+            variables = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals
+            if name in variables:
+                found.append(variables[name])
+    return found
+
+
+def _running_functions() -> list[Any]:
+    """The contexts of the autograd Functions whose forward is running, but for compiled graphs'."""
+    contexts = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        is_compiled = frame.f_globals.get("__name__", "").startswith("torch._functorch")
+        if code.co_name == "forward" and code.co_argcount and not is_compiled:
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, torch.autograd.function.BackwardCFunction):
+                contexts.append(first)
+        frame = frame.f_back
+    return contexts
+
+
+def _narrowed(calls: list[_Call], test: Callable[[_Call], bool]) -> list[_Call]:
+    return [call for call in calls if test(call)] or calls
+
+
+def _earlier_limits(layer: int, rows: Tensor, values: Tensor) -> Tensor | None:
+    def has_these_rows(call: _Call) -> bool:
+        return call.rows.device == rows.device and call.rows.equal(rows)
+
+    frames = [reference() for reference in _hook_variables("target_frame_ref")]
+    checkpoint = frames[0] if frames else torch._C._current_autograd_node()
+    everywhere = list(_calls.items())
+    calls = [call for owner, some in everywhere if owner is checkpoint for call in some]
+    # A checkpoint inside one that is being recomputed is new, and has no calls.
+    calls = calls or [call for _, some in everywhere for call in some]
+    calls = _narrowed(list(filter(has_these_rows, calls)), lambda call: call.layer == layer)
+    if len(calls) > 1:
+        calls = _narrowed(calls, lambda call: torch.allclose(call.values, values, 0, 0, equal_nan=True))
+    if not all(call.limits.equal(calls[0].limits) for call in calls[1:]):
+        raise RuntimeError(
+            "IndexLinear(normalize=True) had one input twice under activation checkpointing, with other "
+            "limits each time, so it cannot tell which call is recomputed. Give each call its own checkpoint"
+        )
+    return calls[0].limits if calls else None
+
+
+def _pinned(limits: Tensor, rows: Tensor, values: Tensor, layer: int) -> Tensor:
+    """The limits as they are, or for a recomputation those that its forward had."""
+    values = values.detach()
+    if torch._C._current_graph_task_id() == -1:
+        call = _Call(layer, rows.clone(), values.clone(), limits.clone())  # a compiled graph reuses buffers
+        for checkpoint in (*_hook_variables("frame"), *_running_functions()):
+            _calls.setdefault(checkpoint, []).append(call)
+        return limits.clone()
+    earlier = _earlier_limits(layer, rows, values)
+    if earlier is None and layer:
+        raise RuntimeError(
+            "IndexLinear(normalize=True) runs in a backward, but on keys that no checkpointed forward had, "
+            "so it cannot know their limits"
+        )
+    return (limits if earlier is None else earlier).clone()
+
+
+_pin_eagerly = never_compiled(_pinned)
+_pin = register(
+    "pin_limits",
+    "Tensor limits, Tensor rows, Tensor values, int layer",
+    "Tensor",
+    _pin_eagerly,
+    lambda limits, *_: torch.empty_like(limits),
+)
+
+
+def normalized_values(
+    shift: Tensor, max_abs: Tensor, training: bool, bags: Bags, lookup: Lookup, layer: object
+) -> Tensor:
     """`clamp(value / max_abs[key], -1, 1) + shift[key]`. Bad input is refused before `max_abs` changes."""
     assert bags.offsets is not None and bags.weights is not None
     dtype = sum_dtype(shift.dtype)
@@ -19,11 +150,17 @@ def normalized_values(shift: Tensor, max_abs: Tensor, training: bool, bags: Bags
     if training and shift.is_cpu:  # on a GPU, the assert ends the process
         check_offsets(bags.offsets, bags.ids.shape[0])
     shifts = look_up(shift, single_ids(bags.ids, None), lookup, dtype).view(-1)
-    rows, values = (bags.ids.long() - lookup.first_id).clamp(0, len(shift) - 1), bags.weights.to(dtype)
+    rows = (bags.ids.long() - lookup.first_id).clamp(0, len(shift) - 1)
+    values = bags.weights.to(dtype)
     if training:
         # One infinite value would otherwise silence its key for good.
         sizes = values.detach().abs().nan_to_num(0, 0)
         max_abs.scatter_reduce_(0, rows, sizes.to(max_abs.dtype), "amax")
     limits = max_abs[rows].to(dtype)
+    if not torch.compiler.is_compiling():
+        if _may_be_checkpointed():
+            limits = _pin_eagerly(limits, rows, values, id(layer))
+    elif _call_state.may_be_checkpointed:
+        limits = _pin(limits, rows, values.detach(), 0)
     unseen = limits == 0
     return torch.where(unseen, 0, (values / limits.masked_fill(unseen, 1)).clamp(-1, 1)) + shifts

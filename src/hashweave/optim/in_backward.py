@@ -18,6 +18,7 @@ from hashweave.backends.rows import Contribution, RowGradient
 from hashweave.backends.rule import Scaling
 from hashweave.memory import row_width
 from hashweave.nn.base import HashedTables
+from hashweave.nn.hashed import AddressedLayer, layers_reading
 from hashweave.nn.index_linear import IndexLinear
 from hashweave.nn.plain import Embedding, EmbeddingBag
 from hashweave.ops.checks import has_other_ranks
@@ -113,6 +114,9 @@ class BackwardSteps:
     def __init__(self, optimizer: "FusedOptimizer") -> None:
         self.optimizer = optimizer
         self._parameters: dict[Tensor, None] = {}  # in the order of enrolment, which all ranks share
+        # What must also be alike on all ranks: the layers that read a memory, and the layer of a shift.
+        self._readers: dict[Tensor, list[AddressedLayer]] = {}
+        self._normalizers: dict[Tensor, IndexLinear] = {}
         self._backward: _Backward | None = None
         self._process_group: Any = None  # DDP's, or None for the default
         self._has_checked_replicas = False
@@ -137,8 +141,9 @@ class BackwardSteps:
         held = []
         for parameter, sparse in found:
             group = optimizer._group_of(parameter)
-            if group is not None:
+            if group is not None or hasattr(parameter, "device_mesh"):
                 check_parameter(parameter)
+            if group is not None:
                 if sparse is False:
                     _check_unread_rows_rest(group)
                 held.append((parameter, sparse))
@@ -148,10 +153,14 @@ class BackwardSteps:
         for parameter, _ in held:
             setattr(parameter, RECEIVER, self)
             self._parameters[parameter] = None
+            self._readers[parameter] = layers_reading(parameter)
             # For a gradient that no lookup hands over, such as a bias's. A frozen parameter may thaw later.
             trains = parameter.requires_grad
             hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_wait_for_the_end))
             parameter.requires_grad_(trains)
+        for module in layer.modules():
+            if isinstance(module, IndexLinear) and module.shift in self._parameters:
+                self._normalizers[module.shift] = module
         update_exclusions()
         self._has_checked_replicas = False
         return Enrolment(self, [parameter for parameter, _ in held], hooks)
@@ -159,6 +168,8 @@ class BackwardSteps:
     def release(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             self._parameters.pop(parameter, None)
+            self._readers.pop(parameter, None)
+            self._normalizers.pop(parameter, None)
             if receiver_of(parameter) is self:
                 delattr(parameter, RECEIVER)
         update_exclusions()
@@ -226,6 +237,7 @@ class BackwardSteps:
         self, gradients: dict[Tensor, replicas.Gradient], on_reference: bool
     ) -> dict[Tensor, replicas.Gradient]:
         parameters = [parameter for parameter in self._parameters if receiver_of(parameter) is self]
+        readers = [layer for parameter in parameters for layer in self._readers[parameter]]
         if not self._has_checked_replicas:
             if not replicas.are_replicas(parameters, self._process_group):
                 raise _refusal(
@@ -242,8 +254,11 @@ class BackwardSteps:
             self._has_checked_replicas = True
         local = [gradients.get(parameter) for parameter in parameters]
         kernels = [kernels_beside(parameter, on_reference) for parameter in parameters]
-        averages = replicas.average_gradients(parameters, local, self._process_group, kernels)
-        return dict(zip(parameters, averages, strict=True))
+        averages = replicas.average_gradients(parameters, local, self._process_group, kernels, readers)
+        averaged = dict(zip(parameters, averages, strict=True))
+        for shift, layer in self._normalizers.items():
+            replicas.share_limits(layer.max_abs, averaged.get(shift), self._process_group)
+        return averaged
 
     def _step(self, gradients: dict[Tensor, replicas.Gradient], on_reference: bool) -> None:
         optimizer = self.optimizer

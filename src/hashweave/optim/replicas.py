@@ -1,5 +1,6 @@
 """Keeps the replicas of a parameter identical when each rank steps it in its own backward."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ from torch import distributed as dist
 
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rows import SPARE, RowGradient, as_contribution, no_rows, row_indices
+from hashweave.nn.hashed import AddressedLayer
 
 Gradient = RowGradient | Tensor | None  # None if this rank's backward did not reach the parameter
 _NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
@@ -71,15 +73,30 @@ def _average_rows(
 
 
 def average_gradients(
-    parameters: Sequence[Tensor], gradients: Sequence[Gradient], group: Any, kernels: Sequence[ModuleType]
+    parameters: Sequence[Tensor],
+    gradients: Sequence[Gradient],
+    group: Any,
+    kernels: Sequence[ModuleType],
+    layers: Sequence[AddressedLayer] = (),
 ) -> list[Gradient]:
-    """Each parameter's mean gradient over the ranks, with the same bits on all of them."""
+    """Each parameter's mean gradient over the ranks, with the same bits on all of them.
+
+    Raises if the layers' addressing differs between the ranks.
+    """
     local = [_touched_rows(each) if isinstance(each, RowGradient) else each for each in gradients]
     sizes = [
         each.values.shape if isinstance(each, RowGradient) else (_NO_GRADIENT if each is None else _DENSE, 0)
         for each in local
     ]
-    all_sizes = torch.stack(_all_gather(torch.tensor(sizes, device=parameters[0].device), group), 1).tolist()
+    # A filter may be replaced at any time, so a checksum travels with each step's sizes.
+    checksum = zlib.crc32("".join(layer._addressing_digest() for layer in layers).encode())
+    message = torch.tensor([*sizes, (checksum, 0)], device=parameters[0].device)
+    *all_sizes, checksums = torch.stack(_all_gather(message, group), 1).tolist()
+    if any(theirs != checksum for theirs, _ in checksums):
+        raise RuntimeError(
+            "step_in_backward cannot average over ranks whose layers' schemes, scales or admission filters "
+            "differ. Wrap the model in DistributedDataParallel, or give every rank the same"
+        )
     averages: list[Gradient] = []
     for parameter, gradient, by_rank, backend in zip(parameters, local, all_sizes, kernels, strict=True):
         widths = {width for count, width in by_rank if count != _NO_GRADIENT}
@@ -112,6 +129,17 @@ def are_replicas(parameters: Sequence[Tensor], group: Any) -> bool:
         checks[1] += int(sum(piece.sum() for piece in words))
     everyone = _all_gather(torch.tensor(checks, device=parameters[0].device), group)
     return all(theirs.tolist() == checks for theirs in everyone)
+
+
+def share_limits(max_abs: Tensor, gradient: Gradient, group: Any) -> None:
+    """Raises an IndexLinear's limits to the ranks' largest, for the keys in its shift's averaged gradient."""
+    if isinstance(gradient, RowGradient):
+        keys = row_indices(_touched_rows(gradient)).sort().values
+        limits = max_abs[keys]
+        dist.all_reduce(limits, dist.ReduceOp.MAX, group)
+        max_abs[keys] = limits
+    elif gradient is not None:
+        dist.all_reduce(max_abs, dist.ReduceOp.MAX, group)
 
 
 def broadcast_from_first(tensors: Iterable[Tensor], group: Any) -> None:

@@ -33,8 +33,13 @@ def check_group(group: dict[str, Any]) -> None:
 
 
 def check_parameter(parameter: Tensor) -> None:
+    if hasattr(parameter, "device_mesh"):
+        raise TypeError(
+            "hashweave's optimizers and step_in_backward take no DTensor, and so no parameter that FSDP2 has "
+            "sharded. Use torch.optim, or DistributedDataParallel"
+        )
     if hasattr(parameter, "__tensor_flatten__") or parameter.layout != torch.strided or parameter.is_meta:
-        raise TypeError("hashweave's optimizers need dense parameters with their own data: no DTensor, say")
+        raise TypeError("hashweave's optimizers need dense parameters with their own data")
     if parameter.dtype not in _TRAINABLE_DTYPES:
         raise TypeError(
             f"hashweave's optimizers take float32, bfloat16 and float64 parameters, not {parameter.dtype}. "

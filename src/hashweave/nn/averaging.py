@@ -1,0 +1,62 @@
+"""Keeps the addressing and the limits of an `AveragedModel` those of the model that it follows."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim.swa_utils import AveragedModel
+
+from hashweave.nn.collection import HashedEmbeddingCollection
+from hashweave.nn.hashed import AddressedLayer, layers_in
+from hashweave.nn.index_linear import IndexLinear
+
+
+def _normalizers_in(model: Module) -> list[IndexLinear]:
+    return [module for module in model.modules() if isinstance(module, IndexLinear) and module.normalize]
+
+
+def _differ_in_admission_alone(one: AddressedLayer, other: AddressedLayer) -> bool:
+    """An id that both filters admit has the same addresses, so such weights can be averaged."""
+    if not (isinstance(one, HashedEmbeddingCollection) and isinstance(other, HashedEmbeddingCollection)):
+        return False
+    has_filter = one.admission is not None or other.admission is not None
+    return has_filter and one.scheme == other.scheme and one.scale == other.scale
+
+
+def _update_parameters(averaged: AveragedModel, model: Module, *arguments: Any, **settings: Any) -> None:
+    copies = layers_in(averaged.module)
+    layers = layers_in(model)
+    if len(copies) != len(layers):
+        raise ValueError(
+            f"the AveragedModel has {len(copies)} hashed layers, but the model has {len(layers)}"
+        )
+    changed = [
+        (copy, layer)
+        for copy, layer in zip(copies, layers, strict=True)
+        if copy._addressing_digest() != layer._addressing_digest()
+    ]
+    for copy, layer in changed:
+        if averaged.n_averaged > 0 and not _differ_in_admission_alone(copy, layer):
+            raise RuntimeError(
+                f"the AveragedModel holds weights of {copy.extra_repr()}, which cannot be averaged with "
+                f"those of another scheme or scale: {layer.extra_repr()}. Start a new AveragedModel"
+            )
+    for copy, layer in changed:
+        copy.set_extra_state(layer.get_extra_state())
+    type(averaged).update_parameters(averaged, model, *arguments, **settings)
+    # With use_buffers=True torch has averaged the limits, which would clamp values that training did not.
+    for ours, theirs in zip(_normalizers_in(averaged.module), _normalizers_in(model), strict=True):
+        ours.max_abs.copy_(theirs.max_abs)
+
+
+def _on_registration(parent: Module, name: str, child: Module | None) -> None:
+    if not isinstance(parent, AveragedModel) or name != "module" or child is None:
+        return
+    if layers_in(child) or _normalizers_in(child):
+        # Unlike a closure or a bound method, this follows the wrapper through pickle and deepcopy.
+        vars(parent)["update_parameters"] = functools.partial(_update_parameters, parent)
+
+
+def install() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_on_registration)

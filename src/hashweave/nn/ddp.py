@@ -1,0 +1,123 @@
+"""Keeps the addressing and the limits of DDP's replicas alike. DDP itself copies parameters and buffers."""
+
+import secrets
+import weakref
+from typing import Any
+
+import torch
+from torch import distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from hashweave.nn.bag_collection import plan_collections
+from hashweave.nn.hashed import AddressedLayer, layers_in, layers_reading
+from hashweave.nn.index_linear import IndexLinear
+from hashweave.nn.wrappers import broadcast_addressing, broadcast_words, caller_variables
+from hashweave.ops.eager import never_compiled
+
+
+class _Replica:
+    """A wrapper's hashed layers, and the addressing on which its ranks last agreed."""
+
+    def __init__(self, layers: list[AddressedLayer], device: torch.device, group: Any) -> None:
+        self.layers = layers
+        self.device = device
+        self.group = group
+
+    def digests(self) -> list[str]:
+        return [layer._addressing_digest() for layer in self.layers]
+
+    def synchronize(self, model: Module) -> None:
+        broadcast_addressing(self.layers, self.device, self.group)
+        plan_collections(model)
+        self.agreed = self.digests()
+        token = torch.tensor([secrets.randbits(63)], device="cpu")
+        self.meeting_key = f"hashweave/{int(broadcast_words(token, self.device, self.group))}"
+
+    def wait_for_the_others(self) -> None:
+        """Through the store, since a rank without a change would take a collective for its gradients'."""
+        store = dist.distributed_c10d._get_process_group_store(self.group)
+        store.set(f"{self.meeting_key}/{self.group.rank()}", "changed")
+        try:
+            store.wait([f"{self.meeting_key}/{rank}" for rank in range(self.group.size())])
+        except RuntimeError as error:
+            raise RuntimeError(
+                "a hashed layer's scheme, scale or admission has changed on this rank, but not on all of "
+                "DistributedDataParallel's. Change it on every rank, or before you wrap the model"
+            ) from error
+
+
+_replicas: weakref.WeakKeyDictionary[Module, _Replica] = weakref.WeakKeyDictionary()
+
+
+@never_compiled
+def _follow_changes(ddp: Any, _: Any) -> None:
+    """As after each rank has set a filter of its own ids. Without gradients, a rank may be running alone."""
+    replica = _replicas.get(ddp)
+    if replica is not None and torch.is_grad_enabled() and replica.digests() != replica.agreed:
+        replica.wait_for_the_others()
+        replica.synchronize(ddp.module)
+
+
+def _normalizers(ddp: Any, model: Module) -> list[IndexLinear]:
+    return [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, IndexLinear)
+        and module.normalize
+        and f"{path}.max_abs".lstrip(".") not in ddp.parameters_to_ignore
+    ]
+
+
+class _ShareLimits:
+    """DDP's next forward copies the first rank's limits, which would forget the other ranks' values."""
+
+    def __init__(self, layers: list[IndexLinear]) -> None:
+        self.layers = layers
+
+    @never_compiled
+    def __call__(self, ddp: Any, *_: Any) -> None:
+        if not (torch.is_grad_enabled() and ddp.require_forward_param_sync):
+            return
+        for layer in self.layers:
+            if not layer.training:
+                continue
+            if ddp._join_config.enable:
+                raise RuntimeError(
+                    "under DistributedDataParallel's join, the ranks cannot share the limits of an "
+                    "IndexLinear(normalize=True). Give a rank that has run out of rows empty batches"
+                )
+            dist.all_reduce(layer.max_abs, dist.ReduceOp.MAX, ddp.process_group)
+
+
+def _replicated_layers(ddp: Any, model: Module) -> list[AddressedLayer]:
+    parameters = [value for name, value in model.named_parameters() if name not in ddp.parameters_to_ignore]
+    if isinstance(model, torch.nn.ParameterList):  # from the composable `replicate`
+        return [layer for parameter in parameters for layer in layers_reading(parameter)]
+    replicated = set(parameters)
+    return [
+        layer
+        for layer in layers_in(model)
+        if layer.memory is None or not replicated.isdisjoint(layer.memory.parameters())
+    ]
+
+
+def _on_registration(ddp: Module, name: str, model: Module | None) -> None:
+    if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
+        return
+    arguments = caller_variables(DistributedDataParallel.__module__, "__init__")
+    if arguments is None or ddp.process_group.size() == 1:
+        return
+    normalizers = _normalizers(ddp, model)
+    if normalizers:
+        ddp.register_forward_hook(_ShareLimits(normalizers))
+    layers = _replicated_layers(ddp, model)
+    if layers and arguments.get("init_sync", True):
+        replica = _Replica(layers, ddp._module_parameters[0].device, ddp.process_group)
+        replica.synchronize(model)
+        _replicas[ddp] = replica
+        ddp.register_forward_pre_hook(_follow_changes)
+
+
+def install() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_on_registration)

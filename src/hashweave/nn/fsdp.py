@@ -1,0 +1,98 @@
+"""Makes hashweave's layers train under FSDP2, and refuses what it would get wrong.
+
+All of it happens as FSDP2 puts a parameter into a module, so a forward does no work for it.
+"""
+
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from hashweave.memory import Memory, SeesParameterSwaps
+from hashweave.nn.bag_collection import plan_collections
+from hashweave.nn.hashed import layers_reading
+from hashweave.nn.wrappers import broadcast_addressing, caller_variables
+from hashweave.ops.in_backward import receiver_of
+
+_BUFFER = "_hashweave_gathered"  # of a parameter that holds a copy: FSDP2's own tensor
+_sharded_names: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+def _check_layer(layer: Module) -> None:
+    kind = type(layer).__name__
+    if getattr(layer, "sparse", False):
+        raise ValueError(f"FSDP2 cannot reduce a sparse gradient: build the {kind} with sparse=False")
+    if getattr(layer, "normalize", False) or getattr(layer, "max_norm", None) is not None:
+        raise ValueError(
+            f"FSDP2 would not keep what this {kind}'s normalize or max_norm changes in a forward alike "
+            "on all ranks. Use DistributedDataParallel"
+        )
+
+
+def _check_covers(memory: Memory, modules: Sequence[Module]) -> None:
+    """FSDP2 gathers a parameter only for the forward of the modules that it was sharded with."""
+    inside = {inner for module in modules for inner in module.modules()}
+    if not inside.issuperset(layers_reading(memory.weight)):
+        gc.collect()  # a layer may be garbage
+    if not inside.issuperset(layers_reading(memory.weight)):
+        raise ValueError(
+            "FSDP2 cannot shard a memory with a module that holds only some of its layers. Call fully_shard "
+            "on the whole model. Calls on its blocks need ignored_params={memory.weight}, and the model "
+            "then needs the memory as an attribute"
+        )
+
+
+def _prepare_memory(memory: Memory, modules: Sequence[Module], mesh: Any) -> None:
+    from torch.distributed._composable.contract import REGISTRY_KEY  # slow to import, and FSDP2 has done so
+
+    _check_covers(memory, modules)
+    layers = layers_reading(memory.weight)
+    for layer in layers:
+        _check_layer(layer)
+    # FSDP2 copies nothing, but joins the ranks' shards into one memory, which needs one addressing.
+    for group in mesh.get_all_groups():
+        broadcast_addressing(layers, torch.device(mesh.device_type), group)
+    for module in modules:
+        plan_collections(module)
+    # An outer module may hold the memory too. This mark makes its fully_shard pass over it.
+    vars(memory).setdefault(REGISTRY_KEY, {})["replicate"] = None
+
+
+def _on_sharding(module: Module, name: str, sharded: Any) -> None:
+    arguments = caller_variables("torch.distributed.fsdp", "fully_shard")
+    if arguments is None:
+        return
+    if receiver_of(getattr(module, name)) is not None:
+        raise ValueError("FSDP2 cannot shard a parameter that step_in_backward steps: remove() its handle")
+    if isinstance(module, Memory):
+        _prepare_memory(module, arguments["modules"], sharded.device_mesh)
+    else:
+        _check_layer(module)
+    _sharded_names.setdefault(module, set()).add(name)
+
+
+def _on_registration(module: Module, name: str, parameter: Tensor | None) -> None:
+    if not isinstance(module, SeesParameterSwaps) or parameter is None:
+        return
+    is_sharded = hasattr(parameter, "device_mesh")
+    if name not in _sharded_names.get(module, ()):
+        if is_sharded:
+            _on_sharding(module, name, parameter)
+        return
+    # FSDP2 frees a gathered parameter by resizing its storage, which torch forbids for good once NumPy has
+    # seen that. So the CPU kernels get a copy.
+    previous = getattr(module, name)
+    if is_sharded and hasattr(previous, _BUFFER):
+        previous.data = vars(previous).pop(_BUFFER)
+    elif not is_sharded and parameter.is_cpu and not hasattr(parameter, _BUFFER):
+        setattr(parameter, _BUFFER, parameter.data)
+        with torch.inference_mode(False):
+            parameter.data = parameter.data.clone()
+
+
+def install() -> None:
+    torch.nn.modules.module.register_module_parameter_registration_hook(_on_registration)
