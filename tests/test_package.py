@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from hashweave.cli import main
 from tests.support import ROOT, run_examples, run_python
 
 # A module may import only from its own rank and from later ones.
@@ -23,7 +24,7 @@ RANKS = [
     {"backends"},
     {"schemes"},
     {"memory"},
-    {"sizes", "pages", "text_table", "arguments", "version", "forks", "resources"},
+    {"sizes", "pages", "terminal", "arguments", "version", "forks", "resources"},
 ]
 
 
@@ -91,6 +92,14 @@ def test_help_loads_no_torch(arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "hashweave" in result.stdout and "typer" in imported
     assert not imported & {"torch", "numpy", "numba", "pyarrow"}
+
+
+def test_a_missing_option_is_a_usage_error(capsys):
+    """Before 0.18, typer passes None for it under click 8.3."""
+    with pytest.raises(SystemExit) as stop:
+        main(["export", "model"])
+    assert stop.value.code == 2
+    assert "Missing option" in capsys.readouterr().err
 
 
 def test_a_program_that_is_named_as_the_command_still_gets_every_name():
