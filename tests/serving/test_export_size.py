@@ -7,6 +7,7 @@ from hashweave.serving import export as exporting
 from tests.serving.support import SCHEMAS
 
 
+@pytest.mark.slow
 def test_the_dense_weights_count_towards_the_limit_of_onnx(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     sizes = {"bottom": [8], "top": [500, 500]}

@@ -16,6 +16,8 @@ from hashweave.training import curves
 _OWN_FILES = (CHECKPOINT, DESCRIPTION, "weights-*.safetensors", *curves.NAMES)
 _LOCK = ".hashweave.lock"  # hidden, so that it is no input where the folder lies among the inputs
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# The last holder removes the file, and a new folder with it. A newcomer may see these, and tries again.
+_REMOVED_MEANWHILE = (errno.EEXIST, errno.ENOENT, errno.ESTALE)
 _MAX_ATTEMPTS = 100
 
 
@@ -32,17 +34,20 @@ def _try_lock(descriptor: int) -> bool:
 def _open_locked(path: Path) -> int:
     """Return a descriptor that holds the lock of the file at `path`, which is made if need be."""
     for _ in range(_MAX_ATTEMPTS):
-        # The last holder removes the file, and a new folder with it, perhaps between any two of these steps.
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as on_failure:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            on_failure.callback(os.close, descriptor)
-            if not _try_lock(descriptor):
-                raise InputError(f"another training is writing to {path.parent}")
-            # FileLock asks only whether the file has a name, and NFS renames an open file that is removed.
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                on_failure.pop_all()
-                return descriptor
+        try:
+            with contextlib.ExitStack() as on_failure:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                on_failure.callback(os.close, descriptor)
+                if not _try_lock(descriptor):
+                    raise InputError(f"another training is writing to {path.parent}")
+                # FileLock asks only whether the file has a name, and NFS renames a removed file that is open.
+                if os.path.samestat(os.fstat(descriptor), path.stat()):
+                    on_failure.pop_all()
+                    return descriptor
+        except OSError as error:
+            if error.errno not in _REMOVED_MEANWHILE:
+                raise
     raise InputError(f"cannot lock {path}: it vanishes as soon as it is made")
 
 
