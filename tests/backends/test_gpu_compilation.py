@@ -15,7 +15,7 @@ def kernel_names():
     ("arch", "kilobytes", "scope"),
     [
         ("gfx942", 64, "few"),
-        pytest.param("gfx942", 64, "products", marks=pytest.mark.slow),
+        pytest.param("gfx942", 64, "all", marks=pytest.mark.slow),
         pytest.param(75, 64, "products", marks=pytest.mark.slow),
         pytest.param(86, 99, "products", marks=pytest.mark.slow),
     ],

@@ -13,17 +13,19 @@ import safetensors.torch
 import torch.distributed as dist
 
 from hashweave.cli import main
+from hashweave.data.inference import sample
 from hashweave.data.readers import lines
 from hashweave.training import curves, loop
 
 lines.BLOCK_BYTES = 2**12
+sample._MOST_ROWS = 2000
 results, weights, usual = [], [], loop.Training._update
 
 
 def update(training, batch):
     usual(training, batch)
     weights.append(hashlib.sha256(safetensors.torch.save(training.model.state_dict())).hexdigest())
-    if training.step == 3 and "--out stopped" in command and os.environ["RANK"] == "1":
+    if training.step == 3 and command.endswith("--out stopped") and os.environ["RANK"] == "1":
         signal.raise_signal(signal.SIGTERM)
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -30,13 +31,58 @@ def test_new_ids_get_in_and_old_ones_stay(hashweave, real_device, network):
     assert chances(hashweave, "m", "a-0", "a-1", "b-0", "b-1") == pytest.approx([0, 1, 0, 1], abs=0.2)
 
 
-def test_a_full_filter_is_built_anew_within_the_budget(hashweave):
-    write_day("monday.csv", "a")
-    write_day("tuesday.csv", "b", new_ids=100)
-    hashweave("train monday.csv --out m --label click --budget 100kB --epochs 1")
-    assert "AUC 1.0000" in hashweave("train tuesday.csv --out n --init-from m")
-    assert "has no room for the new ids" in hashweave.notes
-    assert json.loads(Path("n/model.json").read_text())["training"]["budget"] == 100_000
+def auc(hashweave, folder, file):
+    return json.loads(hashweave(f"evaluate {folder} {file} --json"))["auc"]
+
+
+def write_users(name, users, rows):
+    """Synthetic: the users of this file are its own, and the odd ones are positive."""
+    chosen = random.Random(0).choices(range(users), k=rows)
+    Path(name).write_text("label,user\n" + "".join(f"{user % 2},{name}-{user}\n" for user in chosen))
+
+
+@pytest.mark.parametrize("network", ["dcn", "linear"])
+def test_busy_nights_grow_the_model_and_forget_no_one(hashweave, real_device, network):
+    days = {"monday": 50, "tuesday": 700, "wednesday": 1500}
+    sizes = []
+    for name, users in days.items():
+        write_users(name, users, max(3000, 6 * users))
+        start = "--init-from m --overwrite" if sizes else f"--model {network} --budget 2MB"
+        hashweave(f"train {name} --out m --epochs 3 --device {real_device} {start}")
+        sizes.append(json.loads(hashweave("evaluate m monday --json"))["embedding_bytes"])
+    assert sizes[0] < sizes[1] < sizes[2] <= 2_000_000
+    assert min(auc(hashweave, "m", name) for name in days) > 0.9
+
+
+@pytest.mark.parametrize("flags", ["--budget 30kB", "--budget 30kB --model linear"])
+def test_a_night_stays_within_the_budget(hashweave, flags):
+    write_users("monday", 20, 1000)
+    write_users("tuesday", 5000, 15000)
+    hashweave(f"train monday --out m --epochs 1 {flags}")
+    hashweave("train tuesday --out n --init-from m --epochs 1")
+    assert 15_000 < json.loads(hashweave("evaluate n tuesday --json"))["embedding_bytes"] <= 30_000
+
+
+def test_growing_changes_no_prediction(hashweave):
+    """Validation on the old day keeps the starting weights, since the new day's labels are noise."""
+    keys = [3, 4, *(2**40 + key for key in range(20))]
+    Path("monday.svm").write_text("".join(f"{index % 2} {key}:1\n" for index, key in enumerate(keys)) * 100)
+    Path("tuesday.svm").write_text(
+        "".join(f"1 {2**41 + key}:1\n0 {keys[1 + key % 2 * 2]}:1\n" for key in range(2000))
+    )
+    write_users("monday.csv", 20, 2000)
+    Path("tuesday.csv").write_text(
+        "label,user\n" + "".join(f"1,new-{user // 2}\n0,monday.csv-1\n" for user in range(2000))
+    )
+    for suffix, network in (("svm", "linear"), ("csv", "linear"), ("csv", "dcn")):
+        hashweave(f"train monday.{suffix} --out m --model {network} --epochs 8 --overwrite")
+        hashweave(
+            f"train tuesday.{suffix} --valid monday.{suffix} --out n --init-from m --epochs 1 --overwrite"
+        )
+        assert "no check beat the model" in hashweave.notes
+        before, after = (json.loads(hashweave(f"evaluate {name} monday.{suffix} --json")) for name in "mn")
+        assert after["embedding_bytes"] > 4 * before["embedding_bytes"]
+        assert after["logloss"] == pytest.approx(before["logloss"], rel=1e-6)
 
 
 @pytest.mark.parametrize("key", [50, 2**40])

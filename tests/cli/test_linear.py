@@ -96,7 +96,7 @@ def test_real_text(hashweave, real_device, name, metric, least):
 
 
 def test_stray_labels_are_skipped_on_request_and_spellings_merge(hashweave):
-    Path("log.csv").write_text("label,item\n" + "spam,a\nham,b\nSPAM,a\n" * 100 + "label,item\n")
+    Path("log.csv").write_text("label,item\n" + "spam,a\nham,b\nSPAM,a\n" * 100 + "hma,b\n")
     hashweave("train log.csv --out m --model linear --skip-bad-rows")
     assert "skipped 1 bad row of 301" in hashweave.notes
     saved = json.loads(Path("m/model.json").read_text())

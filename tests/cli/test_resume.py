@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -169,14 +170,32 @@ def test_a_full_gpu_is_named(hashweave, monkeypatch):
     assert "out of memory. Lower --batch-size" in hashweave("train log --out m", fails=True)
 
 
-def test_a_night_that_was_killed_does_not_block_the_next(hashweave, interrupt):
+@pytest.mark.parametrize("resume", ["--resume", ""])
+def test_a_night_that_was_killed_is_kept_and_does_not_block_the_next(hashweave, interrupt, resume):
     for seed in range(3):
         write_log(f"day-{seed}", 600, seed)
     hashweave("train day-0 --out m --epochs 1")
-    nightly = "--out m --init-from m --overwrite --resume --epochs 2"
+    hashweave("train day-1 --out unbroken --init-from m --epochs 2")
+    nightly = f"--out m --init-from m --overwrite {resume} --epochs 2"
     interrupt(f"train day-1 {nightly}", 2)
     assert "Saved m" in hashweave(f"train day-2 {nightly}")
-    assert "was begun on other rows, so --overwrite gives it up" in hashweave.notes
+    (command,) = re.findall("`hashweave (.*)` finishes it", hashweave.notes)
+    assert command == "train day-1 --out m/unfinished-1 --resume"
+    hashweave(command)
+    assert saved("m/unfinished-1")["weights_sha256"] == saved("unbroken")["weights_sha256"]
+
+
+@pytest.mark.parametrize("network", ["dcn", "linear"])
+def test_a_run_that_dies_on_the_held_out_rows_ends_bit_for_bit_alike(hashweave, monkeypatch, network):
+    write_log("log", 9000, 0)
+    command = f"{TRAIN} --model {network} --checkpoint-every 2"
+    hashweave(f"{command} --out unbroken")
+    with monkeypatch.context() as patch:
+        patch.setattr("hashweave.training.job.save_model", lambda *_: sys.exit(9))
+        hashweave(f"{command} --out m", fails=True)
+    hashweave(f"{command} --out m --resume")
+    assert re.search("resuming after step [0-9]+ on the held-out rows", hashweave.notes)
+    assert_same_run("m", "unbroken")
 
 
 def test_a_new_parent_or_damaged_weights_call_for_a_new_training(hashweave):
@@ -209,8 +228,8 @@ def test_resume_replaces_no_model_that_came_later_and_reads_no_result(hashweave,
         (lambda data: data[:-40], "is damaged"),
         (lambda data: b"", "is damaged"),
         (
-            lambda data: data.replace(b'"format_version": "1"', b'"format_version": "2"'),
-            "has format version 2",
+            lambda data: data.replace(b'"format_version": "2"', b'"format_version": "3"'),
+            "has format version 3",
         ),
     ],
 )

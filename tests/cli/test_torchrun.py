@@ -31,7 +31,8 @@ def chances(hashweave, folder, file):
 
 
 def write_inputs():
-    write_log("one-batch", 280, 0)
+    write_log("one-batch", 252, 0)
+    write_log("valid", 50, 3)
     write_libsvm("one-batch.svm", 32, 0, ("a", "b", "c"))
     write_libsvm("valid.svm", 50, 1, ("a", "b", "c"))
     Path("days").mkdir()
@@ -44,14 +45,16 @@ def write_inputs():
     write_libsvm("sorted.svm", 3000, 1, ("-1", "0", "1"), sort=True)
     rows = Path("days/0").read_text().splitlines()
     Path("by-user").write_text("\n".join([rows[0], *sorted(rows[1:])]))
+    twins = (f"{label},2024-01-{1 + item % 28:02},i{item},2\n" for label in (0, 1) for item in range(1503))
+    Path("twins").write_text("label,day,item,count\n" + "".join(twins))
     write_log("odd", 2 * 256 + 57, 2)  # 513 to train on: the second rank's last batch is empty
 
 
 def test_two_ranks_match_one_process(hashweave):
     write_inputs()
     steps = {
-        "dcn": "one-batch --epochs 1",
-        "dlrm": "one-batch --epochs 2 --model dlrm --multi request:-",
+        "dcn": "one-batch --valid valid --epochs 1",
+        "dlrm": "one-batch --valid valid --epochs 2 --model dlrm --multi request:-",
         "linear": "one-batch.svm --valid valid.svm --epochs 1",
     }
     runs = {
@@ -60,19 +63,24 @@ def test_two_ranks_match_one_process(hashweave):
         "sorted": "sorted.svm --epochs 3",
         "later": "sorted.svm --init-from sorted-{} --epochs 1",
         "by-user": "by-user --epochs 1",
+        "twins": "twins --epochs 1 --weight count",
         "odd": "odd --epochs 2 --multi request:-",
         "odd-linear": "odd --epochs 2 --model linear --multi request:-",
     }
     statuses, notes = on_ranks(
         2, [f"train {own.format(2)} --out {name}-2" for name, own in (steps | runs).items()]
     )
-    assert statuses == [0] * 10, notes
+    assert statuses == [0] * 11, notes
     assert notes.count("skipping days/3, line 1502") == notes.count("skipped 1 bad row of 12,004") == 1
     assert "it is sorted by 'user_id'" in notes
+    assert "the latest by 'day'" in notes
     for name, flags in (steps | runs).items():
         hashweave(f"train {flags.format(1)} --out {name}-1 --device cpu")
         one, two = saved(f"{name}-1"), saved(f"{name}-2")
         assert (one["schema"], one["architecture"]) == (two["schema"], two["architecture"])
+        if name == "twins":  # the ranks may take other rows of the day at the split
+            assert two["training"]["validation"]["auc"] == pytest.approx(0.5, abs=1e-9)
+            continue
         for key in ("rows", "skipped_rows", "batch_size"):
             assert one["training"][key] == two["training"][key]
         assert one["training"]["validation"]["rows"] == two["training"]["validation"]["rows"]

@@ -59,7 +59,7 @@ def test_any_text_that_csv_can_write(write, monkeypatch, pairs, block_bytes):
     monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
     file = io.StringIO()
     csv.writer(file).writerows([("a", "b"), *pairs])
-    rows = read(write(file.getvalue()), Schema("label", (), ("a", "b")), labelled=False)
+    rows = read(write(file.getvalue()), Schema("label", (), ("a", "b"), verbatim_ids=True), labelled=False)
     assert rows.records["ids"].tolist() == [ids_of(*pair) for pair in pairs]
 
 

@@ -75,9 +75,3 @@ def test_folders_named_for_a_column_give_it(write, tmp_path, content):
     assert read(tmp_path / "logs", schema).records["ids"][:, 0].tolist() == ids_of("", "a/b")
     assert read(path.parent, schema).records["ids"][:, 0].tolist() == ids_of("")
     assert read(path, infer(path, numeric=["year"])).records["numbers"].tolist() == [[2.5, 2026]]
-
-
-def test_a_column_of_later_files_alone_is_listed(write, tmp_path):
-    write(CLEAN, "logs/1.csv")
-    write("label,price,item,shop\n1,1,a,b\n", "logs/2.csv")
-    assert infer(tmp_path / "logs").reasons["shop"] == "the first file lacks it"

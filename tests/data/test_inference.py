@@ -9,6 +9,7 @@ import pytest
 
 from hashweave.data.inference import sample
 from hashweave.data.inference.words import hint_of
+from hashweave.data.readers import lines
 from hashweave.errors import InputError
 from tests.data.support import infer, read
 
@@ -49,7 +50,6 @@ def columns():
             "i": counts,
             "j": draw.normal(size=ROWS),
             "k": draw.lognormal(5, 2, ROWS).astype(int),
-            "l": 1_700_000_000 + 7 * np.arange(ROWS),
             "m": labels,
             "n": 100 * draw.poisson(50, ROWS),
             "o": [None if count == 0 else float(count) for count in counts],
@@ -68,8 +68,11 @@ def columns():
             "q": draw.permutation(ROWS),
             "row_num": np.arange(ROWS),
             "aa": [None if row < 9 else int(draw.integers(10**15)) for row in range(ROWS)],
-            "ab": [str([count / 7, 0.5]) for count in counts],
             "r": [f"r{row}" for row in range(ROWS)],
+        },
+        "list of numbers": {"ab": [str([count / 7, 0.5]) for count in counts]},
+        "date": {
+            "l": 1_700_000_000 + 7 * np.arange(ROWS),
             "s": [f"2026-01-{1 + count:02}" for count in counts],
             "t": [f"{1 + count}.1.2026 10:30" for count in counts],
         },
@@ -154,3 +157,30 @@ def test_nearly_numeric_columns_do_not_become_ids(write, values):
 def test_a_column_that_starts_after_the_sample_is_judged_by_its_values(write, monkeypatch):
     monkeypatch.setattr(sample, "_MOST_ROWS", 200)
     assert infer(write(as_csv({"label": [0, 1] * 300, "x": [None] * 500 + [0.5] * 100}))).numeric == ("x",)
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_columns_kind_holds_for_the_whole_input(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(sample, "_MOST_ROWS", 500)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 2000)
+
+    def turning(first, later):
+        return [str(first(row) if row < 3000 else later(row)) for row in range(4500)]
+
+    table = {
+        "label": [0, 1] * 2250,
+        "a": turning(lambda row: row % 5, lambda row: f"x{row % 5}"),
+        "b": turning(lambda row: f"x{row % 5}", lambda row: "|".join("pqrs"[: 1 + row % 4])),
+        "c": turning(lambda row: "", lambda row: row / 8),
+        "d": turning(lambda row: f"u{row}", lambda row: f"u{row - 3000}"),
+        "e": turning(lambda row: "tf"[row % 2], lambda row: "tfu"[row % 3]),
+        "f": turning(lambda row: f"r{row}", lambda row: f"r{row}"),
+    }
+    path = tmp_path / "rows"
+    if form == "csv":
+        path.write_text(as_csv(table))
+    else:
+        pyarrow.parquet.write_table(pa.table(table), path, row_group_size=300)
+    schema = infer(path)
+    assert list(schema.roles.values()) == ["label", "id", "list of ids", "number", "id", "id", "dropped"]
+    assert not schema.booleans

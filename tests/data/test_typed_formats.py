@@ -104,12 +104,13 @@ def test_nested_fields_are_columns(write):
         assert read(path, schema).records["ids"][:, 0].tolist() == ids_of("", "7")
 
 
-def test_a_key_that_starts_late_is_found_or_noted(write, monkeypatch):
+def test_a_key_that_starts_late_is_a_column(write, monkeypatch):
     monkeypatch.setattr(lines, "_HEAD_BYTES", 30)
     path = write('{"label": 1, "a": "x"}\n' * 9 + '{"label": 0, "item": "y"}\n')
     assert items(path) == ids_of(*[""] * 9, "y")
-    read(path, infer(path), notes=(notes := []))
-    assert "line 10: keys that the first rows lack" in notes[0]
+    assert infer(path).categorical == ("a", "item")
+    read(path, Schema("label", (), ("a",)), notes=(notes := []))
+    assert "line 10: keys that the schema lacks" in notes[0]
     assert "item" in infer(path, categorical=["item"]).categorical
 
 
@@ -132,6 +133,7 @@ def test_bad_files(write, content, cause):
         items(write(content))
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 25, reason="cannot write views to Parquet")
 def test_rarer_arrow_types(write):
     tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.full((2, 2), 0.5))
     columns = {
@@ -144,7 +146,7 @@ def test_rarer_arrow_types(write):
         "events": [[{"a": 1}], []],
     }
     rows = read(path := write(columns), schema := infer(path))
-    assert schema.features == ("item", "shop_id", "tags")
+    assert schema.features == ("item", "shop_id", "tags", "vector")
     assert rows.records["ids"].tolist() == [ids_of("a", "0"), ids_of("", "10")]
     assert rows.entries["key"].tolist() == ids_of("a", "b")
 
@@ -153,4 +155,4 @@ def test_the_keys_of_a_map_do_not_become_columns(write):
     rows = ({"label": 1, "item": "ab"[row % 2], "seen": {f"k{row}": 1}} for row in range(2000))
     read(path := write("\n".join(map(json.dumps, rows))), schema := infer(path), notes=(notes := []))
     assert schema.features == ("item",)
-    assert "seldom have, are left out, such as 'seen.k0'" in notes[0]
+    assert "are left out, such as 'seen.k0'" in notes[0]

@@ -107,6 +107,26 @@ def test_a_roomy_filter_keeps_every_days_ids():
     assert admission.admits(torch.arange(5000), "a").all()
 
 
+def test_a_filter_grows_and_keeps_its_ids():
+    small = hw.Admission({"a": twice(range(100))}, "1MB", most_room=2)
+    grown = hw.Admission({"a": twice(range(100, 20_000))}, "1MB", most_room=32, previous=small)
+    assert grown.admits(torch.arange(20_000), "a").all()
+    assert grown.admits(-torch.arange(1, 20_000), "a").float().mean() < 0.03
+    assert 400_000 < grown.nbytes <= 1_000_000
+
+
+@pytest.mark.filterwarnings("ignore:the previous filter")
+def test_a_full_filter_drops_the_stalest_ids_first():
+    days = torch.arange(24_000).view(12, -1)
+    admission = None
+    for day in days:
+        admission = hw.Admission({"a": twice(day)}, 6000, previous=admission)  # for 8,000 ids
+    kept = [admission.admits(day, "a").float().mean() for day in days]
+    assert kept[-1] == 1
+    assert kept[-2] > 0.7 > kept[-5] > kept[0]
+    assert admission.admits(-days, "a").float().mean() < 0.1
+
+
 @pytest.mark.filterwarnings("ignore:the previous filter")
 def test_a_rebuilt_filter_prefers_counts_to_chance_and_keeps_its_tables():
     full, frequent = hw.Admission({"a": twice(range(1000)), "b": []}, 750), torch.arange(2000, 2900)

@@ -16,6 +16,7 @@ from tests.support import fit
 FULL = Schema("label", ("price", "age"), ("user", "item"), {"tags": "|", "seen": " "})
 SCHEMAS = {
     "full": FULL,
+    "derived": Schema("label", ("price",), ("user",), dates={"day": ""}, vectors={"vector": 2}),
     "ids": Schema("label", (), ("user", "item")),
     "numbers": Schema("label", ("price",), ()),
     "lists": Schema("label", (), (), {"tags": "|"}),
@@ -42,7 +43,7 @@ def save_random_model(folder, network, kind="full"):
         torch.nn.init.normal_(parameter, std=0.2)
     for transform in model.children():
         if isinstance(transform, NumberTransform):
-            fit(transform, torch.rand(9, len(schema.numeric)) * 50)
+            fit(transform, torch.rand(9, len(schema.number_inputs)) * 50)
     save_model(model, folder, {})
     return folder
 
@@ -56,6 +57,8 @@ def random_rows(count, kind="full"):
         "price": draw.choice([-3, 0, 1e-9, 2.5, 40, 1e30, np.inf, np.nan], count).tolist(),
         "age": draw.integers(90, size=count).tolist(),
         "user": [None if user == 0 else int(user) for user in draw.integers(40, size=count)],
+        "day": draw.choice(["2026-03-04 05:06", "1999-12-31", ""], count).tolist(),
+        "vector": draw.normal(size=(count, 2)).tolist(),
         "item": draw.choice(["2", "4", "007", "é", ""], count).tolist(),
         **{
             name: [draw.integers(40, size=draw.integers(5)).tolist() for _ in range(count)]

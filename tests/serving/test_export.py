@@ -23,6 +23,7 @@ CASES = [
     ("onnx", "linear", "libsvm", True),
     ("pt2", "dlrm", "full", True),
     ("pt2", "dcn", "ids", False),
+    ("pt2", "dcn", "derived", False),
     ("pt2", "linear", "full", True),
     ("pt2", "linear", "numbers", False),
     ("pt2", "linear", "libsvm", False),

@@ -98,8 +98,8 @@ def test_saving_again_drops_the_old_weights_and_nothing_else(tmp_path):
         ("*.json", lambda data: b"[]", "does not describe a hashweave model"),
         (
             "*.json",
-            lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'),
-            "format version 4",
+            lambda data: data.replace(b'"format_version": 4', b'"format_version": 5'),
+            "format version 5",
         ),
         ("*.json", lambda data: data.replace(b'"dim": 16', b'"dim": 8'), "does not fit its weights"),
         ("*.json", lambda data: data.replace(b'"float32"', b'"int8"'), "does not fit its weights"),

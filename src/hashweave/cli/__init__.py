@@ -11,15 +11,17 @@ from hashweave.cli.doctor import doctor
 from hashweave.cli.evaluate import evaluate
 from hashweave.cli.export import export
 from hashweave.cli.inspect import inspect
+from hashweave.cli.options import StrictCommand
 from hashweave.cli.predict import predict
 from hashweave.cli.sweep import sweep
 from hashweave.cli.train import train
 from hashweave.errors import InputError
+from hashweave.terminal import printable
 from hashweave.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (demo, train, evaluate, predict, inspect, sweep, export, doctor):
-    app.command()(_command)
+    app.command(cls=StrictCommand)(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="hashweave")
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1)
     finally:
         if arguments is None:

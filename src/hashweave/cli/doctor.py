@@ -34,7 +34,9 @@ def doctor() -> None:
     import torch
 
     from hashweave import backends
+    from hashweave.resources import limit_threads
 
+    limit_threads()
     print(f"hashweave {hw.__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     failed = False
     for device, hardware in _devices().items():

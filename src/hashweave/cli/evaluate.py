@@ -14,6 +14,7 @@ def evaluate(
     device: options.Device = "auto",
     multi: options.Multi = None,
     decimal: options.Decimal = None,
+    date_order: options.DateOrder = None,
     skip_bad_rows: options.SkipBadRows = False,
 ) -> None:
     """Measure a model on labelled files: AUC, log loss, accuracy and calibration."""
@@ -21,13 +22,17 @@ def evaluate(
     from hashweave.data.reader import Reader
     from hashweave.serving.folder import load_model
     from hashweave.serving.score import score
+    from hashweave.serving.unknown_ids import UnknownIds
     from hashweave.training.metrics import measure
 
     model = load_model(folder, options.resolve_device(device))
-    schema = ColumnFlags(multi=multi or ()).agreeing(model.schema)
+    schema = ColumnFlags(multi=multi or (), date_order=date_order).agreeing(model.schema)
+    unknown = UnknownIds(model)
     with progress_bar() as bar:
         rows = Reader(bar.note, skip_bad_rows=skip_bad_rows, decimal=decimal).read(files, schema)
-        metrics = measure(score(model, bar.counting("evaluating", rows)), schema.classes)
+        metrics = measure(score(model, bar.counting("evaluating", unknown.watching(rows))), schema.classes)
+        for message in unknown.strange_columns(model.unknown_in_validation).values():
+            bar.note(f"warning: {message}")
     report = metrics._asdict() | {"embedding_bytes": model.embedding_bytes, "model_bytes": model.model_bytes}
     if as_json:
         print(json.dumps(report))

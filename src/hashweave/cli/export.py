@@ -7,6 +7,7 @@ import typer
 from hashweave.cli import options
 from hashweave.errors import InputError
 from hashweave.sizes import format_size
+from hashweave.terminal import on_one_line
 
 
 class Form(enum.StrEnum):
@@ -41,4 +42,4 @@ def export(
     )
     for name in ("numbers", "ids", "lists", "keys, values", "classes"):
         if layout.get(name):
-            print(f"{name}: {', '.join(layout[name])}")
+            print(on_one_line(f"{name}: {', '.join(layout[name])}"))

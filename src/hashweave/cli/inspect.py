@@ -7,7 +7,7 @@ from hashweave.cli import options
 from hashweave.cli.progress import progress_bar
 from hashweave.errors import InputError
 from hashweave.sizes import format_size
-from hashweave.terminal import aligned
+from hashweave.terminal import aligned, printable
 
 
 def _describe_model(folder: Path) -> str:
@@ -19,7 +19,7 @@ def _describe_model(folder: Path) -> str:
     rows = [
         [name, f"{value:.4g}" if isinstance(value, float) else str(value)]
         for name, value in (description["architecture"] | record | validation).items()
-        if value is not None and name not in ("files", "fingerprint")
+        if value is not None and name not in ("files", "fingerprint", "unknown_ids")
     ]
     return "\n\n".join(
         [
@@ -43,6 +43,7 @@ def inspect(
     weight: options.Weight = None,
     drop: options.Drop = None,
     decimal: options.Decimal = None,
+    date_order: options.DateOrder = None,
 ) -> None:
     """Show how `train` would read each column and why, or what a saved model holds."""
     from hashweave.data.inference import infer_schema
@@ -50,12 +51,12 @@ def inspect(
     from hashweave.data.reader import Reader
     from hashweave.serving.folder import DESCRIPTION
 
-    flags = ColumnFlags(label, numeric or (), categorical or (), drop or (), multi or (), weight)
+    flags = ColumnFlags(label, numeric or (), categorical or (), drop or (), multi or (), weight, date_order)
     paths = [path.parent if path.name == DESCRIPTION else path for path in paths]
     if any((path / DESCRIPTION).exists() for path in paths):
         if len(paths) > 1 or flags != ColumnFlags() or decimal:
             raise InputError("a model's folder is inspected alone, and with no flags")
-        print(_describe_model(paths[0]))
+        print(printable(_describe_model(paths[0])))
         return
     with progress_bar(visible=False) as bar:
         reader = Reader(bar.note, decimal=decimal)
@@ -64,4 +65,4 @@ def inspect(
         if not schema.label:
             bar.note("no column is named label. Name it with --label, which also helps to judge integers")
     others = f", and {len(tables) - 1:,} more" if tables[1:] else ""
-    print(f"{tables[0].path}: {tables[0].kind}{others}\n\n{schema.describe()}")
+    print(printable(f"{tables[0].path}: {tables[0].kind}{others}\n\n{schema.describe()}"))

@@ -1,16 +1,42 @@
 """Arguments that several commands take."""
 
+import copy
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from hashweave.errors import InputError
 from hashweave.sizes import parse_size
 
 if TYPE_CHECKING:
     import torch
+
+
+class StrictCommand(TyperCommand):
+    """Refuses two values for an option that takes one, of which the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        singles = [
+            option
+            for option in self.params
+            if option.param_type_name == "option"
+            and not option.multiple
+            and not getattr(option, "is_flag", False)
+        ]
+        gatherer = copy.copy(self)
+        gatherer.params = [copy.copy(option) for option in self.params]
+        for option, gathering in zip(self.params, gatherer.params, strict=True):
+            gathering.multiple |= option in singles
+        given = gatherer.make_parser(ctx).parse_args(list(args))[0]
+        for option in singles:
+            values = list(dict.fromkeys(given.get(option.name) or ()))
+            if len(values) > 1:
+                message = f"it takes one value, and is given {' and '.join(map(repr, values))}"
+                raise typer.BadParameter(message, ctx, param_hint=option.opts[0])
+        return super().parse_args(ctx, args)
 
 
 class Network(enum.StrEnum):
@@ -22,6 +48,12 @@ class Network(enum.StrEnum):
 class DecimalMark(enum.StrEnum):
     point = "point"
     comma = "comma"
+
+
+class Order(enum.StrEnum):
+    dmy = "dmy"
+    mdy = "mdy"
+    ymd = "ymd"
 
 
 Files = Annotated[
@@ -44,6 +76,9 @@ Multi = Annotated[list[str] | None, typer.Option(metavar="COL:SEP", help="Read a
 Weight = Annotated[str | None, typer.Option(metavar="COL", help="The column of row weights.")]
 Decimal = Annotated[
     DecimalMark | None, typer.Option(help="The decimal mark, if the file leaves it in doubt.")
+]
+DateOrder = Annotated[
+    Order | None, typer.Option(help="How to read 01/02/03, if the files leave it in doubt.")
 ]
 SkipBadRows = Annotated[
     bool, typer.Option("--skip-bad-rows", help="Count bad rows, and do not stop at them.")

@@ -28,6 +28,7 @@ def predict(
     device: options.Device = "auto",
     multi: options.Multi = None,
     decimal: options.Decimal = None,
+    date_order: options.DateOrder = None,
     skip_bad_rows: options.SkipBadRows = False,
 ) -> None:
     """Print a line for each row, in order: its probability of label 1, or of each of many classes."""
@@ -36,9 +37,11 @@ def predict(
     from hashweave.serving.folder import load_model, model_files
     from hashweave.serving.lines import as_lines
     from hashweave.serving.score import score
+    from hashweave.serving.unknown_ids import UnknownIds
 
     model = load_model(folder, options.resolve_device(device))
-    schema = ColumnFlags(multi=multi or ()).agreeing(model.schema)
+    schema = ColumnFlags(multi=multi or (), date_order=date_order).agreeing(model.schema)
+    unknown = UnknownIds(model)
     with progress_bar(visible=out is not None or not sys.stdout.isatty()) as bar:
         reader = Reader(bar.note, skip_bad_rows=skip_bad_rows, decimal=decimal)
         tables, gaps = reader.open(files, schema.label, schema.features), collections.deque[int]()
@@ -46,6 +49,11 @@ def predict(
         if schema.classes and not labels:
             bar.note(schema.describe_classes())
         with _destination(out, [*(table.path for table in tables), *model_files(folder)]) as file:
-            for text in as_lines(score(model, rows), schema, gaps, labels=labels):
+            is_csv = out is not None and out.suffix.lower() == ".csv"
+            for text in as_lines(
+                score(model, unknown.watching(rows)), schema, gaps, labels=labels, is_csv=is_csv
+            ):
                 file.write(text.encode())
             file.flush()
+        for message in unknown.strange_columns(model.unknown_in_validation).values():
+            bar.note(f"warning: {message}")

@@ -7,6 +7,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from hashweave.terminal import printable
+
 _Batch = TypeVar("_Batch", bound=Sized)
 
 
@@ -22,7 +24,9 @@ class ProgressBar:
         self._progress.advance(self._task, rows)
 
     def note(self, message: str) -> None:
-        self._progress.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._progress.console.print(
+            printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
 
     def counting(self, name: str, stream: Iterable[_Batch]) -> Iterator[_Batch]:
         self.start_stage(name, None)

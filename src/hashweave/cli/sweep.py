@@ -24,6 +24,7 @@ def sweep(
     weight: options.Weight = None,
     drop: options.Drop = None,
     decimal: options.Decimal = None,
+    date_order: options.DateOrder = None,
     skip_bad_rows: options.SkipBadRows = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a sweep already in --out.")] = False,
 ) -> None:
@@ -40,7 +41,9 @@ def sweep(
     sizes = sorted({options.size_of(text, "--budgets") for text in budgets.split(",")})
     network, place = model.value if model else "", options.resolve_device(device)
     runs = [Run(size, network, epochs, seed, place) for seed in range(seeds) for size in sizes]
-    columns = ColumnFlags(label, numeric or (), categorical or (), drop or (), multi or (), weight)
+    columns = ColumnFlags(
+        label, numeric or (), categorical or (), drop or (), multi or (), weight, date_order
+    )
     source = Source(files, valid or (), columns, skip_bad_rows, decimal)
     with progress_bar() as bar:
         results = run_sweep(source, runs, out, overwrite, bar)

@@ -59,6 +59,7 @@ def train(
     weight: options.Weight = None,
     drop: options.Drop = None,
     decimal: options.Decimal = None,
+    date_order: options.DateOrder = None,
     skip_bad_rows: options.SkipBadRows = False,
     init_from: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Train this saved model further.")
@@ -81,7 +82,9 @@ def train(
     from hashweave.training.shape import Shape
     from hashweave.training.source import Source
 
-    columns = ColumnFlags(label, numeric or (), categorical or (), drop or (), multi or (), weight)
+    columns = ColumnFlags(
+        label, numeric or (), categorical or (), drop or (), multi or (), weight, date_order
+    )
     source = Source(files, valid or (), columns, skip_bad_rows, decimal)
     size = None if budget is None else options.size_of(budget, "--budget")
     place, network = own_device(options.resolve_device(device)), model and model.value

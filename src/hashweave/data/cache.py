@@ -32,6 +32,19 @@ class RowSource(Protocol):
     def in_order(self, *, size: int | None = None) -> Iterator[Rows]: ...
 
 
+class Chained:
+    """The rows of one source, and then those of another."""
+
+    def __init__(self, first: RowSource, second: RowSource) -> None:
+        self._sources = (first, second)
+        self.count = first.count + second.count
+        self.entry_count = first.entry_count + second.entry_count
+
+    def in_order(self, *, size: int | None = None) -> Iterator[Rows]:
+        for source in self._sources:
+            yield from source.in_order(size=size)
+
+
 class RowCache:
     """Its pages depend on the rows alone, and not on how they came in. So neither does a training."""
 

@@ -37,6 +37,7 @@ class Fields(NamedTuple):
     text: np.ndarray
     bounds: np.ndarray  # [rows, the file's columns, 2]: each field's start (~start, if it is quoted) and end
     places: Mapping[str, int]  # of the chunk's columns among the file's
+    is_ascii: bool = False
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Chunk:
     faults: list[Fault] = field(default_factory=list)  # also of rows that could not be read at all
     notices: dict[str, int] = field(default_factory=dict)  # each with its first line
     fields: Fields | None = None  # a cheaper way to the same values
+    new_columns: tuple[str, ...] = ()  # which these rows have, and the file's first do not
 
     def describe(self, column: str, row: int, problem: str) -> str:
         value = self.columns[column][row]

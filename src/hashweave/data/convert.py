@@ -6,30 +6,45 @@ import pyarrow.compute as pc
 
 from hashweave.data.buffers import Buffers
 from hashweave.data.chunks import MOST_IDS_IN_A_ROW, Chunk
-from hashweave.data.names import KEYS
+from hashweave.data.names import KEYS, WEIGHT
 from hashweave.data.rows import Rows, runs
 from hashweave.data.schema import Schema
+from hashweave.data.values.canonical import as_boolean_ids, canonical_ids, id_texts, with_boolean_digits
+from hashweave.data.values.dates import calendar_ids, date_order, read_dates
 from hashweave.data.values.ids import hash_ids
 from hashweave.data.values.lists import are_shortened, read_lists
 from hashweave.data.values.numbers import Mark, decimal_mark, read_numbers
 from hashweave.data.values.plain_fields import fill_plain_columns
 from hashweave.data.values.text import as_text
+from hashweave.data.values.vectors import as_matrix, read_vectors, summaries
 from hashweave.errors import InputError
 
 LARGEST = float(np.finfo(np.float32).max)  # keeps an infinity from swamping a spread
 _NO_ID = "which is no id: those are text or whole numbers, and a float is exact only below 2^53"
+_SHORTENED = "a list that was printed with ... for some items"
+_BLANK_ID = np.int64(-1205034819632174695)  # XXH64 of no bytes
 
 
-def _numbers(chunk: Chunk, name: str, mark: Mark, hint: str) -> np.ndarray:
-    numbers = read_numbers(chunk.columns[name], mark)
+def _refuse(chunk: Chunk, name: str, in_doubt: np.ndarray, problem: str) -> None:
+    """For what is the file's fault, and no reason to skip a row."""
+    if in_doubt.any():
+        row = int(in_doubt.argmax())
+        raise InputError(f"{chunk.origin} {chunk.lines[row]}: {chunk.describe(name, row, problem)}")
+
+
+def _numbers(chunk: Chunk, name: str, mark: Mark, hint: str, is_boolean: bool = False) -> np.ndarray:
+    column = chunk.columns[name]
+    numbers = read_numbers(with_boolean_digits(column) if is_boolean else column, mark)
     if numbers.in_doubt.any():
         mark = decimal_mark([chunk.columns[name]], mark)
         numbers = read_numbers(chunk.columns[name], mark)
-    if numbers.in_doubt.any():  # which is the file's fault, and no reason to skip a row
-        row = int(numbers.in_doubt.argmax())
-        problem = "whose mark may set off decimals or thousands. "
-        problem += "Pass --decimal point or --decimal comma; in Python, decimal="
-        raise InputError(f"{chunk.origin} {chunk.lines[row]}: {chunk.describe(name, row, problem)}")
+    problem = "whose mark may set off decimals or thousands. "
+    _refuse(
+        chunk,
+        name,
+        numbers.in_doubt,
+        f"{problem}Pass --decimal point or --decimal comma; in Python, decimal=",
+    )
     example = "1234,5" if mark is Mark.COMMA else "1234.5"
     chunk.reject(name, numbers.wrong, f"which is not a number such as {example}{hint}")
     return numbers.values
@@ -42,10 +57,53 @@ def _weights(chunk: Chunk, name: str, mark: Mark) -> np.ndarray:
     return np.where(is_good, weights, 0)
 
 
-def _ids(chunk: Chunk, name: str) -> np.ndarray:
-    texts, refused = as_text(chunk.columns[name])
+def _ids(chunk: Chunk, name: str, schema: Schema) -> np.ndarray:
+    texts, refused = (as_text if schema.verbatim_ids else id_texts)(chunk.columns[name])
     chunk.reject(name, refused, _NO_ID)
-    return hash_ids(texts)
+    return hash_ids(texts) if schema.verbatim_ids else canonical_ids(texts)
+
+
+def _seconds(chunk: Chunk, name: str, order: str) -> np.ndarray:
+    dates = read_dates(chunk.columns[name], order)
+    if not order and dates.in_doubt.any():
+        dates = read_dates(chunk.columns[name], date_order([chunk.columns[name]]))
+    problem = (
+        f"which is no date in the order {order}" if order else "whose day and month could be either way round"
+    )
+    _refuse(
+        chunk, name, dates.in_doubt, f"{problem}. Pass --date-order dmy, mdy or ymd; in Python, date_order="
+    )
+    chunk.reject(name, dates.wrong, "which is not a date such as 2024-01-31 or 2024-01-31 18:30")
+    return dates.seconds
+
+
+def _vector_inputs(chunk: Chunk, name: str, length: int) -> np.ndarray:
+    vectors = read_vectors(chunk.columns[name])
+    is_shortened = are_shortened(chunk.columns[name])
+    chunk.reject(name, is_shortened, _SHORTENED)
+    chunk.reject(name, vectors.wrong & ~is_shortened, "which is not a list of numbers such as [0.5, 1.25]")
+    if not length:
+        return summaries(vectors._replace(values=vectors.values.clip(-LARGEST, LARGEST)))
+    chunk.reject(
+        name, ~np.isin(vectors.lengths, (0, length)), f"but its vectors have {length:,} numbers each"
+    )
+    return as_matrix(vectors, length).clip(-LARGEST, LARGEST)
+
+
+def _add_dates_and_vectors(chunk: Chunk, schema: Schema, records: np.ndarray) -> None:
+    number = len(schema.numeric)
+    place = len(schema.categorical)
+    for name, order in schema.dates.items():
+        seconds = _seconds(chunk, name, order)
+        records["numbers"][:, number] = seconds
+        number += 1
+        for ids in calendar_ids(seconds):
+            records["ids"][:, place] = ids
+            place += 1
+    for name, length in schema.vectors.items():
+        inputs = _vector_inputs(chunk, name, length)
+        records["numbers"][:, number : number + inputs.shape[1]] = inputs
+        number += inputs.shape[1]
 
 
 def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
@@ -53,11 +111,11 @@ def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
     for index, (name, separator) in enumerate(schema.lists.items()):
         lists = read_lists(chunk.columns[name], separator)
         chunk.reject(name, lists.wrong, f"an item of {_NO_ID}")
-        chunk.reject(
-            name, are_shortened(chunk.columns[name]), "a list that was printed with ... for some items"
-        )
-        lengths[:, index] = np.bincount(lists.rows, minlength=len(rows))
-        keys.append(hash_ids(lists.texts))
+        chunk.reject(name, are_shortened(chunk.columns[name]), _SHORTENED)
+        ids = hash_ids(lists.texts) if schema.verbatim_ids else canonical_ids(lists.texts)
+        is_filled = ids != _BLANK_ID
+        lengths[:, index] = np.bincount(lists.rows[is_filled], minlength=len(rows))
+        keys.append(ids[is_filled])
     for row in np.flatnonzero(lengths.sum(1) > MOST_IDS_IN_A_ROW):
         problem = f"and the row has more than the limit of {MOST_IDS_IN_A_ROW:,} ids"
         chunk.reject(list(schema.lists)[lengths[row].argmax()], np.arange(len(rows)) == row, problem)
@@ -106,15 +164,22 @@ def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: Buffers | None = 
     records = rows.records
     hint = ". If the column holds ids, train with --categorical"
     numbers = {
-        index: _numbers(chunk, name, mark, hint).clip(-LARGEST, LARGEST)
+        index: _numbers(chunk, name, mark, hint, name in schema.booleans).clip(-LARGEST, LARGEST)
         for index, name in enumerate(schema.numeric)
         if name not in done
     }
     _fill(records["numbers"], numbers)
-    ids = {index: _ids(chunk, name) for index, name in enumerate(schema.categorical) if name not in done}
+    ids = {
+        index: _ids(chunk, name, schema) for index, name in enumerate(schema.categorical) if name not in done
+    }
     _fill(records["ids"], ids)
-    if schema.weight is not None and schema.weight in chunk.columns:
-        records["weight"] = _weights(chunk, schema.weight, mark)
+    for index, name in enumerate(schema.categorical):
+        if name in schema.booleans:
+            records["ids"][:, index] = as_boolean_ids(records["ids"][:, index])
+    _add_dates_and_vectors(chunk, schema, records)
+    weight = WEIGHT if schema.sparse else schema.weight
+    if weight is not None and weight in chunk.columns:
+        records["weight"] = _weights(chunk, weight, mark)
     if schema.sparse:
         return _add_pairs(chunk.columns[KEYS], rows)
     return _add_lists(chunk, schema, rows) if schema.lists else rows

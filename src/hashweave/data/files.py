@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from hashweave.data.lake_tables import live_files
 from hashweave.data.names import some
 from hashweave.errors import InputError
 
@@ -30,10 +31,14 @@ _COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {  # by the
 }
 _GLIMPSE_BYTES = 2**16
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_RECORD_NAMES = {
+    *("_temporary", "_SUCCESS", "_metadata", "_common_metadata", "_spark_metadata"),
+    *("_delta_log", "_change_data", "__MACOSX"),
+}
 _NOT_DATA = re.compile(
     r"^(readme|license|licence|notice|thumbs\.db$|desktop\.ini$)"
     r"|^(model\.json|learning-curve\.csv|sweep\.csv)$|\.(safetensors|onnx|pt2)$"  # our own results
-    r"|\.(md|rst|html|pdf|png|jpg|svg|py|ipynb|sh|yaml|yml|toml|crc|md5|sha256|tmp|bak|partial)$"
+    r"|\.(md|rst|html|pdf|png|jpg|svg|py|ipynb|sh|yaml|yml|toml|crc|md5|sha256|tmp|bak|partial|_copying_|inprogress|crdownload)$"
 )
 
 
@@ -62,7 +67,7 @@ def _raise(error: OSError) -> None:
 
 def _is_record_folder(name: str) -> bool:
     """Spark and Hadoop keep their own records under such names."""
-    return name[0] in "._" and "=" not in name
+    return name[0] == "." or (name[0] == "_" and "=" not in name)
 
 
 def _data_among(paths: Sequence[Path], origin: Path, note: Note) -> list[Path]:
@@ -95,7 +100,12 @@ def _files_in(folder: Path, note: Note) -> list[Path]:
 
 
 def _matches(pattern: Path, note: Note) -> list[Path]:
-    matches = list(map(Path, glob.glob(str(pattern), recursive=True)))
+    spelled_out = set(pattern.parts)
+    matches = [
+        path
+        for path in map(Path, glob.glob(str(pattern), recursive=True))
+        if not any(map(_is_record_folder, set(path.parent.parts) - spelled_out))
+    ]
     if "**" in str(pattern):  # which matches folders and their files too
         matches = [path for path in matches if not path.is_dir()]
     if not matches:
@@ -105,14 +115,24 @@ def _matches(pattern: Path, note: Note) -> list[Path]:
     return _data_among(matches, pattern, note)
 
 
+def _without_records(paths: Sequence[Path], note: Note) -> list[Path]:
+    """The shell turns logs/* into paths, Spark's own among them. Any that stand alone are meant."""
+    shared = set.intersection(*(set(path.parts) for path in paths)) if paths else set()
+    records = [path for path in paths if _RECORD_NAMES.intersection(path.parts) - shared]
+    if records:
+        note(f"passing over {some(map(str, records), 5)}")
+    return [path for path in paths if path not in records] if records else list(paths)
+
+
 def find_files(paths: Sequence[Path], note: Note) -> list[Path]:
     files = []
-    for given in paths:
+    for given in _without_records(paths, note):
         for path in [given] if given.exists() else _matches(given, note):
             if not path.is_dir() and not path.is_file():
                 raise InputError(f"{path} is not a regular file, and must be read twice")
             files += _files_in(path, note) if path.is_dir() else [path]
-    return files
+    is_one_file = len(paths) == 1 and paths[0].is_file()
+    return files if is_one_file else live_files(files, note)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 DEFAULT_LABEL = "label"
 CRITEO_NUMERIC = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
-KEYS = "features"  # the one column of a libsvm file beside its label
+KEYS, WEIGHT = "features", "weight"  # the columns of a libsvm file beside its label
 
 
 @functools.lru_cache(2**16)

@@ -1,6 +1,7 @@
 """The stream of rows that files give, with their bad rows refused or counted."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,14 +17,16 @@ from hashweave.data.buffers import Buffers
 from hashweave.data.chunks import Chunk, Column
 from hashweave.data.convert import convert
 from hashweave.data.files import Note, find_files
+from hashweave.data.names import WEIGHT, some
 from hashweave.data.readers import open_table
 from hashweave.data.readers.fields import LazyColumns
 from hashweave.data.readers.libsvm import LibsvmTable
 from hashweave.data.readers.partitions import with_partitions
-from hashweave.data.readers.table import PendingChunk, Table
+from hashweave.data.readers.table import PendingChunk, Table, with_blanks
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.shares import Place, file_owners
+from hashweave.data.values.dates import date_order, read_dates
 from hashweave.data.values.labels import Labels, LabelTexts
 from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.data.values.text import as_text
@@ -31,10 +34,7 @@ from hashweave.errors import InputError
 from hashweave.ranks import ALONE, Ranks
 
 _MOST_SHOWN, _DOUBTED_ROWS = 5, 1000
-_DOUBTFUL_IDS = {
-    r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$": "as if a spreadsheet had rounded its long ids",
-    r"^ +[^ ]|[^ ] +$": "whose outer spaces are part of the id",
-}
+_ROUNDED_ID = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _OTHER_LIST = r"^[^\[{].*[,;| ]"
 
 
@@ -80,12 +80,24 @@ def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) 
 
 
 def _notice_doubtful_ids(chunk: Chunk, schema: Schema) -> None:
-    for pattern, doubt in _DOUBTFUL_IDS.items():
-        _notice_first(chunk, schema.categorical, pattern, doubt)
+    _notice_first(chunk, schema.categorical, _ROUNDED_ID, "as if a spreadsheet had rounded its long ids")
+    if schema.verbatim_ids:
+        _notice_first(chunk, schema.categorical, r"^ +[^ ]|[^ ] +$", "whose outer spaces are part of the id")
     for name, separator in schema.lists.items():
         if not pc.any(pc.match_substring(as_text(chunk.columns[name])[0], separator)).as_py():
             doubt = "which is read as one id. If it is a list, name its separator with --multi"
             _notice_first(chunk, [name], _OTHER_LIST, doubt)
+
+
+def _with_date_orders(schema: Schema, table: Table, spellings: dict[str, str], first: Chunk) -> Schema:
+    """For a model that has met no date such as 01/02/2024, the file's other dates must tell the order."""
+    dates = dict(schema.dates)
+    for name in dates:
+        if not dates[name] and read_dates(first.columns[name], "").in_doubt.any():
+            dates[name] = date_order(
+                pending().columns[name] for pending in table.read({name: spellings[name]})
+            )
+    return schema if dates == schema.dates else dataclasses.replace(schema, dates=dates)
 
 
 class Reader:
@@ -120,32 +132,48 @@ class Reader:
         rank, size, buffers = self.ranks.rank, self.ranks.size, Buffers()
         owners = file_owners([table.path.stat().st_size for table, _ in wanted], size)
         for file, ((table, spellings), owner) in enumerate(zip(wanted, owners, strict=True)):
-            if (
-                owner not in (None, rank)
-                or (pending := next(pendings := table.read(spellings), None)) is None
-            ):
+            if owner not in (None, rank):
+                continue
+            pendings = with_blanks(
+                table.read(spellings), [name for name in schema.optional if name not in spellings]
+            )
+            pending = next(pendings, None)
+            if pending is None:
                 continue
             first = pending()
+            file_schema = _with_date_orders(schema, table, spellings, first)
             _notice_doubtful_ids(first, schema)
             numeric = (name for name in (*schema.numeric, schema.weight) if name in first.columns)
             mark = self.mark_of(table, [first.columns[name] for name in numeric if name is not None])
             for index, source in enumerate(itertools.chain[Chunk | PendingChunk]([first], pendings)):
                 if owner is not None or (file + index) % size == rank:
                     yield functools.partial(
-                        _converted, Place(file, index), source, schema, mark, labels, buffers
+                        _converted, Place(file, index), source, file_schema, mark, labels, buffers
                     )
 
     def _spellings(self, table: Table, schema: Schema, labelled: bool, needs_weights: bool) -> dict[str, str]:
         if schema.sparse != isinstance(table, LibsvmTable):
             needed = "libsvm" if schema.sparse else "named columns"
             raise InputError(f"{table.path} is {table.kind}, but the model reads {needed}")
-        names = [schema.label, *schema.features] if labelled else list(schema.features)
+        names = [name for name in schema.features if name not in schema.optional]
+        if labelled:
+            names.append(schema.label)
+        if isinstance(table, LibsvmTable):
+            if not labelled:
+                table.expect_unlabelled(schema.classes, was_weighted=schema.weight is not None)
+            return table.require([*names, WEIGHT] if labelled and table.has_weights else names)
         if labelled and schema.weight is not None:
             if needs_weights or table.find(schema.weight):
                 names.append(schema.weight)
             else:
                 self._note(f"{table.path} has no column {schema.weight!r}, so each of its rows weighs 1")
-        return table.require(names)
+        optional = table.locate(schema.optional)
+        lacking = [name for name in schema.optional if name not in optional]
+        if lacking:
+            self._say_once(
+                str(lacking), f"{table.path} has no column {some(lacking)}, which is read as blank"
+            )
+        return table.require(names) | optional
 
     def _bad_lines(self, chunk: Chunk) -> np.ndarray:
         if not self._skips:

@@ -17,8 +17,8 @@ def record_dtype(schema: Schema) -> np.dtype:
     """Numbers stay in float64, which tells timestamps apart."""
     return np.dtype(
         [
-            ("ids", np.int64, (len(schema.categorical),)),
-            ("numbers", np.float64, (len(schema.numeric),)),
+            ("ids", np.int64, (len(schema.id_inputs),)),
+            ("numbers", np.float64, (len(schema.number_inputs),)),
             ("lengths", np.int32, (len(schema.lists) + schema.sparse,)),
             ("label", np.int32),
             ("weight", np.float32),

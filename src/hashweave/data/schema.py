@@ -1,10 +1,14 @@
 """What each column is to a model."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from hashweave.data.names import KEYS, some
 from hashweave.terminal import aligned
+
+CALENDAR = ("hour", "weekday", "day", "month")
+SUMMARIES = ("count", "mean", "min", "max", "last")
 
 
 @dataclass(frozen=True)
@@ -18,22 +22,45 @@ class Schema:
     classes: tuple[str, ...] = ()  # none for the usual spellings of two
     tables: dict[str, str] = field(default_factory=dict)  # the name that is hashed, if not the column's own
     reasons: dict[str, str] = field(default_factory=dict, compare=False)  # for all columns, the dropped too
+    dates: dict[str, str] = field(default_factory=dict)  # each with its order, such as "dmy", if one is known
+    vectors: dict[str, int] = field(default_factory=dict)  # each with its length, or 0 if that varies
+    booleans: tuple[str, ...] = ()  # among the numeric and the categorical
+    optional: tuple[str, ...] = ()  # features that a file may lack
+    time: str | None = None  # the date that tells which rows are the latest
+    verbatim_ids: bool = False  # whether an id is the hash of its text as it stands, as in format 3
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        fields: dict[str, Any] = {
-            name: tuple(own) if isinstance(own, list) else own for name, own in saved.items()
-        }
+        fields: dict[str, Any] = {"verbatim_ids": True}
+        fields |= {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
         return cls(**fields)
 
     @property
     def features(self) -> tuple[str, ...]:
-        return (KEYS,) if self.sparse else (*self.numeric, *self.categorical, *self.lists)
+        """The columns that the model reads."""
+        return (
+            (KEYS,)
+            if self.sparse
+            else (*self.numeric, *self.categorical, *self.lists, *self.dates, *self.vectors)
+        )
+
+    @functools.cached_property
+    def number_inputs(self) -> tuple[str, ...]:
+        """The model's numbers: the numeric columns, each date's seconds, and the vectors' elements."""
+        names = [*self.numeric, *self.dates]
+        for name, length in self.vectors.items():
+            names += [f"{name}[{part}]" for part in range(length) or SUMMARIES]
+        return tuple(names)
+
+    @functools.cached_property
+    def id_inputs(self) -> tuple[str, ...]:
+        """The model's single ids: the categorical columns, and the parts of each date."""
+        return (*self.categorical, *(f"{name}[{part}]" for name in self.dates for part in CALENDAR))
 
     @property
     def id_tables(self) -> dict[str, str]:
-        """For the columns of ids, and then for those of lists."""
-        return {name: self.tables.get(name, name) for name in (*self.categorical, *self.lists)}
+        """For the single ids, and then for the lists."""
+        return {name: self.tables.get(name, name) for name in (*self.id_inputs, *self.lists)}
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -47,12 +74,21 @@ class Schema:
     def roles(self) -> dict[str, str]:
         roles = dict.fromkeys(self.reasons, "dropped") | {self.label: "label"}
         roles |= dict.fromkeys(self.numeric, "number") | dict.fromkeys(self.categorical, "id")
+        roles |= dict.fromkeys(self.dates, "date") | dict.fromkeys(self.vectors, "list of numbers")
         roles |= dict.fromkeys(self.lists, "list of ids") | ({KEYS: "keys and values"} if self.sparse else {})
         return roles | ({} if self.weight is None else {self.weight: "weight"})
 
     def _note_on(self, name: str) -> str:
-        separator = f"; in text, {self.lists[name]!r} separates them" if name in self.lists else ""
-        return (self.reasons.get(name, "") + separator).removeprefix("; ")
+        notes = [self.reasons.get(name)]
+        if name in self.lists:
+            notes.append(f"in text, {self.lists[name]!r} separates them")
+        if self.dates.get(name):
+            notes.append(f"in the order {self.dates[name]}")
+        if name == self.time:
+            notes.append("it tells which rows are the latest")
+        if name in self.optional:
+            notes.append("blank in the files that lack it")
+        return "; ".join(filter(None, notes))
 
     def describe(self, most: int | None = None) -> str:
         """Past `most` columns, only the dropped ones are listed."""

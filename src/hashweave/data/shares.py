@@ -75,22 +75,27 @@ def even_out(cache: RowCache, ranks: Ranks) -> None:
 
 
 class AllRows:
-    """The rows of all ranks, which the first reads to build the model. The others must be in `lend`."""
+    """A cache's rows on all ranks, which the first reads to build the model. The others must be in `lend`."""
 
-    def __init__(self, own: RowCache, ranks: Ranks) -> None:
-        self._own, self._ranks = own, ranks
-        self.count, self.entry_count = ranks.sum([own.count, own.entry_count]).tolist()
+    def __init__(self, caches: Sequence[RowCache], index: int, ranks: Ranks) -> None:
+        self._cache = caches[index]
+        self._index = index
+        self._ranks = ranks
+        self.count, self.entry_count = ranks.sum([self._cache.count, self._cache.entry_count]).tolist()
 
     def in_order(self, *, size: int | None = None) -> Iterator[Rows]:
         """Must be read to its end."""
-        self._ranks.value_of_the_first(True)
-        yield from self._own.in_order(size=size)
+        self._ranks.value_of_the_first(self._index)
+        yield from self._cache.in_order(size=size)
         for origin in range(1, self._ranks.size):
-            yield from _received(self._own, origin, self._ranks)
+            yield from _received(self._cache, origin, self._ranks)
 
-    def lend(self) -> None:
-        while self._ranks.value_of_the_first():
-            _send(self._own.in_order(), 0, self._ranks)
 
-    def release(self) -> None:
-        self._ranks.value_of_the_first(False)
+def lend(caches: Sequence[RowCache], ranks: Ranks) -> None:
+    """Sends the first rank the rows that it reads, until it calls `release`."""
+    for index in iter(ranks.value_of_the_first, None):
+        _send(caches[index].in_order(), 0, ranks)
+
+
+def release(ranks: Ranks) -> None:
+    ranks.value_of_the_first(None)

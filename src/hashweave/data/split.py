@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hashweave.data.cache import RowCache
 from hashweave.data.rows import Rows
 from hashweave.data.shares import Order
 from hashweave.ranks import Ranks
+from hashweave.schemes.hashing import mix_all
 
 MOST_VALIDATION_ROWS = 1_000_000
 _VALIDATION_SHARE = 10  # one row in this many
@@ -39,13 +40,13 @@ def _survey(training: RowCache, start: int) -> list[np.ndarray]:
     """From `start` on: the rows of each class, and for each column those that repeat the id above."""
     classes = len(training.class_counts)
     tallies = run_ahead(functools.partial(_tally, rows, classes) for rows in training.in_order(start))
-    return np.split(sum(tallies, np.zeros(classes + len(training.schema.categorical), np.int64)), [classes])
+    return np.split(sum(tallies, np.zeros(classes + len(training.schema.id_inputs), np.int64)), [classes])
 
 
 def _sorting_column(training: RowCache, start: int, has_runs: np.ndarray, ranks: Ranks) -> str | None:
     """A column whose ids come in runs, and in the last rows are nearly all new."""
     names = training.schema.categorical
-    for index in np.flatnonzero(has_runs):
+    for index in np.flatnonzero(has_runs[: len(names)]):
         if _PASSING.search(names[index].casefold()):
             continue
         own = [np.unique(rows.records["ids"][:, index]) for rows in training.in_order(start)]
@@ -61,33 +62,124 @@ def _sorting_column(training: RowCache, start: int, has_runs: np.ndarray, ranks:
     return None
 
 
-def _hold_out_evenly(training: RowCache, validation: RowCache, size: int, ranks: Ranks) -> None:
-    """Takes the same share of each class, at even steps through it."""
-    by_rank = np.array(ranks.arrays(training.class_counts))
-    totals, seen = by_rank.sum(0), by_rank[: ranks.rank].sum(0)
-    quotas = np.minimum(np.maximum(1, size * totals // totals.sum()), totals - 1)
+_Choices = Iterable[tuple[Rows, np.ndarray]]  # all rows in order, and which of them are held out
 
+
+def _move(choices: _Choices, training: RowCache, validation: RowCache) -> None:
     def kept() -> Iterator[Rows]:
-        for rows in training.in_order():
-            labels = rows.records["label"]
-            order, counts = np.argsort(labels, kind="stable"), np.bincount(labels, minlength=len(totals))
-            places = np.empty(len(rows), np.int64)  # of each row in its class
-            places[order] = np.arange(len(rows)) + (seen + counts - counts.cumsum())[labels[order]]
-            seen[:] += counts
-            held = (places + 1) * quotas[labels] // totals[labels] > places * quotas[labels] // totals[labels]
-            validation.append(rows[held])
-            yield rows[~held]
+        for rows, is_held in choices:
+            validation.append(rows[is_held])
+            yield rows[~is_held]
 
     training.keep(kept())
 
 
-def hold_out(training: RowCache, validation: RowCache, order: Order, ranks: Ranks) -> str:
-    """Moves a tenth of the rows, which must hold two classes or more, to `validation`. Says which it took."""
+def _evenly(training: RowCache, size: int, ranks: Ranks) -> _Choices:
+    """The same share of each class, at even steps through it."""
+    by_rank = np.array(ranks.arrays(training.class_counts))
+    totals = by_rank.sum(0)
+    seen = by_rank[: ranks.rank].sum(0)
+    quotas = np.minimum(np.maximum(1, size * totals // totals.sum()), totals - 1)
+    for rows in training.in_order():
+        labels = rows.records["label"]
+        order = np.argsort(labels, kind="stable")
+        counts = np.bincount(labels, minlength=len(totals))
+        places = np.empty(len(rows), np.int64)  # of each row in its class
+        places[order] = np.arange(len(rows)) + (seen + counts - counts.cumsum())[labels[order]]
+        seen += counts
+        yield (
+            rows,
+            (places + 1) * quotas[labels] // totals[labels] > places * quotas[labels] // totals[labels],
+        )
+
+
+class _Latest:
+    """The rows of the latest times. Of those that tie, it takes the last."""
+
+    def __init__(self, training: RowCache, size: int, ranks: Ranks) -> None:
+        self._training = training
+        self._column = training.schema.number_inputs.index(str(training.schema.time))
+        top = np.empty(0)
+        for rows in training.in_order():
+            top = np.append(top, self._times(rows))
+            top = np.partition(top, -size)[-size:] if len(top) > 2 * size else top
+        top = np.sort(np.concatenate(ranks.arrays(top)))[-size:]
+        self._bound = top[0]
+        ties = ranks.values(
+            sum(int(np.sum(self._times(rows) == self._bound)) for rows in training.in_order())
+        )
+        self._ties_to_pass = sum(ties[ranks.rank :]) - np.count_nonzero(top == self._bound)
+
+    def _times(self, rows: Rows) -> np.ndarray:
+        return np.nan_to_num(rows.records["numbers"][:, self._column], nan=-np.inf)
+
+    def count_earlier(self, start: int) -> int:
+        """Of the rows from `start` on, those that are not among the latest."""
+        return sum(int(np.sum(self._times(rows) < self._bound)) for rows in self._training.in_order(start))
+
+    def __iter__(self) -> Iterator[tuple[Rows, np.ndarray]]:
+        to_pass = self._ties_to_pass
+        for rows in self._training.in_order():
+            times = self._times(rows)
+            ties = times == self._bound
+            yield rows, (times > self._bound) | (ties & (ties.cumsum() > to_pass))
+            to_pass -= np.count_nonzero(ties)
+
+
+def _feature_hashes(rows: Rows) -> np.ndarray:
+    """Equal for rows that differ only in their label and weight."""
+    hashes = np.zeros(len(rows), np.uint64)
+    for name in ("ids", "numbers"):
+        for column in rows.records[name].T:
+            hashes = mix_all(hashes + column.view(np.uint64))
+    keys = rows.entries["key"].view(np.uint64)
+    if "value" in (rows.entries.dtype.names or ()):
+        keys = mix_all(keys.copy()) + rows.entries["value"].view(np.uint32)
+    sums = np.append(np.uint64(0), mix_all(keys + np.uint64(1)).cumsum())
+    return hashes + np.diff(sums[rows.offsets])
+
+
+def _hold_out_twins(training: RowCache, validation: RowCache, ranks: Ranks) -> None:
+    """An aggregated log has a weighted row for each label of the same features, and each tells of the others.
+
+    Features that stand more often than there are labels are separate events, and stay where they are.
+    """
+    held = np.concatenate([np.empty(0, np.uint64), *map(_feature_hashes, validation.in_order())])
+    groups, held_counts = np.unique(np.concatenate(ranks.arrays(held)), return_counts=True)
+
+    def groups_of(rows: Rows) -> np.ndarray:
+        """With len(groups) for a row in none."""
+        hashes = _feature_hashes(rows)
+        places = np.searchsorted(groups[:-1], hashes)
+        return np.where(groups[places] == hashes, places, len(groups))
+
+    if not len(groups):
+        return
+    counts = np.zeros(len(groups) + 1, np.int64)
+    for rows in training.in_order():
+        np.add.at(counts, groups_of(rows), 1)
+    counts = ranks.sum(counts)
+    are_twins = np.append(counts[:-1] + held_counts <= len(training.class_counts), False)
+    if 0 < counts[are_twins].sum() < counts.sum():
+        _move(((rows, are_twins[groups_of(rows)]) for rows in training.in_order()), training, validation)
+
+
+def _hold_out_a_tenth(training: RowCache, validation: RowCache, order: Order, ranks: Ranks) -> str:
     size = min(max(1, order.total // _VALIDATION_SHARE), MOST_VALIDATION_ROWS)
     start = order.own_rows_before(order.total - size)
     last, repeats = _survey(training, start)
+    latest = None if training.schema.time is None else _Latest(training, size, ranks)
+    if latest is not None and ranks.sum(latest.count_earlier(start)):
+        last = np.zeros_like(last)
+        for rows, is_held in latest:
+            last += np.bincount(rows.records["label"][is_held], minlength=len(last))
+    else:
+        latest = None
     if _labels_are_unlike(*ranks.sum([last, training.class_counts])):
-        reason = "the labels of its last rows are unlike the rest"
+        reason = f"the labels of its {'latest' if latest else 'last'} rows are unlike the rest"
+    elif latest is not None:
+        _move(latest, training, validation)
+        return f"the latest by {training.schema.time!r}"
     elif column := _sorting_column(training, start, ranks.sum(repeats) > size / 3, ranks):
         reason = f"it is sorted by {column!r}"
     else:
@@ -96,5 +188,18 @@ def hold_out(training: RowCache, validation: RowCache, order: Order, ranks: Rank
             validation.append(rows)
         training.keep([], start)
         return "the last of the input"
-    _hold_out_evenly(training, validation, size, ranks)
+    _move(_evenly(training, size, ranks), training, validation)
     return f"spread through the input, since {reason}"
+
+
+def hold_out(
+    training: RowCache, validation: RowCache, order: Order, ranks: Ranks, *, twins: bool = True
+) -> str:
+    """Moves a tenth of the rows, which must hold two classes or more, to `validation`. Says which it took.
+
+    With `twins`, the rows of a weighted input take along those that have their features and another label.
+    """
+    origin = _hold_out_a_tenth(training, validation, order, ranks)
+    if twins and training.schema.weight is not None:
+        _hold_out_twins(training, validation, ranks)
+    return origin

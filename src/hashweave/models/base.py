@@ -12,6 +12,7 @@ class Model(torch.nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.schema = schema
+        self.unknown_in_validation: dict[str, float] = {}  # each column's share of ids, once it is loaded
 
     @property
     def device(self) -> torch.device:
@@ -24,6 +25,10 @@ class Model(torch.nn.Module):
     @property
     def embedding_bytes(self) -> int:
         """Every stored byte that depends on ids."""
+        raise NotImplementedError
+
+    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
+        """For each id and its table's index, whether it has learned nothing of it. All are on the CPU."""
         raise NotImplementedError
 
     @property

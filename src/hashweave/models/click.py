@@ -1,7 +1,7 @@
 """A whole click model: raw numbers and ids in, a logit out."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,12 +47,42 @@ class ClickModel(Model):
     def __init__(self, schema: Schema, architecture: Architecture, seed: int = 0) -> None:
         super().__init__(schema)
         self.architecture = architecture
-        self.numbers = NumberTransform(len(schema.numeric))
+        self.numbers = NumberTransform(len(schema.number_inputs))
         memory, scheme = Memory(numel=architecture.memory_numel), Robe(architecture.chunk, seed=seed)
         self.embeddings = collection_for(schema, memory, architecture.dim, scheme)
         self.network = _NETWORKS[architecture.network](
-            2 * len(schema.numeric), len(self.embeddings.features), architecture.dim, **architecture.sizes
+            2 * len(schema.number_inputs),
+            len(self.embeddings.features),
+            architecture.dim,
+            **architecture.sizes,
         )
+
+    def grow(self, architecture: Architecture) -> None:
+        """To a memory that is a whole multiple of this one, with every id's vector as it was.
+
+        An id's slot is a fraction of their count, so each slot becomes a run of its copies. Robe's sign is
+        that fraction's next bit. So a signed memory becomes an unsigned one, with a run for each sign, which
+        needs an even multiple.
+        """
+        scheme = self.embeddings.scheme
+        slots = self.embeddings.memory.weight.detach().view(-1, scheme.chunk)
+        if scheme.signed:
+            slots = torch.stack([slots, -slots], 1).flatten(0, 1)
+        weights = slots.repeat_interleave(architecture.memory_numel // slots.numel(), 0)
+        with torch.device("meta"):
+            memory = Memory(numel=architecture.memory_numel)
+        memory.load_state_dict({"weight": weights.flatten()}, assign=True)
+        admission = self.embeddings.admission
+        self.embeddings = collection_for(self.schema, memory, architecture.dim, replace(scheme, signed=False))
+        self.embeddings.admission = admission
+        self.architecture = architecture
+
+    @torch.no_grad()
+    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
+        admission = self.embeddings.admission
+        assert admission is not None
+        tables = list(self.schema.id_tables.values())
+        return torch.from_numpy(~admission._admits_each(ids.numpy(), tables, features.numpy()))
 
     def training_precision(self) -> AbstractContextManager[None]:
         """On a GPU with tensor cores for it, bfloat16 from the vectors on. The weights stay in float32."""

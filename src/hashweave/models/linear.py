@@ -27,6 +27,10 @@ class LinearArchitecture:
     seed: int
     centred: int  # libsvm keys that nearly every row has, far from 0
     network: str = "linear"
+    first_hashed: int = (
+        0  # slot. Once a hashing model has grown, libsvm's low keys have those before it alone
+    )
+    keys: int | None = None  # about how many have been hashed, if that is known
 
     def __post_init__(self) -> None:
         if not 0 < self.slots <= MOST_SLOTS:
@@ -62,10 +66,12 @@ class LinearModel(Model):
     def __init__(self, schema: Schema, architecture: LinearArchitecture) -> None:
         super().__init__(schema)
         self.architecture = architecture
-        self.numbers = NumberTransform(len(schema.numeric))
-        self.plain_numbers = NumberTransform(len(schema.numeric), takes_logs=False)
+        self.numbers = NumberTransform(len(schema.number_inputs))
+        self.plain_numbers = NumberTransform(len(schema.number_inputs), takes_logs=False)
         self.keys = IndexLinear(architecture.slots, output_count(schema))
-        self.number_weights = torch.nn.Parameter(torch.zeros(3 * len(schema.numeric), output_count(schema)))
+        self.number_weights = torch.nn.Parameter(
+            torch.zeros(3 * len(schema.number_inputs), output_count(schema))
+        )
         for parameter in self.keys.parameters():
             torch.nn.init.zeros_(parameter)
         self.register_buffer(
@@ -84,7 +90,13 @@ class LinearModel(Model):
 
     def slots_of(self, ids: Tensor, tables: Tensor) -> Tensor:
         high_half = (robe_key(ids, tables, self.salts) >> 32) & (2**32 - 1)
-        return high_half * self.architecture.slots >> 32
+        first = self.architecture.first_hashed
+        return first + (high_half * (self.architecture.slots - first) >> 32)
+
+    @torch.no_grad()
+    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
+        slots = self.slots_of(ids.to(self.device), features.to(self.device))
+        return ~self.keys.weight[slots].any(1).cpu()
 
     def unscaled_pairs(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The slot and the value of each libsvm entry."""
@@ -93,7 +105,7 @@ class LinearModel(Model):
         if self.architecture.centred:
             places = _places(self.centred_keys, keys)
             values = values - self.centres[places] * (self.centred_keys[places] == keys)
-        fits = (keys >= 0) & (keys < self.architecture.slots)
+        fits = (keys >= 0) & (keys < (self.architecture.first_hashed or self.architecture.slots))
         if self.architecture.hashes:
             return torch.where(fits, keys, self.slots_of(keys, keys.new_zeros(1))), values
         return keys * fits, values * fits
@@ -124,8 +136,8 @@ class LinearModel(Model):
         return self._ids(ids, bags)
 
     def with_numbers(self, logits: Tensor, numbers: Tensor) -> Tensor:
-        if self.schema.numeric:
-            plain = self.plain_numbers(numbers)[:, : len(self.schema.numeric)]
+        if self.schema.number_inputs:
+            plain = self.plain_numbers(numbers)[:, : len(self.schema.number_inputs)]
             logits = logits + torch.cat([self.numbers(numbers), plain], 1) @ self.number_weights
         return logits if self.schema.class_count > 2 else logits.squeeze(1)
 

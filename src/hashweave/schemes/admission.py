@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ PER_FEATURE = 4
 Ids = Mapping[str, Any]
 
 
+@functools.lru_cache(2**16)
 def _filter_salt(seed: int, table: str) -> int:
     if not isinstance(table, str):
         raise TypeError(f"tables are named by strings, not by {table!r}")
@@ -77,6 +78,37 @@ def _rank(ranking: Ranking, keys: Iterable[np.ndarray], min_count: int, previous
     return newcomers
 
 
+def _false_admissions(words: np.ndarray) -> np.ndarray:
+    """For each word, the chance that it admits an id that was never put in."""
+    return (np.bitwise_count(words).astype(np.float32) / _WORD_BITS) ** PROBES
+
+
+def _keep_what_fits(words: np.ndarray, earlier: np.ndarray, bits_per_id: int) -> float:
+    """Adds the earlier words, as far as the filter stays no fuller than a full one. Returns the share added.
+
+    A filter cannot name its ids, so it drops the earlier ones of whole words. The fullest go first, which are
+    those that have gone longest without a clearing. So the longer an id is absent, the likelier it is to go.
+    """
+    loads = np.arange(4 * _WORD_BITS)
+    mean = _WORD_BITS / bits_per_id
+    chances = np.exp(np.cumsum(np.log(mean / loads.clip(min=1))) - math.log(mean) - mean)  # Poisson's
+    limit = chances @ (1 - (1 - 1 / _WORD_BITS) ** (PROBES * loads)) ** PROBES
+    costs = _false_admissions(words | earlier) - _false_admissions(words)
+    spare = limit * len(words) - _false_admissions(words).sum(dtype=np.float64)
+    if costs.sum(dtype=np.float64) <= max(spare, 0):
+        words |= earlier
+        return 1.0
+    order = costs.argsort(kind="stable")
+    added = order[costs[order].cumsum(dtype=np.float64) <= max(spare, 0)]
+    absent = np.bitwise_count(earlier & ~words)
+    words[added] |= earlier[added]
+    return float(absent[added].sum() / absent.sum())
+
+
+class FullFilterWarning(UserWarning):
+    pass
+
+
 class Admission:
     """The most frequent ids of some tables, as a Bloom filter. Other ids read their table's default vector.
 
@@ -87,8 +119,8 @@ class Admission:
         min_count: an id that is seen fewer times is not admitted.
         bits_per_id: bounds how many ids fit. With 6, a full filter lets in about 8% of the others too.
         most_room: if given, the filter takes no more of `size` than this many times the qualifying ids need.
-        previous: an earlier filter, whose ids stay admitted if it has room for the new ones. Otherwise
-            this warns, and of its ids keeps only those that are seen again.
+        previous: an earlier filter, whose ids stay admitted. It grows by whole multiples, as far as `size`
+            and `most_room` allow. Only once it is full does it drop ids that `ids` lack, with a warning.
         seed: by default 0, or that of `previous`.
     """
 
@@ -124,23 +156,21 @@ class Admission:
             newcomers = _rank(ranking, keys, min_count, previous)
             if not salts:
                 raise ValueError("there are no ids to count. Was the iterable read before?")
-            if previous is not None and previous._has_room(newcomers, most_words, bits_per_id):
-                words, self._count = (
-                    previous._words.numpy().view(np.uint64).copy(),
-                    previous.count + newcomers,
-                )
-                wanted, salts = len(ranking), salts | set(previous._salts)
-            else:
-                if previous is not None:
-                    previous._check_it_can_be_rebuilt(salts)
-                if most_room is not None:
-                    most_words = min(
-                        most_words, math.ceil(most_room * len(ranking) * bits_per_id / _WORD_BITS) or 1
-                    )
-                words = np.zeros(most_words, np.uint64)
-                wanted = self._count = min(len(ranking), len(words) * _WORD_BITS // bits_per_id)
-            for admitted in ranking.top(wanted):
+            count = len(ranking) if previous is None else previous.count + newcomers
+            if most_room is not None:
+                wanted = math.ceil(most_room * count * bits_per_id / _WORD_BITS)
+                most_words = min(most_words, max(wanted, 1 if previous is None else len(previous._words)))
+            kept = None if previous is None else previous._grown(most_words)
+            words = np.zeros(most_words if kept is None else len(kept), np.uint64)
+            self._count = min(len(ranking), len(words) * _WORD_BITS // bits_per_id)
+            for admitted in ranking.top(self._count):
                 np.bitwise_or.at(words, *_places(admitted, len(words)))
+        if previous is not None:
+            share = 0.0 if kept is None else _keep_what_fits(words, kept, bits_per_id)
+            self._count += round(share * max(0, count - len(ranking)))
+            if share < 1:
+                previous._report_eviction(salts, share)
+            salts |= set(previous._salts)
         self._words, self._salts = torch.from_numpy(words.view(np.int64)), tuple(sorted(salts))
 
     @classmethod
@@ -167,14 +197,13 @@ class Admission:
         self, ids: Ids | Iterable[Ids], salts: set[int], counters: dict[torch.device, DeviceCounter]
     ) -> Iterator[np.ndarray]:
         """Those of the CPU's ids, and the runs that a GPU's counter has no room for."""
-        salt_of = functools.cache(functools.partial(_filter_salt, self._seed))
         for batch in ids if isinstance(ids, Iterable) and not isinstance(ids, Mapping | Tensor) else [ids]:
             if not isinstance(batch, Mapping):
                 raise TypeError(
                     f"ids must be a dict of table to ids, or an iterable of those, not {type(batch).__name__}"
                 )
             for table, values in batch.items():
-                salts.add(salt := salt_of(table))
+                salts.add(salt := _filter_salt(self._seed, table))
                 if _is_for_a_gpu(values):
                     if values.device not in counters:
                         counters[values.device] = DeviceCounter(values.device)
@@ -189,17 +218,22 @@ class Admission:
         indices, bits = _places(keys, len(self._words))
         return self._words.numpy().view(np.uint64)[indices] & bits == bits
 
-    def _has_room(self, newcomers: int, most_words: int, bits_per_id: int) -> bool:
-        words = len(self._words)
-        return words <= most_words and (self.count + newcomers) * bits_per_id <= words * _WORD_BITS
+    def _grown(self, most_words: int) -> np.ndarray | None:
+        """Its words, each as often as fits. A key's word is a fraction of their count, so all stay."""
+        factor = most_words // len(self._words)
+        return self._words.numpy().view(np.uint64).repeat(factor) if factor else None
 
-    def _check_it_can_be_rebuilt(self, salts: set[int]) -> None:
+    def _report_eviction(self, salts: set[int], share: float) -> None:
         full = f"the previous filter, {self}, has no room for the new ids"
-        if missing := set(self._salts) - salts:
-            raise ValueError(
-                f"{full}, and to build a new one, {len(missing)} more of its tables must be counted"
-            )
-        warnings.warn(f"{full}. The new one admits none of its ids that were not seen again", stacklevel=3)
+        missing = set(self._salts) - salts
+        if missing:
+            raise ValueError(f"{full}, and to make some, {len(missing)} more of its tables must be counted")
+        dropped = math.ceil(100 - 100 * share)
+        warnings.warn(
+            f"{full}. The new one drops about {dropped}% of its ids that were not seen again",
+            FullFilterWarning,
+            stacklevel=3,
+        )
 
     def _has_counted(self, table: str) -> bool:
         return _filter_salt(self._seed, table) in self._salts
@@ -218,6 +252,11 @@ class Admission:
         salt, ids = _filter_salt(self._seed, table), torch.as_tensor(ids)
         admitted = self._holds(_keys(_flat_ids(table, ids), salt)) | (salt not in self._salts)
         return torch.from_numpy(admitted).view(ids.shape).to(ids.device)
+
+    def _admits_each(self, ids: np.ndarray, tables: Sequence[str], indices: np.ndarray) -> np.ndarray:
+        """As `admits`, for ids of counted tables, each with its table's index."""
+        salts = np.array([_filter_salt(self._seed, table) for table in tables], np.int64)
+        return self._holds(_keys(ids ^ salts[indices], 0))
 
     def __repr__(self) -> str:
         return f"Admission({self.count:,} ids of {len(self._salts)} tables in {format_size(self.nbytes)})"

@@ -36,9 +36,15 @@ _Runner = Callable[[_Inputs], np.ndarray]
 
 def layout_of(schema: Schema) -> dict[str, Any]:
     """The columns of each input, and the classes of the output."""
-    columns = {"numbers": list(schema.numeric), "ids": list(schema.categorical), "lists": list(schema.lists)}
+    columns = {
+        "numbers": list(schema.number_inputs),
+        "ids": list(schema.id_inputs),
+        "lists": list(schema.lists),
+    }
     return columns | {
         "separators": schema.lists,
+        "booleans": [name for name in schema.categorical if name in schema.booleans],
+        "verbatim_ids": schema.verbatim_ids,
         "classes": list(schema.class_names),
         "written_by": __version__,
     }

@@ -17,7 +17,7 @@ from hashweave.models.linear import LinearArchitecture, LinearModel
 from hashweave.serving.atomic import replacing
 from hashweave.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION, CHECKPOINT = "model.json", "checkpoint.safetensors"
 _FORMAT = "hashweave model"
 _WEIGHTS_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
@@ -140,4 +140,6 @@ def load_model(folder: Path, device: torch.device) -> AnyModel:
         raise InputError(
             f"{folder / DESCRIPTION} is damaged, or does not fit its weights: {error!r}"
         ) from error
+    training = description.get("training")
+    model.unknown_in_validation = training.get("unknown_ids", {}) if isinstance(training, dict) else {}
     return model.to(device).eval()

@@ -98,7 +98,9 @@ class Graph(torch.nn.Module):
         if model.schema.lists:
             items = self._vectors(model, inputs["lists"], features[ids.shape[1] :, None])
             parts.append((items * _shares(inputs["lists"], inputs["lengths"], 1)[..., None]).sum(2))
-        numbers = model.numbers(inputs["numbers"]) if model.schema.numeric else inputs["numbers"].float()
+        numbers = (
+            model.numbers(inputs["numbers"]) if model.schema.number_inputs else inputs["numbers"].float()
+        )
         return model.network(numbers, torch.cat(parts, 1))
 
     def _linear_logits(self, model: LinearModel, inputs: dict[str, Tensor]) -> Tensor:
@@ -108,7 +110,7 @@ class Graph(torch.nn.Module):
             values = torch.where(is_present, inputs["values"], 0).clamp(-LARGEST, LARGEST)
             slots, values = model.scaled_pairs(inputs["keys"], values)
             pairs.append((slots, values * is_present))
-        if model.schema.categorical:
+        if model.schema.id_inputs:
             pairs.append(
                 (model.slots_of(ids, tables[: ids.shape[1]]), torch.ones_like(ids, dtype=torch.float32))
             )

@@ -1,6 +1,7 @@
 """A saved model, for use inside a program."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from hashweave.data.convert import convert
+from hashweave.data.inference.flags import with_date_order
 from hashweave.data.readers.memory import MemoryTable, libsvm_chunk
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
@@ -17,6 +19,7 @@ from hashweave.errors import InputError
 from hashweave.forks import limit_threads_if_forked
 from hashweave.serving.folder import load_model
 from hashweave.serving.score import probabilities, score
+from hashweave.serving.unknown_ids import LEAST_IDS, UnknownIds
 
 
 def rows_from_memory(rows: Any, schema: Schema, decimal: str | None = None) -> Iterator[Rows]:
@@ -56,21 +59,40 @@ class Predictor:
     def classes(self) -> tuple[str, ...]:
         return self._model.schema.class_names
 
-    def predict(self, rows: Any, *, decimal: Literal["point", "comma"] | None = None) -> np.ndarray:
+    def _watched(self, pieces: Iterator[Rows]) -> Iterator[Rows]:
+        """Warns at their end of each column in which far more ids are unknown than were in validation."""
+        unknown = None
+        for rows in pieces:
+            if len(rows) >= LEAST_IDS:
+                unknown = unknown or UnknownIds(self._model)
+                unknown.add(rows)
+            yield rows
+        for name in unknown.strange_columns(self._model.unknown_in_validation) if unknown else ():
+            # Without the figures, so that Python shows it once for each column.
+            warnings.warn(
+                f"far more ids of column {name!r} are unknown to the model than in validation", stacklevel=2
+            )
+
+    def predict(
+        self,
+        rows: Any,
+        *,
+        decimal: Literal["point", "comma"] | None = None,
+        date_order: Literal["dmy", "mdy", "ymd"] | None = None,
+    ) -> np.ndarray:
         """Float64 probabilities: [rows] of the second of two classes, or else [rows, classes].
 
         Args:
             rows: raw values, as a dict of columns, a list of dicts, an Arrow table or a data frame.
                 A model of libsvm files takes a list of {index: value} dicts, or a sparse matrix.
             decimal: the decimal mark of numbers that are given as text.
+            date_order: that of dates such as 01/02/2024, if it is not the training's.
         """
         limit_threads_if_forked()
         model, classes = self._model, len(self.classes)
+        pieces = self._watched(rows_from_memory(rows, with_date_order(model.schema, date_order), decimal))
         with torch.autocast(model.device.type, enabled=False):
-            batches = [
-                probabilities(own.logits)
-                for own in score(model, rows_from_memory(rows, model.schema, decimal))
-            ]
+            batches = [probabilities(scored.logits) for scored in score(model, pieces)]
         return np.concatenate(batches) if batches else np.empty((0, classes) if classes > 2 else 0)
 
     def __repr__(self) -> str:

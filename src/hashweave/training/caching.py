@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from hashweave.data.batch import Batch
-from hashweave.data.cache import RowCache, RowSource, row_cache
+from hashweave.data.cache import Chained, RowCache, RowSource, row_cache
 from hashweave.data.feed import pass_over
 from hashweave.data.reader import Reader
 from hashweave.data.rows import Rows
@@ -38,19 +38,35 @@ class Data(NamedTuple):
     class_weights: np.ndarray
     skipped: int
     fingerprint: list[str]  # of each rank's rows
+    is_split: bool = (
+        False  # whether the validation rows were held out of the input, and are still to be learned
+    )
 
-    def survey(self, device: torch.device, rows: RowSource | None = None) -> "Survey":
-        """`rows` are those of all ranks, where there are several."""
-        return Survey(self.schema, self.training if rows is None else rows, self.class_weights, device)
+    @property
+    def mean_weight(self) -> float:
+        return float(self.class_weights.sum()) / self.rows
+
+    def survey(self, device: torch.device, sources: Sequence[RowSource] = ()) -> "Survey":
+        """`sources` are the training and the validation rows of all ranks, where there are several."""
+        training, validation = sources or (self.training, self.validation)
+        return Survey(
+            self.schema, training, validation if self.is_split else None, self.class_weights, device
+        )
 
 
 class Survey(NamedTuple):
-    """What a model is built from: the training rows of all ranks."""
+    """What a model is built from: the rows of all ranks."""
 
     schema: Schema
     training: RowSource
+    held_out: RowSource | None
     class_weights: np.ndarray
     device: torch.device
+
+    @property
+    def all_rows(self) -> RowSource:
+        """All that the model will learn."""
+        return self.training if self.held_out is None else Chained(self.training, self.held_out)
 
     def batches(self) -> Iterator[Batch]:
         return pass_over(self.training, self.device)
@@ -144,7 +160,11 @@ def cached(opened: Opened, watcher: Watcher, *, gather_classes: bool = False) ->
         if mixed := labels.files_with_both_negatives(ranks):  # which no one rank has seen
             raise InputError(f"{mixed[0].rpartition(',')[0]} has both 0 and -1 as labels. {_OTHER_CLASSES}")
         _require_two_classes("training rows", training, schema, ranks)
-        origin = "from --valid" if opened.validation else hold_out(training, validation, filled.order, ranks)
+        origin = (
+            "from --valid"
+            if opened.validation
+            else hold_out(training, validation, filled.order, ranks, twins=not opened.as_released)
+        )
         _require_two_classes(
             "validation rows", validation, schema, ranks, "Give more rows, or name others with --valid."
         )
@@ -156,4 +176,15 @@ def cached(opened: Opened, watcher: Watcher, *, gather_classes: bool = False) ->
         watcher.note(f"{rows:,} training rows; {held_out:,} validation rows, {origin}")
         fingerprint = ranks.values(f"{training.fingerprint()} {validation.fingerprint()}")
         class_weights, skipped = ranks.sum(training.class_weights()), skipped + filled.skipped
-        yield Data(schema, training, validation, ranks, rows, entries, class_weights, skipped, fingerprint)
+        yield Data(
+            schema,
+            training,
+            validation,
+            ranks,
+            rows,
+            entries,
+            class_weights,
+            skipped,
+            fingerprint,
+            not opened.validation,
+        )

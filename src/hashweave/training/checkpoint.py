@@ -1,8 +1,11 @@
 """An unfinished training, as one safetensors file. See docs/formats.md."""
 
 import collections
+import contextlib
 import hashlib
+import itertools
 import json
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ from hashweave.errors import InputError
 from hashweave.serving.atomic import replacing
 from hashweave.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT, _CHECKSUM, _CHECKSUM_BYTES = "hashweave checkpoint", "sha256", 32
 _DTYPES = {
     torch.float64: "F64",
@@ -88,10 +91,10 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             about = file.metadata() or {}
             if about.get("format") != _FORMAT:
                 raise InputError(f"{path} is not a hashweave checkpoint")
-            if (version := about.get("format_version")) != str(FORMAT_VERSION):
+            if (version := about.get("format_version")) not in ("1", str(FORMAT_VERSION)):
                 raise InputError(
-                    f"{path} has format version {version}, and hashweave {__version__} reads version "
-                    f"{FORMAT_VERSION}. Upgrade hashweave"
+                    f"{path} has format version {version}, and hashweave {__version__} reads versions "
+                    f"1 to {FORMAT_VERSION}. Upgrade hashweave"
                 )
             if not _matches_its_checksum(path):
                 raise InputError(f"{path} is damaged: it does not match its checksum. {remedy}")
@@ -100,3 +103,20 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             return json.loads(about["record"]), {name: file.get_tensor(name).clone() for name in names}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged: {error}. {remedy}") from error
+
+
+def set_aside(path: Path) -> str:
+    """Moves a checkpoint into a new folder beside it, and says how to finish its training there."""
+    inputs = ["FILES"]
+    unreadable = (safetensors.SafetensorError, KeyError, TypeError, ValueError)
+    with contextlib.suppress(*unreadable), safetensors.safe_open(path, "pt") as file:
+        inputs = json.loads(file.metadata()["record"])["inputs"]
+    folders = (path.with_name(f"unfinished-{number}") for number in itertools.count(1))
+    folder = next(folder for folder in folders if not folder.exists())
+    folder.mkdir()
+    path.rename(folder / path.name)
+    command = shlex.join(["hashweave", "train", *inputs, "--out", str(folder), "--resume"])
+    return (
+        f"warning: an unfinished training is kept in {folder}, and `{command}` finishes it. "
+        "For the new model to learn its rows, run that night's own command again"
+    )

@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hashweave.data.schema import Schema
-from hashweave.data.shares import AllRows
+from hashweave.data.shares import AllRows, lend, release
 from hashweave.errors import InputError
 from hashweave.ranks import ALONE, Ranks
 from hashweave.serving.folder import CHECKPOINT, AnyModel, from_outline, outline_of, save_model
+from hashweave.serving.unknown_ids import UnknownIds
 from hashweave.training import curves
-from hashweave.training.caching import Data, cached
-from hashweave.training.checkpoint import grouped
+from hashweave.training.caching import Data, Survey, cached
+from hashweave.training.checkpoint import grouped, set_aside
 from hashweave.training.destination import claimed
+from hashweave.training.last_passes import LastPasses
 from hashweave.training.loop import Outcome, Training
 from hashweave.training.outputs import check_outputs
 from hashweave.training.plan import (
@@ -33,11 +37,20 @@ from hashweave.training.recipe import Recipe, Run, recipe_for
 from hashweave.training.rehearsal import rehearsing
 from hashweave.training.safeguard import Safeguard
 from hashweave.training.source import Opened, Source, open_source
-from hashweave.training.starting import continued, new_model
+from hashweave.training.starting import continued, new_model, with_the_held_out_ids
 from hashweave.training.watcher import Watcher
 from hashweave.version import __version__
 
 _Trained = tuple[AnyModel, Outcome] | None
+_ROWS_FOR_UNKNOWN_IDS = 20_000
+
+
+class _Findings(NamedTuple):
+    """What the validation rows told, before the model learned them."""
+
+    outcome: Outcome
+    calibration: list[list[float]]  # the plot's predictions, and its shares of hits
+    unknown_ids: dict[str, float]
 
 
 def _rebuilt(outline: dict[str, Any], state: dict[str, Tensor]) -> AnyModel:
@@ -46,18 +59,20 @@ def _rebuilt(outline: dict[str, Any], state: dict[str, Tensor]) -> AnyModel:
     return model
 
 
-def _first_model(run: Run, data: Data, earlier: AnyModel | None, watcher: Watcher) -> AnyModel:
+def _built_by_the_first(build: Callable[[Survey], AnyModel], data: Data, device: torch.device) -> AnyModel:
     """The first rank builds it from the rows of all, so it is the one that a lone process would build."""
-    ranks, rows = data.ranks, AllRows(data.training, data.ranks)
+    ranks = data.ranks
+    caches = (data.training, data.validation)
+    sources = [AllRows(caches, index, ranks) for index in range(len(caches))]
     if not ranks.is_first:
-        rows.lend()
-        return _rebuilt(ranks.value_of_the_first(), ranks.tensors_of_the_first({}))
-    survey = data.survey(run.device, rows)
-    model = new_model(run, survey, watcher) if earlier is None else continued(earlier, run, survey, watcher)
-    rows.release()
-    ranks.value_of_the_first(outline_of(model))
-    ranks.tensors_of_the_first(model.state_dict())
-    return model
+        lend(caches, ranks)
+        return _rebuilt(ranks.value_of_the_first(), ranks.tensors_of_the_first({})).to(device).train()
+    model = build(data.survey(device, sources))
+    release(ranks)
+    if ranks.size > 1:
+        ranks.value_of_the_first(outline_of(model))
+        ranks.tensors_of_the_first({name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    return model.to(device).train()
 
 
 def _setting(device: torch.device) -> dict[str, Any]:
@@ -76,16 +91,32 @@ def _has_the_rows_of(record: dict[str, Any], data: Data, fingerprint: list[str])
     )
 
 
-def _restored(checkpoint: dict[str, Any], held: Held, run: Run, data: Data, watcher: Watcher) -> Training:
-    saved, tensors = checkpoint["training"], data.ranks.tensors_of_the_first(held.checkpoint or {})
-    recipe = Recipe(
-        **{own.name: saved[own.name] for own in dataclasses.fields(Recipe)} | {"epochs": run.epochs}
+def _recipe_of(record: dict[str, Any], epochs: int) -> Recipe:
+    return Recipe(
+        **{field.name: record[field.name] for field in dataclasses.fields(Recipe)} | {"epochs": epochs}
     )
-    model = _rebuilt(checkpoint, grouped(tensors)["model"])
-    training = Training(model.to(run.device).train(), data, recipe, watcher)
+
+
+def _findings_of(checkpoint: dict[str, Any] | None) -> _Findings | None:
+    if checkpoint is None or "findings" not in checkpoint:
+        return None
+    outcome, *others = checkpoint["findings"]
+    return _Findings(Outcome.from_json(outcome), *others)
+
+
+def _restored(checkpoint: dict[str, Any], held: Held, run: Run, data: Data, watcher: Watcher) -> Training:
+    saved = checkpoint["training"]
+    tensors = data.ranks.tensors_of_the_first(held.checkpoint or {})
+    recipe = _recipe_of(saved, run.epochs)
+    model = _rebuilt(checkpoint, grouped(tensors)["model"]).to(run.device).train()
+    findings = _findings_of(checkpoint)
+    if findings is None:
+        training = Training(model, data, recipe, watcher)
+    else:
+        training = LastPasses(model, data, recipe, findings.outcome.best_epoch, watcher)
     training.restore(checkpoint["progress"], tensors)
     tensors.clear()  # which frees those that were copied
-    watcher.note(f"resuming after step {training.step:,}")
+    watcher.note(f"resuming after step {training.step:,}{' on the held-out rows' * (findings is not None)}")
     for name, value in _setting(run.device).items():
         if saved[name] != value:
             watcher.note(f"{name} was {saved[name]} and is now {value}, so the rounding may change")
@@ -101,25 +132,27 @@ def _doubts(outcome: Outcome, epochs: int) -> Iterator[str]:
         yield "warning: on the validation rows, the model ranks no better than chance"
 
 
-def _save(
-    training: Training, outcome: Outcome, record: dict[str, Any], data: Data, out: Path, watcher: Watcher
-) -> None:
-    """The checkpoint goes last, so that a run that dies here can still be resumed."""
-    if data.ranks.is_first:
-        try:
-            save_model(
-                training.model,
-                out,
-                record | {"best_epoch": outcome.best_epoch, "validation": outcome.validation._asdict()},
-            )
-        except OSError as error:
-            raise InputError(
-                f"cannot save the model in {out}: {error.strerror}. Mend that, and run again with --resume"
-            ) from error
+def _validate(training: Training, outcome: Outcome, data: Data) -> _Findings:
+    unknown = UnknownIds(training.model)
+    for rows in data.validation.in_order():
+        unknown.add(rows, 1 + _ROWS_FOR_UNKNOWN_IDS * len(rows) // data.validation.count)
     points = curves.calibration_of(training.model, training.validation, data.ranks)
-    if data.ranks.is_first:
-        curves.write_curves(out, outcome, points, watcher)
-        (out / CHECKPOINT).unlink(missing_ok=True)
+    return _Findings(outcome, [part.tolist() for part in points], unknown.shares(data.ranks))
+
+
+def _save(model: AnyModel, findings: _Findings, record: dict[str, Any], out: Path, watcher: Watcher) -> None:
+    """The checkpoint goes last, so that a run that dies here can still be resumed."""
+    outcome = findings.outcome
+    results = {"best_epoch": outcome.best_epoch, "validation": outcome.validation._asdict()}
+    try:
+        save_model(model, out, record | results | {"unknown_ids": findings.unknown_ids})
+    except OSError as error:
+        raise InputError(
+            f"cannot save the model in {out}: {error.strerror}. Mend that, and run again with --resume"
+        ) from error
+    predicted, observed = map(np.array, findings.calibration)
+    curves.write_curves(out, outcome, (predicted, observed), watcher)
+    (out / CHECKPOINT).unlink(missing_ok=True)
 
 
 def _is_done(finished: dict[str, Any], record: dict[str, Any], network: str, data: Data) -> bool:
@@ -150,6 +183,15 @@ def _run_of(plan: Plan, request: Request) -> Run:
     return Run(budget, network, epochs, seed, request.device, request.shape, request.batch_size)
 
 
+def _started(earlier: AnyModel | None, run: Run, data: Data, watcher: Watcher) -> Training:
+    def build(survey: Survey) -> AnyModel:
+        return (
+            new_model(run, survey, watcher) if earlier is None else continued(earlier, run, survey, watcher)
+        )
+
+    return Training(_built_by_the_first(build, data, run.device), data, recipe_for(run, data), watcher)
+
+
 def _carry_out(
     plan: Plan, held: Held, request: Request, opened: Opened, data: Data, out: Path, watcher: Watcher
 ) -> _Trained:
@@ -166,25 +208,48 @@ def _carry_out(
     if plan.finished is not None and not request.overwrite:
         raise already_a_model(out, ", trained on other rows")
     if plan.checkpoint is None:
-        model = _first_model(run, data, held.earlier, watcher)
-        training = Training(model.to(run.device).train(), data, recipe_for(run, data), watcher)
+        training = _started(held.earlier, run, data, watcher)
         if settings["init_from"] is not None:
             training.protect_trained_weights()
-        if ranks.is_first:
-            (out / CHECKPOINT).unlink(missing_ok=True)  # of the run that --overwrite gives up
+        if ranks.is_first and (out / CHECKPOINT).exists():
+            if request.keeps_checkpoints:
+                watcher.note(set_aside(out / CHECKPOINT))
+            else:
+                (out / CHECKPOINT).unlink()
     elif _has_the_rows_of(plan.checkpoint, data, record["fingerprint"]):
         training = _restored(plan.checkpoint, held, run, data, watcher)
     else:
         raise AnotherTraining(f"the training in {out} was begun on other rows")
-    record = dataclasses.asdict(training.recipe) | record
-    outline = outline_of(training.model) | {"training": record, "replaces": plan.replaces}
-    safeguard = Safeguard(training, out / CHECKPOINT, outline, request.checkpoint_every, ranks, watcher)
+    recipe = (
+        training.recipe if plan.checkpoint is None else _recipe_of(plan.checkpoint["training"], run.epochs)
+    )
+    record = dataclasses.asdict(recipe) | record
+    about = {
+        "training": record,
+        "replaces": plan.replaces,
+        "inputs": opened.inputs,
+        "as_released": opened.as_released,
+    }
+    safeguard = Safeguard(out / CHECKPOINT, request.checkpoint_every, ranks, watcher)
+    findings = _findings_of(plan.checkpoint)
     with safeguard.catching_signals():
-        outcome = training.run(safeguard.between_steps)
-        for doubt in _doubts(outcome, run.epochs):
-            watcher.note(doubt)
-        _save(training, outcome, record, data, out, watcher)
-    return training.model, outcome
+        if findings is None:
+            findings = _validate(training, training.run(safeguard.guard(training, about)), data)
+            for doubt in _doubts(findings.outcome, run.epochs):
+                watcher.note(doubt)
+            if data.is_split:
+                model = training.model
+                optimizer_state = training.optimizer_state()
+                del training  # with its copies of the memory, and its CUDA graph
+                build = functools.partial(with_the_held_out_ids, model, run, watcher=watcher)
+                model = _built_by_the_first(build, data, run.device)
+                training = LastPasses(model, data, recipe, findings.outcome.best_epoch, watcher)
+                training.take_over(optimizer_state)
+        if isinstance(training, LastPasses):
+            training.finish(safeguard.guard(training, about | {"findings": findings}))
+        if ranks.is_first:
+            _save(training.model, findings, record, out, watcher)
+    return training.model, findings.outcome
 
 
 def _shared_plan(request: Request, out: Path, ranks: Ranks, watcher: Watcher) -> tuple[Plan, Held]:
@@ -202,6 +267,8 @@ def _shared_plan(request: Request, out: Path, ranks: Ranks, watcher: Watcher) ->
 
 def _attempt(source: Source, request: Request, out: Path, watcher: Watcher, ranks: Ranks) -> _Trained:
     plan, held = _shared_plan(request, out, ranks, watcher)
+    if plan.checkpoint is not None:
+        source = dataclasses.replace(source, as_released=plan.checkpoint.get("as_released", True))
     opened = open_source(
         source, watcher, None if plan.schema is None else Schema.from_json(plan.schema), ranks
     )
@@ -242,7 +309,5 @@ def train(source: Source, request: Request, out: Path, watcher: Watcher, ranks: 
                 raise InputError(
                     f"{error}. Resume it as it was begun, or pass --overwrite to give it up"
                 ) from None
-            watcher.note(
-                f"warning: {error}, so --overwrite gives it up, and this one starts at its beginning"
-            )
-        return _attempt(source, request._replace(resume=False), out, watcher, ranks)
+            watcher.note(f"{error}, so this one starts at its beginning")
+        return _attempt(source, request._replace(resume=False, meets_another=True), out, watcher, ranks)

@@ -1,6 +1,7 @@
 """Sizes a linear model to the keys and the budget, and scales libsvm's values."""
 
 import dataclasses
+import math
 
 import numpy as np
 import torch
@@ -68,15 +69,15 @@ def _centres(training: RowSource, takes_logs: bool, most: int) -> dict[int, floa
     return centres
 
 
-def _slots(highest: int, room: int, data: Survey, watcher: Watcher, taken: int = 0) -> tuple[int, bool]:
-    """Their count, and whether keys are hashed into them."""
+def _slots(highest: int, room: int, data: Survey, watcher: Watcher, taken: int = 0) -> tuple[int, int | None]:
+    """Their count, and that of the keys which are hashed into them, if any are."""
     if room < (size := bytes_per_slot(data.schema)):
         raise InputError(f"a budget of {room} bytes is too small: one key takes {size}")
     most = min(room // size, MOST_SLOTS)
     if data.schema.sparse and highest < most:
         watcher.note(f"keys 0 to {highest:,} have weights of their own")
-        return highest + 1, False
-    distinct = _count_distinct(data.training)
+        return highest + 1, None
+    distinct = _count_distinct(data.all_rows)
     slots = min(most, taken + _SLOTS_PER_KEY * (distinct + _SPARE_KEYS))
     if data.schema.sparse:
         watcher.note(
@@ -85,7 +86,7 @@ def _slots(highest: int, room: int, data: Survey, watcher: Watcher, taken: int =
         )
     else:
         watcher.note(f"{distinct:,} ids are hashed into {slots:,} slots")
-    return slots, True
+    return slots, distinct
 
 
 def _scale_untrained_keys(model: LinearModel, training: RowSource) -> None:
@@ -107,38 +108,75 @@ def _built(run: Run, data: Survey, architecture: LinearArchitecture) -> LinearMo
 
 
 def linear_model(run: Run, data: Survey, watcher: Watcher) -> LinearModel:
+    """With slots for the held-out rows' keys too, which count for nothing until those are learned."""
     watcher.start_stage("counting keys", None)
     if not data.schema.sparse:
-        return _built(
-            run, data, LinearArchitecture(*_slots(0, run.budget, data, watcher), False, run.seed, 0)
-        )
-    highest, are_counts = _key_range(data.training)
+        slots, keys = _slots(0, run.budget, data, watcher)
+        return _built(run, data, LinearArchitecture(slots, True, False, run.seed, 0, keys=keys))
+    highest, are_counts = _key_range(data.all_rows)
     if are_counts:
         watcher.note("the values are counts, so the model takes their logarithms")
     centres = _centres(data.training, are_counts, most=run.budget // (2 * BYTES_PER_CENTRE))
-    slots, hashes = _slots(highest, run.budget - len(centres) * BYTES_PER_CENTRE, data, watcher)
-    model = _built(run, data, LinearArchitecture(slots, hashes, are_counts, run.seed, len(centres)))
+    slots, keys = _slots(highest, run.budget - len(centres) * BYTES_PER_CENTRE, data, watcher)
+    architecture = LinearArchitecture(slots, keys is not None, are_counts, run.seed, len(centres), keys=keys)
+    model = _built(run, data, architecture)
     model.centred_keys = torch.tensor(list(centres), dtype=torch.int64)
     model.centres = torch.tensor(list(centres.values()), dtype=torch.float32)
-    _scale_untrained_keys(model, data.training)
+    _scale_untrained_keys(model, data.all_rows)
     return model
 
 
-def extended(model: LinearModel, run: Run, data: Survey, watcher: Watcher) -> LinearModel:
-    """An earlier model, with room for new keys. Once it hashes, its slots cannot move."""
+def _count_new_keys(model: LinearModel, source: RowSource) -> int:
+    """About: from the share of the untrained slots that the rows read."""
+    is_read = torch.zeros(model.architecture.slots, dtype=torch.bool)
+    for rows in source.in_order():
+        is_read[model.entries(*rows.inputs(_CPU)[1:])[0]] = True
+    first = model.architecture.first_hashed
+    of_untrained = is_read[first:][~model.keys.weight[first:].any(1)]
+    if len(of_untrained) < _SPARE_KEYS or of_untrained.all():
+        return _count_distinct(source)
+    return round(-(len(is_read) - first) * math.log1p(-float(of_untrained.double().mean())))
+
+
+def _with_more_hashed_slots(model: LinearModel, run: Run, data: Survey, room: int) -> LinearModel:
+    """A key's slot is a fraction of their count, so each slot becomes a run of its copies."""
     old = model.architecture
+    hashed = old.slots - old.first_hashed
+    keys = (hashed // _SLOTS_PER_KEY if old.keys is None else old.keys) + _count_new_keys(
+        model, data.all_rows
+    )
+    first = (old.first_hashed or old.slots) if data.schema.sparse else 0
+    most = min(room // bytes_per_slot(data.schema), MOST_SLOTS)
+    factor = min(round(_SLOTS_PER_KEY * (keys + _SPARE_KEYS) / hashed), (most - first) // hashed)
+    if factor <= 1:
+        model.architecture = dataclasses.replace(old, keys=keys)
+        return model
+    state = model.state_dict()
+    for name in ("keys.weight", "exponents"):
+        copies = state[name][old.first_hashed :].repeat_interleave(factor, 0)
+        state[name] = torch.cat([state[name][:first], copies])
+    grown = _built(
+        run, data, dataclasses.replace(old, slots=first + factor * hashed, first_hashed=first, keys=keys)
+    )
+    grown.load_state_dict(state)
+    return grown
+
+
+def extended(model: LinearModel, run: Run, data: Survey, watcher: Watcher) -> LinearModel:
+    """An earlier model, with room for new keys."""
+    old = model.architecture
+    room = run.budget - old.centred * BYTES_PER_CENTRE
     if old.hashes:
-        watcher.note(
-            f"the model keeps its {old.slots:,} slots, whatever the budget, and new keys are hashed into them"
-        )
-    elif (highest := _key_range(data.training)[0]) >= old.slots:
-        slots, hashes = _slots(highest, run.budget - old.centred * BYTES_PER_CENTRE, data, watcher, old.slots)
+        model = _with_more_hashed_slots(model, run, data, room)
+        watcher.note(f"keys are hashed into {model.architecture.slots:,} slots, and were into {old.slots:,}")
+    elif (highest := _key_range(data.all_rows)[0]) >= old.slots:
+        slots, keys = _slots(highest, room, data, watcher, old.slots)
         earlier = model.state_dict()
-        model = _built(run, data, dataclasses.replace(old, slots=slots, hashes=hashes))
+        model = _built(run, data, dataclasses.replace(old, slots=slots, hashes=keys is not None, keys=keys))
         for name, tensor in model.state_dict().items():
             tensor[: len(earlier[name])] = earlier[name]
     if data.schema.sparse:
-        _scale_untrained_keys(model, data.training)
+        _scale_untrained_keys(model, data.all_rows)
     return model
 
 

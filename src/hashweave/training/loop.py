@@ -28,6 +28,8 @@ from hashweave.training.step import Step
 from hashweave.training.validation import Validation
 from hashweave.training.watcher import Watcher
 
+_NEARLY = 1.01  # times the best log loss. On a log that drifts, a whole epoch was 7% worse than a quarter
+
 
 class Check(NamedTuple):
     epoch: float
@@ -41,6 +43,15 @@ class Outcome(NamedTuple):
     epochs_run: float
     samples_per_second: float
     checks: list[Check]
+
+    @classmethod
+    def from_json(cls, saved: list[Any]) -> "Outcome":
+        metrics, best_epoch, epochs_run, samples_per_second, checks = saved
+        return cls(Metrics(*metrics), best_epoch, epochs_run, samples_per_second, _checks_from_json(checks))
+
+
+def _checks_from_json(saved: list[Any]) -> list[Check]:
+    return [Check(epoch, loss, Metrics(*metrics)) for epoch, loss, metrics in saved]
 
 
 @dataclass
@@ -62,10 +73,14 @@ class _Progress:
 class Training:
     """Checks see a running average of the weights."""
 
-    def __init__(self, model: AnyModel, data: Data, recipe: Recipe, watcher: Watcher) -> None:
+    def __init__(
+        self, model: AnyModel, data: Data, recipe: Recipe, watcher: Watcher, mean_weight: float | None = None
+    ) -> None:
+        """Rows' weights are divided by `mean_weight`, which by default is their own mean."""
         self.model, self._data, self.recipe, self._watcher = model, data, recipe, watcher
         self._optimizer = optimizer_for(model, recipe)
-        mean_weight = float(data.class_weights.sum()) / data.rows
+        self._names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+        mean_weight = mean_weight or data.mean_weight
         self._step = Step(model, self._optimizer, recipe, data.rows, mean_weight, data.ranks)
         self._average, self._descent = self._step.average, self._step.descent
         self._progress = _Progress(np.random.default_rng([recipe.seed, data.ranks.rank]).bit_generator.state)
@@ -84,17 +99,20 @@ class Training:
         else:
             self._descent.anchor = self.model.embeddings.memory.weight.detach().clone()
 
+    def optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        """By the parameters' names."""
+        return {self._names[weight]: state for weight, state in self._optimizer.state.items()}
+
     def state(self) -> tuple[list[Any], dict[str, Tensor]]:
         """Each rank's progress, and the tensors, which all share."""
         self._summed_loss()
         own = dataclasses.asdict(self._progress) | {"loss_sum": float(self._descent.loss_sum)}
-        names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
         groups = {
             "model": self.model.state_dict(),
             "average": {} if self._average is self.model else dict(self._average.named_parameters()),
             "best": self._best,
             "anchor": {} if self._descent.anchor is None else {"memory": self._descent.anchor},
-            **{f"optimizer.{names[weight]}": state for weight, state in self._optimizer.state.items()},
+            **{f"optimizer.{name}": state for name, state in self.optimizer_state().items()},
         }
         return self._data.ranks.values(own), ungrouped(groups)
 
@@ -103,7 +121,7 @@ class Training:
         """All but the model's own tensors, from which it was built."""
         own, groups, device = dict(progresses[self._data.ranks.rank]), grouped(tensors), self.model.device
         self._descent.loss_sum.fill_(own.pop("loss_sum"))
-        own["checks"] = [Check(epoch, loss, Metrics(*metrics)) for epoch, loss, metrics in own["checks"]]
+        own["checks"] = _checks_from_json(own["checks"])
         self._progress = _Progress(**own)
         if self.step >= self.recipe.epochs * self._steps_in_an_epoch:
             raise InputError(f"the checkpoint is past --epochs {self.recipe.epochs} already")
@@ -142,25 +160,43 @@ class Training:
     def _measure(self, model: AnyModel, *, quick: bool = False) -> Metrics:
         return measure(self.validation.scores(model, quick=quick), model.schema.classes, self._data.ranks)
 
+    def _has_learned_more(self, epoch: float, logloss: float) -> bool:
+        """Whether a check that is no better is still the one to keep, for the rows that it has learned.
+
+        Held-out rows may be of other ids than the rest, and then cannot show what learning those is worth.
+        """
+        best_epoch = self._progress.best_epoch
+        is_nearly_as_good = logloss < _NEARLY * (self._progress.best_logloss or 0)
+        return self._data.is_split and (best_epoch == 0 or (best_epoch < 1 <= epoch and is_nearly_as_good))
+
     def _check(self, epoch: float) -> Metrics:
         progress, metrics = self._progress, self._measure(self._average, quick=True)
         progress.stale_checks += 1
-        if progress.best_logloss is None or metrics.logloss < progress.best_logloss:
-            progress.best_logloss, progress.best_epoch, progress.stale_checks = metrics.logloss, epoch, 0
+        is_better = progress.best_logloss is None or metrics.logloss < progress.best_logloss
+        if is_better:
+            progress.stale_checks = 0
+        if is_better or self._has_learned_more(epoch, metrics.logloss):
+            progress.best_logloss = metrics.logloss
+            progress.best_epoch = epoch
             self._best = copy.deepcopy(self._average.state_dict())
         self._watcher.note(
             f"epoch {epoch:5.2f}  validation {metrics.headline}  log loss {metrics.logloss:.4f}"
         )
         return metrics
 
+    def _learn(self, batch: Batch) -> bool:
+        """Returns whether that ended the last epoch."""
+        self._update(batch)
+        count = self._data.rows
+        fresh = min(self.recipe.batch_size, count - self._progress.rows_seen % count)
+        self._progress.rows_seen += fresh
+        self._watcher.advance(fresh)
+        return self._progress.rows_seen == self.recipe.epochs * count
+
     def _take_step(self, batch: Batch) -> bool:
         """Returns whether it was the last."""
         progress, recipe, count = self._progress, self.recipe, self._data.rows
-        self._update(batch)
-        fresh = min(recipe.batch_size, count - progress.rows_seen % count)
-        progress.rows_seen += fresh
-        self._watcher.advance(fresh)
-        is_last = progress.rows_seen == recipe.epochs * count
+        is_last = self._learn(batch)
         if self.step % recipe.steps_between_checks and not is_last:
             return False
         loss, began = (
@@ -174,9 +210,10 @@ class Training:
         # Every row is seen once before a lull can end the run.
         return is_last or (progress.stale_checks >= recipe.patience and progress.rows_seen >= count)
 
-    def run(self, between_steps: Callable[[], None] = lambda: None) -> Outcome:
-        progress, began = self._progress, time.perf_counter()
-        self._watcher.start_stage("training", self.recipe.epochs * self._data.rows)
+    def _take_steps(self, stage: str, between_steps: Callable[[], None]) -> None:
+        progress = self._progress
+        began = time.perf_counter()
+        self._watcher.start_stage(stage, self.recipe.epochs * self._data.rows)
         self._watcher.advance(progress.rows_seen)
         for batch in self._batches():
             is_last = self._take_step(batch)
@@ -185,6 +222,10 @@ class Training:
                 break
             between_steps()
             began = time.perf_counter()
+
+    def run(self, between_steps: Callable[[], None] = lambda: None) -> Outcome:
+        progress = self._progress
+        self._take_steps("training", between_steps)
         self.model.load_state_dict(self._best)
         self.model.load_stored_state(self.model.stored_state())  # the metrics are those of the rounded memory
         epochs, speed = progress.rows_seen / self._data.rows, progress.rows_seen / progress.seconds

@@ -54,6 +54,12 @@ class Request(NamedTuple):
     overwrite: bool = False
     batch_size: int | None = None
     shape: Shape = Shape()
+    meets_another: bool = False  # whether it was to resume, and found another training's checkpoint
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        """Only a plain --overwrite deletes one. A night's may hold a day that nothing else has learned."""
+        return self.meets_another or self.init_from is not None
 
     @property
     def given(self) -> dict[str, Any]:

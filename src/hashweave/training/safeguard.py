@@ -1,15 +1,17 @@
 """When a training writes a checkpoint: now and then, and when it is told to stop."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hashweave.errors import InputError
 from hashweave.ranks import Ranks
+from hashweave.serving.folder import outline_of
 from hashweave.training.checkpoint import write_checkpoint
 from hashweave.training.loop import Training
 from hashweave.training.watcher import Watcher
@@ -21,25 +23,22 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Safeguard:
-    def __init__(
-        self,
-        training: Training,
-        path: Path,
-        record: dict[str, Any],
-        every: int | None,
-        ranks: Ranks,
-        watcher: Watcher,
-    ) -> None:
-        self._training, self._path, self._record = training, path, record
-        self._every, self._ranks, self._watcher = every, ranks, watcher
-        self._due, self._signal = time.monotonic() + _LEAST_SECONDS, 0
+    def __init__(self, path: Path, every: int | None, ranks: Ranks, watcher: Watcher) -> None:
+        self._path = path
+        self._every = every
+        self._ranks = ranks
+        self._watcher = watcher
+        self._due = time.monotonic() + _LEAST_SECONDS
+        self._signal = 0
 
-    def _write(self) -> None:
+    def _write(self, training: Training, record: dict[str, Any]) -> None:
         began = time.monotonic()
-        progress, tensors = self._training.state()
+        progress, tensors = training.state()
         try:
             if self._ranks.is_first:
-                write_checkpoint(self._path, self._record | {"progress": progress}, tensors)
+                write_checkpoint(
+                    self._path, outline_of(training.model) | record | {"progress": progress}, tensors
+                )
         except OSError as error:
             kept = "The last one is whole" if self._path.exists() else "There is no earlier one"
             raise InputError(
@@ -49,17 +48,21 @@ class Safeguard:
         now = time.monotonic()
         self._due = now + max(_LEAST_SECONDS, _SECONDS_FOR_EACH_OF_WRITING * (now - began))
 
-    def between_steps(self) -> None:
-        step, stops, is_late = self._training.step, 0, 0
+    def _between_steps(self, training: Training, record: dict[str, Any]) -> None:
+        step, stops, is_late = training.step, 0, 0
         if self._ranks.size == 1 or step % _STEPS_BETWEEN_VOTES == 0:
             stops, is_late = self._ranks.sum([self._signal, time.monotonic() > self._due])
         if stops or (is_late if self._every is None else step % self._every == 0):
-            self._write()
+            self._write(training, record)
         if stops:
             self._watcher.note(
                 f"stopped after step {step:,}. The same command with --resume goes on from there"
             )
             raise SystemExit(128 + (self._signal or signal.SIGTERM))
+
+    def guard(self, training: Training, record: dict[str, Any]) -> Callable[[], None]:
+        """What the training is to call between its steps. `record` goes into its checkpoints."""
+        return functools.partial(self._between_steps, training, record)
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -38,7 +38,7 @@ class Shape(NamedTuple):
             raise InputError(
                 f"--bottom needs --model dlrm: {network} has no layers of its own for the numbers"
             )
-        if self.bottom is not None and not schema.numeric:
+        if self.bottom is not None and not schema.number_inputs:
             raise InputError(
                 "--bottom sets the layers that read the numbers, and the input has no numeric column"
             )

@@ -1,5 +1,7 @@
 """Divides a budget between the filter of frequent ids and the memory, and sizes the memory to the data."""
 
+import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,17 +10,22 @@ import torch
 from hashweave.data.batch import Batch
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError, on_scratch
-from hashweave.models.click import Architecture
-from hashweave.models.precision import most_int8_weights
+from hashweave.models.click import Architecture, ClickModel
+from hashweave.models.precision import most_int8_weights, stored_bytes
 from hashweave.resources import memory_limit
 from hashweave.schemes.admission import Admission
 from hashweave.sizes import format_size
 from hashweave.training.shape import Shape
 
 _FILTER_SHARE, _BITS_PER_ID = 0.3, 5
+_FILTER_ROOM, _NIGHTLY_FILTER_ROOM = (
+    2,
+    32,
+)  # times what its ids need. Growing leaves a filter as full as it was
 _LEAST_BUDGET = 32  # a word of the filter, and a chunk
 # More room than this for each weight of an admitted id gains nothing, and slows every step.
 _ROOM_PER_WEIGHT, _SPARE_IDS = 4, 100
+_LEAST_GROWTH = 1.5
 _MOST_INT8_WEIGHTS = 2**24  # they train in float32, which would multiply a large budget's RAM by four
 # The weights, their gradient, two moments, the average, and the best average before and after a check.
 _COPIES_OF_THE_MEMORY = 7
@@ -52,18 +59,41 @@ def _admission(schema: Schema, batches: Iterable[Batch], size: int, **settings: 
 
 
 def admit_frequent_ids(schema: Schema, batches: Iterable[Batch], budget: int, seed: int) -> Admission:
-    return _admission(schema, batches, int(_FILTER_SHARE * budget), most_room=2, seed=seed)
+    return _admission(schema, batches, int(_FILTER_SHARE * budget), most_room=_FILTER_ROOM, seed=seed)
 
 
-def admit_new_ids(schema: Schema, batches: Iterable[Batch], size: int, previous: Admission) -> Admission:
-    """A filter that is built anew takes room for many days, which now costs the memory nothing."""
-    return _admission(schema, batches, size, most_room=32, previous=previous)
+def admit_new_ids(model: ClickModel, batches: Iterable[Batch], budget: int, *, is_night: bool) -> Admission:
+    """The filter may take what the memory cannot grow into."""
+    previous = model.embeddings.admission
+    assert previous is not None
+    largest = grown_architecture(model, budget - max(int(_FILTER_SHARE * budget), previous.nbytes), None)
+    size = budget - stored_bytes(largest.memory_numel, largest.precision)
+    most_room = _NIGHTLY_FILTER_ROOM if is_night else _FILTER_ROOM
+    return _admission(model.schema, batches, size, most_room=most_room, previous=previous)
+
+
+def _wanted_weights(dim: int, ids: int) -> int:
+    return _ROOM_PER_WEIGHT * dim * (ids + _SPARE_IDS)
+
+
+def grown_architecture(model: ClickModel, size: int, ids: int | None) -> Architecture:
+    """With a memory for so many ids, or else the largest in `size` bytes. It grows by whole multiples."""
+    old = model.architecture
+    step = 2 if model.embeddings.scheme.signed else 1  # see `ClickModel.grown`
+    factor = _most_weights(size) // old.memory_numel // step * step
+    if ids is not None:
+        wanted = _wanted_weights(old.dim, ids) / old.memory_numel
+        factor = min(factor, step * math.ceil(wanted / step) if wanted > _LEAST_GROWTH else 1)
+    if factor <= 1:
+        return old
+    numel = factor * old.memory_numel
+    return dataclasses.replace(old, memory_numel=numel, precision="float32" if 4 * numel <= size else "int8")
 
 
 def architecture_for(network: str, shape: Shape, size: int, ids: int) -> Architecture:
     """For a memory of at most `size` bytes that serves so many ids."""
     dim, chunk = shape.dim_and_chunk()
-    numel = min(_ROOM_PER_WEIGHT * dim * (ids + _SPARE_IDS), _most_weights(size)) // chunk * chunk
+    numel = min(_wanted_weights(dim, ids), _most_weights(size)) // chunk * chunk
     if not numel:
         raise InputError(
             f"the budget leaves {size} bytes for the memory, which is too little for --dim {dim}"

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from hashweave.data.files import glimpse
 from hashweave.data.inference import infer_schema
 from hashweave.data.inference.flags import ColumnFlags
-from hashweave.data.names import NameIndex, some
+from hashweave.data.names import WEIGHT, NameIndex, some
 from hashweave.data.reader import Reader
-from hashweave.data.readers.table import Table
+from hashweave.data.readers.libsvm import LibsvmTable
+from hashweave.data.readers.table import Table, all_columns
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
 from hashweave.ranks import ALONE, Ranks
@@ -26,6 +27,7 @@ class Source:
     columns: ColumnFlags = field(default_factory=ColumnFlags)
     skip_bad_rows: bool = False
     decimal: str | None = None
+    as_released: bool = False  # the rows are to be those of a checkpoint in format 1
 
 
 class Opened(NamedTuple):
@@ -36,10 +38,34 @@ class Opened(NamedTuple):
     training: list[Table]
     validation: list[Table]
     glimpse: str  # of all the files
+    inputs: list[str]  # the files, as a command names them
+    as_released: bool
 
     @property
     def paths(self) -> list[Path]:
         return [table.path for table in (*self.training, *self.validation)]
+
+
+def _identity(table: Table) -> tuple[int, int]:
+    """The same through any link."""
+    status = table.path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _each_once(tables: Sequence[Table], validation: Sequence[Table], watcher: Watcher) -> list[Table]:
+    """A row that stood on both sides of the split would flatter the validation figures."""
+    held_out = set(map(_identity, validation))
+    kept: dict[tuple[int, int], Table] = {}
+    for table in tables:
+        if _identity(table) in held_out:
+            watcher.note(f"{table.path} is --valid, so it is not trained on")
+        elif kept.setdefault(_identity(table), table) is not table:
+            watcher.note(f"{table.path} is given twice, and is read once")
+    if not kept:
+        raise InputError(
+            "--valid names all the training files. Leave it out, and a tenth of their rows validates"
+        )
+    return list(kept.values())
 
 
 def open_source(
@@ -47,22 +73,29 @@ def open_source(
 ) -> Opened:
     """Infers a schema, unless an earlier model brings its own."""
     reader = Reader(watcher.note, skip_bad_rows=source.skip_bad_rows, decimal=source.decimal, ranks=ranks)
+    names = (source.columns.label_name, ()) if schema is None else (schema.label, schema.features)
+    training = reader.open(source.files, *names)
+    validation = reader.open(source.valid, *names)
+    if not source.as_released:
+        training = _each_once(training, validation, watcher)
+    glimpses = [[glimpse(table.path) for table in tables] for tables in (training, validation)]
+    ranks.require_agreement("files", glimpses)
+    ranks.require_agreement(
+        "flags", [dataclasses.asdict(source.columns), source.skip_bad_rows, source.decimal]
+    )
     if schema is None:
-        training = reader.open(source.files, source.columns.label_name)
         schema = infer_schema(reader, training, source.columns)
     else:
-        training = reader.open(source.files, schema.label, schema.features)
-        schema = source.columns.agreeing(schema, training[0].columns)
+        schema = source.columns.agreeing(schema, all_columns(training))
+    if schema.sparse and any(isinstance(table, LibsvmTable) and table.has_weights for table in training):
+        schema = dataclasses.replace(schema, weight=WEIGHT)
     watcher.note(schema.describe(most=50))
     if not schema.features:
         raise InputError(f"{training[0].path} has no column left to learn from")
     known = NameIndex(schema.roles)
-    if unused := {name: None for table in training for name in table.columns if not known.matches(name)}:
+    unused = [] if schema.sparse else [name for name in all_columns(training) if not known.matches(name)]
+    if unused:
         watcher.note(f"left out, since the schema lacks them: {some(unused)}")
-    validation = reader.open(source.valid, schema.label, schema.features)
-    for path in {table.path.resolve() for table in training} & {table.path.resolve() for table in validation}:
-        watcher.note(f"{path} is trained on and is --valid too, so the validation figures will flatter")
-    glimpses = [[glimpse(table.path) for table in tables] for tables in (training, validation)]
-    ranks.require_agreement("files", glimpses)
-    ranks.require_agreement("flags", [dataclasses.asdict(schema), source.skip_bad_rows, source.decimal])
-    return Opened(reader, schema, training, validation, f"{zlib.crc32(str(glimpses).encode()):08x}")
+    inputs = [*map(str, source.files), *(word for path in source.valid for word in ("--valid", str(path)))]
+    checksum = f"{zlib.crc32(str(glimpses).encode()):08x}"
+    return Opened(reader, schema, training, validation, checksum, inputs, source.as_released)

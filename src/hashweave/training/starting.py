@@ -7,15 +7,24 @@ import numpy as np
 import torch
 
 from hashweave.data.batch import Batch
+from hashweave.data.cache import RowSource
+from hashweave.data.feed import pass_over
 from hashweave.models.click import ClickModel
 from hashweave.models.linear import LinearModel
 from hashweave.models.numbers import NumberTransform
+from hashweave.schemes.admission import Admission, FullFilterWarning
 from hashweave.serving.folder import AnyModel
 from hashweave.sizes import format_size
 from hashweave.training import linear
 from hashweave.training.caching import Survey
 from hashweave.training.recipe import Run
-from hashweave.training.sizing import admit_frequent_ids, admit_new_ids, architecture_for, check_room
+from hashweave.training.sizing import (
+    admit_frequent_ids,
+    admit_new_ids,
+    architecture_for,
+    check_room,
+    grown_architecture,
+)
 from hashweave.training.watcher import Watcher
 
 
@@ -35,7 +44,7 @@ def _start_at_the_base_rates(model: AnyModel, data: Survey) -> None:
 
 def _click_model(run: Run, data: Survey, watcher: Watcher) -> ClickModel:
     watcher.start_stage("counting ids", None)
-    schema, numbers = data.schema, NumberTransform(len(data.schema.numeric))
+    schema, numbers = data.schema, NumberTransform(len(data.schema.number_inputs))
     batches = numbers.fitting(data.batches())
     admission = admit_frequent_ids(schema, batches, run.budget, run.seed) if schema.id_tables else None
     _finish(batches)
@@ -57,7 +66,7 @@ def _click_model(run: Run, data: Survey, watcher: Watcher) -> ClickModel:
 
 def fit_numbers_and_bias(model: AnyModel, data: Survey) -> None:
     """Fits its transforms of numbers, and its bias."""
-    if data.schema.numeric:
+    if data.schema.number_inputs:
         batches = data.batches()
         for transform in model.children():
             if isinstance(transform, NumberTransform):
@@ -73,23 +82,50 @@ def new_model(run: Run, data: Survey, watcher: Watcher) -> AnyModel:
     return model
 
 
+def _admit(model: ClickModel, run: Run, rows: RowSource, *, is_night: bool) -> tuple[Admission, list[str]]:
+    """A filter with the rows' frequent ids too, and what it has to say of any that it dropped."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FullFilterWarning)
+        admission = admit_new_ids(model, pass_over(rows, run.device), run.budget, is_night=is_night)
+    return admission, [str(each.message) for each in caught if each.category is FullFilterWarning]
+
+
+def _take_in(model: ClickModel, admission: Admission, run: Run) -> None:
+    model.embeddings.admission = admission
+    architecture = grown_architecture(model, run.budget - admission.nbytes, admission.count)
+    check_room(architecture.memory_numel, run.device)
+    if architecture != model.architecture:
+        model.grow(architecture)
+
+
 def continued(model: AnyModel, run: Run, data: Survey, watcher: Watcher) -> AnyModel:
+    """An earlier model, grown into its budget as far as the new rows need."""
     model.schema = data.schema
     watcher.start_stage("counting ids", None)
     if isinstance(model, LinearModel):
         return linear.extended(model, run, data, watcher)
-    check_room(model.architecture.memory_numel, run.device)
-    if (previous := model.embeddings.admission) is None:
+    numel = model.architecture.memory_numel
+    check_room(numel, run.device)
+    previous = model.embeddings.admission
+    if previous is None:
         return model
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        size = run.budget - model.embedding_bytes + previous.nbytes
-        admission = admit_new_ids(data.schema, data.batches(), size, previous)
-    for warning in caught:
-        watcher.note(str(warning.message))
-    model.embeddings.admission = admission
+    admission, evictions = _admit(model, run, data.training, is_night=True)
+    for message in evictions:
+        watcher.note(message)
+    _take_in(model, admission, run)
     watcher.note(
         f"the filter holds {admission.count:,} frequent ids, and held {previous.count:,}. "
-        f"The memory keeps its {model.architecture.memory_numel:,} weights"
+        f"The memory has {model.architecture.memory_numel:,} weights, and had {numel:,}"
     )
+    return model
+
+
+def with_the_held_out_ids(model: AnyModel, run: Run, data: Survey, watcher: Watcher) -> AnyModel:
+    if isinstance(model, LinearModel) or model.embeddings.admission is None or data.held_out is None:
+        return model
+    watcher.start_stage("counting ids", None)
+    admission, evictions = _admit(model, run, data.held_out, is_night=False)
+    if evictions:  # then the ids of all rows must compete for the places
+        admission = _admit(model, run, data.all_rows, is_night=False)[0]
+    _take_in(model, admission, run)
     return model

@@ -22,7 +22,7 @@ _SHARE_FOR_A_FORWARD, _SHARE_FOR_ROWS = 1 / 8, 1 / 32
 
 def _widest_activation(model: Model) -> int:
     if not isinstance(model, ClickModel):
-        return model.schema.class_count + len(model.schema.features)
+        return model.schema.class_count + len(model.schema.number_inputs) + len(model.schema.id_tables) + 1
     layers = (max(weight.shape) for weight in model.network.parameters())
     return max(len(model.schema.id_tables) * model.architecture.dim, *layers)
 

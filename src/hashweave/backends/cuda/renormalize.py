@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from hashweave.backends.cuda.launch import ceil_div, launch, next_power_of_2
 from hashweave.backends.lookup import NORM_MARGIN, Bags, Lookup
@@ -39,7 +40,11 @@ def renormalize_kernel(
         live &= position < tl.load(last_offset)
     row = tl.load(ids + position, live, other=-1).to(tl.int64)
     live &= (row >= 0) & (row < rows)
-    live &= tl.atomic_xchg(claims + row, 1, live, sem="relaxed") == 0
+    if is_hip():  # AMD's compiler lacks the exchange, for tensors under 2 GB
+        claimed = tl.atomic_or(claims + row, 1, live, sem="relaxed")
+    else:
+        claimed = tl.atomic_xchg(claims + row, 1, live, sem="relaxed")
+    live &= claimed == 0
 
     starts, power = table + (row * row_stride)[:, None], tl.full([], power, tl.float64)
     terms = tl.zeros([TILE_IDS, WIDTH], tl.float64)

@@ -1,4 +1,4 @@
-"""Infers a schema: flags first, and then each column's name and first values."""
+"""Infers a schema: flags first, and then each column's name and values."""
 
 import dataclasses
 from collections import Counter
@@ -7,16 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from hashweave.data.inference.flags import ColumnFlags
-from hashweave.data.inference.roles import Role, Verdict, are_present, is_unnamed, judge
-from hashweave.data.inference.sample import later_values, read_sample, unique_columns
-from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, DEFAULT_LABEL, KEYS, NameIndex, fold
+from hashweave.data.inference.flags import ColumnFlags, with_date_order
+from hashweave.data.inference.judge import Judgement, judge_columns
+from hashweave.data.inference.roles import Role, Verdict
+from hashweave.data.inference.sample import chunks_of
+from hashweave.data.inference.words import may_date_the_row
+from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, DEFAULT_LABEL, KEYS, fold
 from hashweave.data.reader import Reader
 from hashweave.data.readers.libsvm import LibsvmTable
-from hashweave.data.readers.table import Table
-from hashweave.data.schema import Schema
-from hashweave.data.values.labels import class_name
-from hashweave.data.values.text import distinct_texts
+from hashweave.data.readers.table import Table, all_columns
+from hashweave.data.schema import CALENDAR, Schema
+from hashweave.data.values.dates import DAY, date_order, read_dates
+from hashweave.data.values.vectors import SPARK_FIELDS
 from hashweave.errors import InputError
 
 _ROLES: dict[str, Role] = {
@@ -42,40 +44,42 @@ def _by_criteos_names(table: Table) -> dict[str, Verdict]:
     return {own: Verdict(roles[name], "Criteo's layout") for name, own in table.require(list(roles)).items()}
 
 
-def _is_of_the_first_class(labels: pa.Array) -> np.ndarray:
-    distinct, indices = distinct_texts(labels)
-    names = np.array([class_name(text)[:100] for text in distinct])
-    return (names == names[0])[indices]
+def _read_spark_vectors_once(verdicts: dict[str, Verdict], flagged: Sequence[str]) -> None:
+    """Each is there whole and by its fields. Those of a very long one give more than its summary would."""
+    for name, verdict in list(verdicts.items()):
+        fields = [field for field in (f"{name}.{part}" for part in SPARK_FIELDS) if field in verdicts]
+        if f"{name}.values" not in fields or f"{name}.type" not in fields:
+            continue
+        if name in flagged or verdict.length:
+            verdicts |= {
+                field: Verdict("dropped", f"part of {name}") for field in fields if field not in flagged
+            }
+        else:
+            verdicts[name] = Verdict("dropped", "it is read by its fields")
 
 
-def _judge_all(
-    reader: Reader, tables: Sequence[Table], names: list[str], label: str | None
-) -> dict[str, Verdict]:
-    sample = read_sample(tables, names if label is None else [label, *names])
-    if not names:
-        return {}
-    is_positive = (
-        np.zeros(len(sample[names[0]]), bool) if label is None else _is_of_the_first_class(sample[label])
-    )
-    verdicts = {
-        name: judge(name, sample[name], reader.mark_of(tables[0], [sample[name]]), is_positive)
-        for name in names
-    }
-    blank = [name for name in names if not is_unnamed(name) and not are_present(sample[name]).any()]
-    for name, texts in later_values(tables, blank).items():
-        verdicts[name] = judge(name, texts, reader.mark_of(tables[0], [texts]), np.zeros(len(texts), bool))
-    # A column such as 1.234 and 17 needs the others to tell its decimal mark.
-    numeric = [name for name in names if verdicts[name].role == "number"]
-    mark = reader.mark_of(tables[0], [sample[name] for name in numeric])
-    for name in numeric:
-        if mark != reader.mark_of(tables[0], [sample[name]]):
-            again = judge(name, sample[name], mark, is_positive)
-            verdicts[name] = verdicts[name] if again.reason == "text" else again
-    for name in unique_columns(
-        tables, {name: sample[name] for name in names if verdicts[name].needs_repeats}
-    ):
-        verdicts[name] = Verdict("dropped", "unique to each row, so nothing can be learned from it")
-    return verdicts
+def _order_of(name: str, verdict: Verdict, sample: pa.Array, tables: Sequence[Table]) -> str:
+    if verdict.order or not read_dates(sample, "").in_doubt.any():
+        return verdict.order or date_order([sample])
+    return date_order([sample]) or date_order(chunk.columns[name] for chunk in chunks_of(tables, [name]))
+
+
+def _dates_the_rows(name: str, sample: pa.Array, order: str) -> bool:
+    """Nearly every row must have one, and it must be more than a time of day."""
+    return may_date_the_row(name) and bool(np.mean(read_dates(sample, order).seconds > 2 * DAY) > 0.9)
+
+
+def _optional(features: Sequence[str], tables: Sequence[Table]) -> tuple[str, ...]:
+    """Those that some file lacks. Not one that a file has traded for another, which may be a new name."""
+    of_the_first = set(Table.locate(tables[0], features))
+    lacking: set[str] = set()
+    traded: set[str] = set()
+    for table in tables:
+        present = set(Table.locate(table, features))
+        lacking |= set(features) - present
+        if present - of_the_first or not present:
+            traded |= of_the_first - set(table.locate(features))
+    return tuple(name for name in features if name in lacking - traded)
 
 
 def _tables(names: Sequence[str]) -> dict[str, str]:
@@ -87,35 +91,45 @@ def _tables(names: Sequence[str]) -> dict[str, str]:
 def infer_schema(
     reader: Reader, tables: Sequence[Table], flags: ColumnFlags, *, needs_label: bool = True
 ) -> Schema:
-    """The columns are those of the first file. Without a label, the schema's is blank."""
-    first = tables[0]
-    if isinstance(first, LibsvmTable):
-        return _libsvm_schema(first, flags)
-    named = flags.resolve(first, needs_label=needs_label)
-    columns = {flag: name for name, flag in named.flags.items()}
-    verdicts = _by_criteos_names(first)
-    verdicts |= {name: Verdict(_ROLES.get(flag, "dropped"), flag) for name, flag in named.flags.items()}
-    open_names = [name for name in first.columns if name not in verdicts]
-    if open_names or "--label" in columns:
-        verdicts |= _judge_all(reader, tables, open_names, columns.get("--label"))
-    numeric, ids, lists = (
-        tuple(name for name in first.columns if verdicts[name].role == role)
-        for role in ("number", "id", "list")
+    """Without a label, the schema's is blank."""
+    if isinstance(tables[0], LibsvmTable):
+        return _libsvm_schema(tables[0], flags)
+    tables = [table for table in tables if not isinstance(table, LibsvmTable)]  # which the reading refuses
+    named = flags.resolve(tables, needs_label=needs_label)
+    by_flag = {flag: name for name, flag in named.flags.items()}
+    flagged = {name: Verdict(_ROLES.get(flag, "dropped"), flag) for name, flag in named.flags.items()}
+    verdicts = _by_criteos_names(tables[0]) | flagged
+    open_names = [name for name in all_columns(tables) if name not in verdicts]
+    judgement = Judgement({}, {}, [])
+    if open_names or "--label" in by_flag:
+        single_values = {
+            name: verdict for name, verdict in flagged.items() if verdict.role in ("number", "id")
+        }
+        judgement = judge_columns(reader, tables, open_names, single_values, by_flag.get("--label"))
+    verdicts |= judgement.verdicts
+    _read_spark_vectors_once(verdicts, list(flagged))
+    verdicts = {name: verdicts[name] for name in all_columns(tables, list(verdicts))}
+    if flags.label is None and "--label" in by_flag:
+        verdicts[by_flag["--label"]] = Verdict("dropped", "its name")
+
+    def having(role: Role) -> tuple[str, ...]:
+        return tuple(name for name, verdict in verdicts.items() if verdict.role == role)
+
+    samples = judgement.samples
+    dates = {name: _order_of(name, verdicts[name], samples[name], tables) for name in having("date")}
+    calendar = [f"{name}[{part}]" for name in dates for part in CALENDAR]
+    schema = Schema(
+        label=by_flag.get("--label", ""),
+        numeric=having("number"),
+        categorical=having("id"),
+        lists={name: named.separators.get(name, verdicts[name].separator) for name in having("list")},
+        weight=by_flag.get("--weight"),
+        tables=_tables([*having("id"), *having("list"), *calendar]),
+        reasons={name: verdict.reason for name, verdict in verdicts.items()},
+        dates=dates,
+        vectors={name: verdicts[name].length for name in having("vector")},
+        booleans=tuple(name for name in judgement.booleans if verdicts[name].role != "dropped"),
+        time=next((name for name in dates if _dates_the_rows(name, samples[name], dates[name])), None),
     )
-    reasons = {name: verdicts[name].reason for name in first.columns}
-    known = NameIndex(reasons)
-    for name in dict.fromkeys(
-        name for table in tables[1:] for name in table.columns if not known.matches(name)
-    ):
-        reasons[name] = "the first file lacks it"
-    if flags.label is None and "--label" in columns:
-        reasons[columns["--label"]] = "its name"
-    return Schema(
-        columns.get("--label", ""),
-        numeric,
-        ids,
-        {name: named.separators.get(name, verdicts[name].separator) for name in lists},
-        columns.get("--weight"),
-        tables=_tables([*ids, *lists]),
-        reasons=reasons,
-    )
+    schema = dataclasses.replace(schema, optional=_optional(schema.features, tables))
+    return with_date_order(schema, flags.date_order)

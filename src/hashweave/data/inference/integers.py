@@ -44,18 +44,25 @@ def _are_in_order(values: np.ndarray) -> bool:
     return bool(max(np.sum(steps >= 0), np.sum(steps <= 0)) > 0.9 * len(steps))
 
 
+def _in_seconds(values: np.ndarray) -> np.ndarray | None:
+    first, last = _UNIX_TIMES
+    units = (
+        unit for unit in (1, 1e3, 1e6, 1e9) if first < values.min() / unit and values.max() / unit < last
+    )
+    return next((values / unit for unit in units), None)
+
+
+def are_in_the_range_of_times(values: np.ndarray) -> bool:
+    return _in_seconds(values) is not None
+
+
 def are_times(values: np.ndarray) -> bool:
     """Account numbers fall in the same range, but are not in order, and are far apart or repeat."""
-    first, last = _UNIX_TIMES
-    for unit in (1, 1e3, 1e6, 1e9):
-        if first < values.min() / unit and values.max() / unit < last:
-            share = len(np.unique(values)) / len(values)
-            return (
-                share > 0.01
-                if _are_in_order(values)
-                else share > 0.5 and np.ptp(values) / unit < _LONGEST_LOG
-            )
-    return False
+    seconds = _in_seconds(values)
+    if seconds is None:
+        return False
+    share = len(np.unique(values)) / len(values)
+    return share > 0.01 if _are_in_order(values) else share > 0.5 and np.ptp(seconds) < _LONGEST_LOG
 
 
 def fill_their_range(values: np.ndarray) -> bool:

@@ -7,26 +7,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column
-from hashweave.data.inference.integers import are_times, could_number_the_rows, fill_their_range, why_ids
+from hashweave.data.inference.integers import (
+    are_in_the_range_of_times,
+    are_times,
+    could_number_the_rows,
+    fill_their_range,
+    why_ids,
+)
+from hashweave.data.inference.texts import OTHER_LIST, are_present, present_texts
 from hashweave.data.inference.words import Hint, hint_of
+from hashweave.data.values.canonical import TRUTH
+from hashweave.data.values.dates import TO_THE_HOUR, packed_dates, read_dates
 from hashweave.data.values.lists import DEFAULT_SEPARATOR, IN_BRACKETS, read_lists
-from hashweave.data.values.numbers import MISSING, Mark, read_numbers
-from hashweave.data.values.text import EXACT_FLOATS, as_text, plain
+from hashweave.data.values.numbers import MISSING, NUMBER, Mark, read_numbers
+from hashweave.data.values.text import EXACT_FLOATS
+from hashweave.data.values.vectors import SPARSE_TEXT, read_vectors
 
-Role = Literal["number", "id", "list", "dropped"]
+Role = Literal["number", "id", "list", "date", "vector", "dropped"]
 
-_MONTH = r"(jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])\pL*\.?"
-_DAY = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d"
-_DAY_IN_WORDS = rf"\d\d?\.?[- ]{_MONTH}[- ,]+\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}}"
-_DATE = rf"^({_DAY}|{_DAY_IN_WORDS})([t ,]+\d\d?:\d\d.*)?$"
 # As spreadsheets show numbers: $12, 5%, 12 kg or #DIV/0!
 _DRESSED_NUMBER = (
     r"^[-+(]?[$€£]?\pZ?[-+]?\d+([,.'\pZ]\d{3})*([.,]\d+)?(\pZ?[%$€£]|\pZ\pL{1,3}|\))?$|^#[a-z/0]+[!?]$"
 )
 _INDEX_NAME = re.compile(r"__index_level_\d+__")
-_OTHER_LIST = "[0.5]"  # stands in the sample for a list of anything but ids
-_LIST_OF_FRACTIONS = r"^[\[{]\s*(np\.\w+\()?-?\d*\.\d*[1-9]\d*(e[-+]?\d+)?[\s,)\]}]"
+_NUMBER_LIST = rf"^[\[{{(]?\s*((np\.\w+\()?{NUMBER}\)?([\s,;|]+(\.\.\.[\s,]*)?|\s*[\]}})]?$))+[\]}})]?$"
+_MAY_BE_A_DATE = r"\d[-/.:年 ,]|\d{8}t"
+_LONGEST_VECTOR = 4096
+_JUDGED_VECTOR_BYTES = 2**23
+_PAIRS_OF_LETTERS = ({"t", "f"}, {"y", "n"})
 _THOUSANDS = r"^-?(\d+|\d{1,3}([, ]\d{3})+)([.,]\d+)?$"
 
 
@@ -35,39 +43,12 @@ class Verdict(NamedTuple):
     reason: str
     needs_repeats: bool = False  # it is dropped if it is unique to each row
     separator: str = DEFAULT_SEPARATOR
+    length: int = 0  # of a vector, unless that varies
+    order: str = ""  # of a date's digits
 
 
 def _share(texts: pa.Array, pattern: str) -> float:
     return pc.mean(pc.match_substring_regex(texts, pattern)).as_py()
-
-
-def _for_judging(column: Column) -> pa.Array:
-    """Text, with fractions written out and lists in brackets."""
-    column = plain(column)
-    texts, refused = as_text(column)
-    if not refused.any():
-        return texts.view(pa.binary())
-    lists = pc.if_else(read_lists(column, DEFAULT_SEPARATOR).wrong, _OTHER_LIST, "[]")
-    if not isinstance(column, list) and pa.types.is_nested(column.type):
-        return pc.if_else(refused, lists, "").view(pa.binary())
-    values = column if isinstance(column, list) else column.to_pylist()
-    others = [
-        own if isinstance(value, list) else ascii(value)
-        for value, own in zip(values, lists.to_pylist(), strict=True)
-    ]
-    return pc.if_else(refused, pa.array(others), texts).view(pa.binary())
-
-
-def sample_texts(column: Column) -> pa.Array:
-    texts = _for_judging(column)
-    try:
-        return texts.cast(pa.string())
-    except pa.ArrowInvalid:
-        return pa.array([f"x{raw.hex()}" if raw else "" for raw in texts.to_pylist()])
-
-
-def are_present(sample: pa.Array) -> np.ndarray:
-    return ~pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(sample)), pa.array(MISSING)).to_numpy(False)
 
 
 def _separates_items(texts: pa.Array, mark: str) -> bool:
@@ -83,6 +64,63 @@ def _separates_items(texts: pa.Array, mark: str) -> bool:
     return not are_numbers and not is_prose and 2 * len(items.unique()) < len(items)
 
 
+def are_booleans(sample: pa.Array) -> bool:
+    """Letters alone may be codes, such as F for female, so a pair of them must be whole."""
+    spellings = set(pc.utf8_lower(pc.utf8_trim_whitespace(sample.unique()[:100])).to_pylist()) - set(MISSING)
+    letters = spellings & set().union(*_PAIRS_OF_LETTERS)
+    if not spellings <= set(TRUTH) or (letters and letters not in _PAIRS_OF_LETTERS):
+        return False
+    return len({TRUTH[text] for text in spellings}) == 2 or not spellings.isdisjoint({"true", "false"})
+
+
+def judge_vectors(texts: pa.Array, *, may_be_ids: bool = True) -> Verdict | None:
+    """`texts` are in lower case, and none is missing."""
+    texts = texts[:: 1 + texts.nbytes // _JUDGED_VECTOR_BYTES]
+    is_sparks = _share(texts, SPARSE_TEXT) > 0
+    if not is_sparks and _share(texts, rf"{_NUMBER_LIST}|^(\[\]|\{{\}})$") < 0.9:
+        return None
+    if _share(texts, r"^[\[{(]") < 0.5 and np.mean(read_numbers(texts, Mark.UNKNOWN).wrong) < 0.5:
+        return None  # such as 1,234.5
+    vectors = read_vectors(texts)
+    lengths = vectors.lengths[vectors.lengths > 0]
+    if not len(lengths):
+        return None
+    usual = int(np.median(lengths))
+    is_fixed = np.mean(lengths == usual) > 0.999 and usual <= _LONGEST_VECTOR
+    has_fractions = len(np.unique(vectors.rows[vectors.values % 1 > 0])) > 0.2 * len(lengths)
+    distinct = np.unique(vectors.values)
+    # Padding may be negative, but no other id is. Nor would a long list of ids repeat two of them.
+    are_no_ids = np.count_nonzero(distinct < 0) > 1 and abs(distinct).max() < 2**15
+    if may_be_ids and not (
+        is_sparks or has_fractions or (is_fixed and (are_no_ids or len(distinct) <= 2 < usual))
+    ):
+        return None
+    if is_fixed:
+        return Verdict("vector", f"{usual:,} numbers in each row", length=usual)
+    return Verdict(
+        "vector", "lists of many lengths, or very long, so it reads their count, mean, ends and last"
+    )
+
+
+def _judge_times(name: str, hint: Hint | None, values: np.ndarray) -> Verdict | None:
+    values = values[(values != 0) & (values != -1)]
+    if hint in ("entity", "number") or not len(values):
+        return None
+    if not np.isnan(packed_dates(values)).any():
+        return Verdict("date", "digits of a year, a month and a day")
+    if (hint == "time" or "hour" in name.lower()) and not np.isnan(packed_dates(values, TO_THE_HOUR)).any():
+        return Verdict("date", "digits of a year, a month, a day and an hour", order=TO_THE_HOUR)
+    if are_in_the_range_of_times(values) if hint == "time" else are_times(values):
+        return Verdict("date", "numbers in the range of Unix times")
+    return None
+
+
+def _are_dates(texts: pa.Array) -> bool:
+    if _share(texts, _MAY_BE_A_DATE) < 0.9 or _share(texts, f"^({NUMBER})$") > 0.5:
+        return False
+    return bool(np.mean(read_dates(texts[:: 1 + len(texts) // 2000], "").wrong) < 0.1)
+
+
 def _judge_integers(hint: Hint | None, values: np.ndarray, is_positive: np.ndarray) -> Verdict:
     if hint == "entity":
         return Verdict("id", "integers, under a name for things that are numbered", True)
@@ -90,8 +128,6 @@ def _judge_integers(hint: Hint | None, values: np.ndarray, is_positive: np.ndarr
         return Verdict("number", "integers, under a name for a time")
     if hint == "number":
         return Verdict("number", "integers, under a name for a quantity", fill_their_range(values))
-    if are_times(values):
-        return Verdict("number", "integers in the range of Unix times")
     if np.abs(values).max() >= EXACT_FLOATS:
         return Verdict("id", "integers too long for a quantity", True)
     if reason := why_ids(values.astype(np.int64), is_positive):
@@ -110,9 +146,10 @@ def _least_numeric_share(hint: Hint | None, has_fractions: bool) -> float:
     return 0.9 if has_fractions and hint != "entity" else 0.99
 
 
-def _judge_values(hint: Hint | None, texts: pa.Array, mark: Mark, is_positive: np.ndarray) -> Verdict:
+def _judge_values(name: str, texts: pa.Array, mark: Mark, is_positive: np.ndarray) -> Verdict:
     """`texts` are in lower case, and none is missing."""
-    if _share(texts, "^(true|false)$") == 1:
+    hint = hint_of(name)
+    if are_booleans(texts) and _share(texts, "^[01]$") < 1:
         return Verdict("number", "true or false")
     if _share(texts, "^[0-9a-f]{6,}$") == 1 and _share(texts, "e") and _share(texts, r"^\d+e\d\d?$") < 1:
         return Verdict("id", "hexadecimal digits", True)
@@ -126,9 +163,13 @@ def _judge_values(hint: Hint | None, texts: pa.Array, mark: Mark, is_positive: n
     is_dressed = pc.match_substring_regex(texts, _DRESSED_NUMBER).to_numpy(False)
     if np.mean(~wrong | is_dressed) < _least_numeric_share(hint, has_fractions):
         return Verdict("id", "text", True)
+    is_finite = ~wrong & ~in_doubt & np.isfinite(values)
+    times = _judge_times(name, hint, values[is_finite])
+    if times is not None:
+        return times
     if has_fractions:
         return Verdict("number", "numbers with fractions")
-    if not (is_finite := ~wrong & ~in_doubt & np.isfinite(values)).any():
+    if not is_finite.any():
         return Verdict("number", "numbers, as a spreadsheet shows them")
     return _judge_integers(hint, values[is_finite], is_positive[is_finite])
 
@@ -145,19 +186,20 @@ def judge(name: str, sample: pa.Array, mark: Mark, is_positive: np.ndarray) -> V
         if is_unnamed(name):
             return Verdict("dropped", "no name, and no values")
         return Verdict("number" if hint in ("number", "time") else "id", "no values so far, so by its name")
-    texts = pc.utf8_lower(pc.utf8_trim_whitespace(sample)).filter(is_present)
-    if _share(texts, IN_BRACKETS) > 0.5 and _share(texts, r"^\[|,"):  # a GUID stands in braces too
-        if _share(texts, _LIST_OF_FRACTIONS) > 0.2:
-            return Verdict("dropped", "maps, or lists of fractions or of records, which are no ids")
-        return Verdict("list", "its values are lists")
-    if hint != "id" and _share(texts, _DATE) > 0.9:
-        return Verdict(
-            "dropped", "dates, which later rows will not share. --numeric or --categorical keeps them"
-        )
+    texts = present_texts(sample)
+    if _share(texts, SPARSE_TEXT) > 0 or (
+        _share(texts, IN_BRACKETS) > 0.5 and _share(texts, r"^\[|,")
+    ):  # a GUID stands in braces too
+        if pc.mean(pc.equal(texts, OTHER_LIST)).as_py() > 0.2:
+            return Verdict("dropped", "maps, or lists of records or of lists")
+        return judge_vectors(texts) or Verdict("list", "its values are lists")
+    if hint != "id" and _are_dates(texts):
+        return Verdict("date", "dates or times")
     if separator := next(
         (own for own in (DEFAULT_SEPARATOR, ";", ",", " ") if _separates_items(texts, own)), None
     ):
         return Verdict("list", "several items, which recur in other rows", separator=separator)
     if hint == "id":
         return Verdict("id", "its name", True)
-    return _judge_values(hint, texts, mark, is_positive[is_present])
+    vectors = judge_vectors(texts) if _share(texts, r"\d[\s,;|]+[-+.\d]") > 0.5 else None
+    return vectors or _judge_values(name, texts, mark, is_positive[is_present])

@@ -1,81 +1,186 @@
-"""The first rows of the input, by which its columns are judged. Their count does not depend on the format."""
+"""The rows by which columns are judged: the input's first, and others from all over it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from hashweave.data.chunks import Chunk
-from hashweave.data.inference.roles import are_present, sample_texts
-from hashweave.data.readers.table import Table
+from hashweave.data.ahead import run_ahead
+from hashweave.data.chunks import Chunk, Column
+from hashweave.data.inference.texts import are_present, sample_texts
+from hashweave.data.readers.table import PendingChunk, Table, with_blanks
+from hashweave.data.shares import file_owners
 from hashweave.data.values.ids import hash_ids
 from hashweave.data.values.text import as_text
 from hashweave.errors import InputError
+from hashweave.ranks import Ranks
 
 _MOST_ROWS, _MOST_VALUES, _LEAST_ROWS = 100_000, 2_000_000, 1000
 _MOST_BYTES, _MOST_ROWS_FOR_LATER_VALUES = 2**27, 10_000_000
-# Among fewer rows, ids are unique by chance.
-_LEAST_ROWS_FOR_UNIQUENESS, _MOST_ROWS_FOR_UNIQUENESS = 100, 1_000_000
+_LEAST_ROWS_FOR_UNIQUENESS = 100  # among fewer, ids are unique by chance
+_HASHES_FOR_UNIQUENESS = 200_000
+# All of the first chunks are parsed, every second of as many more, every fourth of twice as many, and so on.
+_FIRST_CHUNKS = 16
 
 
-def _chunks(tables: Sequence[Table], names: Sequence[str], most: int) -> Iterator[tuple[Chunk, int]]:
-    """Each with how many of its rows are wanted."""
-    for table in tables:
-        if not all(map(table.find, names)):
-            continue  # which matters only if the column is kept, and is then reported
-        for pending in table.read(table.require(names)):
-            chunk = pending()
-            yield chunk, min(most, len(chunk.lines))
-            if (most := most - len(chunk.lines)) <= 0:
-                return
+class Sample(NamedTuple):
+    columns: dict[str, pa.Array]  # as text, and blank in a file that lacks one
+    new_columns: list[str]  # that no file's first rows have
+    is_all: bool  # whether the input has no other rows
 
 
-def read_sample(tables: Sequence[Table], names: Sequence[str]) -> dict[str, pa.Array]:
-    most = min(_MOST_ROWS, max(_LEAST_ROWS, _MOST_VALUES // max(1, len(names))))
+def _pendings(table: Table, names: Sequence[str], *, skims: bool = False) -> Iterator[PendingChunk]:
+    spellings = table.locate(names)
+    read = table.skim if skims else table.read
+    return with_blanks(read(spellings), [name for name in names if name not in spellings])
+
+
+def chunks_of(tables: Iterable[Table], names: Sequence[str]) -> Iterator[Chunk]:
+    return (pending() for table in tables for pending in _pendings(table, names))
+
+
+def first_rows(tables: Sequence[Table], names: Sequence[str]) -> Sample:
+    """Their count does not depend on the format."""
+    lacking = min(_MOST_ROWS, max(_LEAST_ROWS, _MOST_VALUES // max(1, len(names))))
     parts: list[list[pa.Array]] = []
-    fault, size = "", 0
-    for chunk, count in _chunks(tables, names, most):
+    new_columns: list[str] = []
+    fault = ""
+    size = 0
+    for chunk in chunks_of(tables, names):
         fault = fault or (chunk.first_fault() if chunk.faults else "")
-        if count:
-            parts.append([pa.concat_arrays([sample_texts(chunk.columns[name][:count])]) for name in names])
-            if (size := size + sum(part.nbytes for part in parts[-1])) > _MOST_BYTES:
-                break
+        new_columns += chunk.new_columns
+        if len(chunk.lines):
+            parts.append([pa.concat_arrays([sample_texts(chunk.columns[name][:lacking])]) for name in names])
+            size += sum(part.nbytes for part in parts[-1])
+            lacking -= len(chunk.lines)
+        if lacking <= 0 or size > _MOST_BYTES:
+            break
     if not parts:
         raise InputError(fault or f"{tables[0].path} has a header but no rows")
-    return dict(zip(names, map(pa.concat_arrays, zip(*parts, strict=True)), strict=True))
+    columns = dict(zip(names, map(pa.concat_arrays, zip(*parts, strict=True)), strict=True))
+    return Sample(columns, new_columns, is_all=lacking > 0 and size <= _MOST_BYTES)
+
+
+def _chosen_chunks(
+    tables: Sequence[Table], names: Sequence[str], ranks: Ranks
+) -> Iterator[tuple[PendingChunk, int]]:
+    """Some of this rank's, with its last. Each comes with the count of chunks that it stands for."""
+    owners = file_owners([table.path.stat().st_size for table in tables], ranks.size)
+    pendings = (
+        pending
+        for table, owner in zip(tables, owners, strict=True)
+        if owner in (None, ranks.rank)
+        for index, pending in enumerate(_pendings(table, names, skims=True))
+        if owner is not None or index % ranks.size == ranks.rank
+    )
+    last = None
+    waiting = 0
+    for count, last in enumerate(pendings):
+        waiting += 1
+        if waiting >= 2 ** (count // _FIRST_CHUNKS).bit_length():
+            yield last, waiting
+            waiting = 0
+    if last is not None and waiting:
+        yield last, waiting
+
+
+def _take(column: Column, rows: np.ndarray) -> Column:
+    return [column[row] for row in rows] if isinstance(column, list) else column.take(rows)
+
+
+class _Reservoir:
+    """The rows of the lowest random keys, in the input's order."""
+
+    def __init__(self, names: Sequence[str], capacity: int, seed: int) -> None:
+        self._capacity = capacity
+        self._generator = np.random.default_rng(seed)
+        self._keys = np.empty(0)
+        self.columns = {name: pa.array([], pa.string()) for name in names}
+
+    def _keep(self, keys: np.ndarray, columns: dict[str, pa.Array]) -> None:
+        kept = np.sort(keys.argsort()[: self._capacity])
+        self._keys = keys[kept]
+        self.columns = {name: column.take(kept) for name, column in columns.items()}
+
+    def add(self, chunk: Chunk, weight: int) -> None:
+        keys = self._generator.random(len(chunk.lines)) / weight
+        bound = self._keys.max() if len(self._keys) == self._capacity else np.inf
+        rows = np.flatnonzero(keys < bound)
+        if len(rows):
+            columns = {
+                name: pa.concat_arrays([held, sample_texts(_take(chunk.columns[name], rows))])
+                for name, held in self.columns.items()
+            }
+            self._keep(np.append(self._keys, keys[rows]), columns)
+
+    def join(self, ranks: Ranks) -> None:
+        if ranks.size > 1:
+            shares = {name: ranks.values(column.to_pylist()) for name, column in self.columns.items()}
+            columns = {
+                name: pa.array([text for share in shares[name] for text in share], pa.string())
+                for name in shares
+            }
+            self._keep(np.concatenate(ranks.arrays(self._keys)), columns)
+
+
+def _filled_ids(texts: pa.Array) -> np.ndarray:
+    ids = hash_ids(texts)
+    return ids[ids != hash_ids(pa.array([""]))]
+
+
+def is_unique(texts: pa.Array) -> bool:
+    """But for a few blanks. Where there are many, being blank says something."""
+    ids = _filled_ids(texts)
+    return len(texts) >= _LEAST_ROWS_FOR_UNIQUENESS and len(np.unique(ids)) == len(ids) >= 0.95 * len(texts)
+
+
+def _lowest(ids: np.ndarray) -> np.ndarray:
+    """A sample by value, which has an id's repeats if it has the id."""
+    return (
+        ids
+        if len(ids) <= _HASHES_FOR_UNIQUENESS
+        else np.partition(ids, _HASHES_FOR_UNIQUENESS)[:_HASHES_FOR_UNIQUENESS]
+    )
+
+
+def spread_rows(
+    tables: Sequence[Table], first: Sample, unique: Sequence[str], ranks: Ranks
+) -> tuple[Sample, list[str]]:
+    """Rows from the whole input, and those of the columns `unique` in which still no value repeats."""
+    names = list(first.columns)
+    reservoir = _Reservoir(names, len(first.columns[names[0]]), ranks.rank)
+    hashes = dict.fromkeys(unique, np.empty(0, np.int64))
+    new_columns: list[str] = []
+    tasks = (
+        lambda pending=pending, weight=weight: (pending(), weight)
+        for pending, weight in _chosen_chunks(tables, names, ranks)
+    )
+    for chunk, weight in run_ahead(tasks):
+        reservoir.add(chunk, weight)
+        new_columns += chunk.new_columns
+        for name, ids in hashes.items():
+            hashes[name] = _lowest(np.append(ids, _filled_ids(as_text(chunk.columns[name])[0])))
+    reservoir.join(ranks)
+    joined = {name: np.concatenate(ranks.arrays(ids)) for name, ids in hashes.items()}
+    new_columns = [name for share in ranks.values(new_columns) for name in share]
+    still_unique = [name for name, ids in joined.items() if len(np.unique(ids)) == len(ids)]
+    return Sample(reservoir.columns, new_columns, is_all=False), still_unique
 
 
 def later_values(tables: Sequence[Table], names: Sequence[str]) -> dict[str, pa.Array]:
-    """Of columns that the sample has none of, such as one that a log gained midway."""
-    parts: dict[str, list[pa.Array]] = {name: [] for name in names}
-    for chunk, _ in _chunks(tables, names, _MOST_ROWS_FOR_LATER_VALUES) if names else ():
-        if not (short := [name for name in names if sum(map(len, parts[name])) < _LEAST_ROWS]):
-            break
+    """Of columns that are too rare for the samples to have any."""
+    if not names:
+        return {}
+    parts = {name: [pa.array([], pa.string())] for name in names}
+    rows = 0
+    for chunk in chunks_of((table for table in tables if table.locate(names)), names):
+        short = [name for name in names if sum(map(len, parts[name])) < _LEAST_ROWS]
         for name in short:
             texts = sample_texts(chunk.columns[name])
             parts[name].append(texts.filter(are_present(texts)))
-    return {name: texts for name in names if len(texts := pa.concat_arrays(parts[name])[:_LEAST_ROWS])}
-
-
-def _is_unique(ids: np.ndarray) -> bool:
-    """But for a few blanks. Where there are many, being blank says something."""
-    filled = ids[ids != hash_ids(pa.array([""]))]
-    return len(np.unique(filled)) == len(filled) >= 0.95 * len(ids)
-
-
-def unique_columns(tables: Sequence[Table], sample: dict[str, pa.Array]) -> list[str]:
-    """Those in which no value repeats. A sample is too short to say so of a column of many users."""
-    names = [
-        name
-        for name, texts in sample.items()
-        if len(texts) >= _LEAST_ROWS_FOR_UNIQUENESS and _is_unique(hash_ids(texts))
-    ]
-    if not names:
-        return []
-    ids: dict[str, list[np.ndarray]] = {name: [] for name in names}
-    for chunk, count in _chunks(
-        tables, names, min(_MOST_ROWS_FOR_UNIQUENESS, 4 * _MOST_VALUES // len(names))
-    ):
-        for name in names:
-            ids[name].append(hash_ids(as_text(chunk.columns[name][:count])[0]))
-    return [name for name in names if _is_unique(np.concatenate(ids[name]))]
+        rows += len(chunk.lines)
+        if not short or rows > _MOST_ROWS_FOR_LATER_VALUES:
+            break
+    found = {name: pa.concat_arrays(parts[name])[:_LEAST_ROWS] for name in names}
+    return {name: texts for name, texts in found.items() if len(texts)}

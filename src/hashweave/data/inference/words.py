@@ -1,4 +1,4 @@
-"""What a column's name says of its integers."""
+"""What a column's name says of its values."""
 
 import re
 from typing import Literal
@@ -29,6 +29,13 @@ _QUANTITIES = _words(
 _TIMES = _words("time timestamp ts date datetime epoch created updated")
 _NUMBERED = _words("no nr number num idx index")
 _KNOWN = _ID_ENDINGS | _ENTITIES | _QUANTITIES | _TIMES | _NUMBERED
+_DATED_THINGS = _words(
+    "user customer client member account item product article movie game ad campaign dob end"
+)
+_OTHER_DATES = re.compile(
+    r"birth|born|sign.?up|regist|join|install|releas|launch|publish|found|since|first|last|prev|next|expir|due"
+    r"|deadline|deliver|ship|check.?(in|out)|updated|modified"
+)
 _ENGLISH_IN_ID = re.compile(
     r"(paid|valid|bid|grid|void|aid|liquid|solid|rapid|hybrid|humid|acid|fluid|android)$"
 )
@@ -42,8 +49,17 @@ def _split(word: str) -> list[str]:
     return [word]
 
 
+def _words_of(name: str) -> list[str]:
+    return [part for word in re.findall(r"[^\W\d_]+", name.casefold()) for part in _split(word)]
+
+
+def may_date_the_row(name: str) -> bool:
+    """Whether a date of this name could tell when the row happened, as a birthday or a deadline cannot."""
+    return not _OTHER_DATES.search(name.casefold()) and _DATED_THINGS.isdisjoint(_words_of(name))
+
+
 def hint_of(name: str) -> Hint | None:
-    words = [part for word in re.findall(r"[^\W\d_]+", name.casefold()) for part in _split(word)]
+    words = _words_of(name)
     if not words:
         return None
     last = words[-1]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from llvmlite import ir
-from numba import int64, types, uint8, uint64
+from numba import int64, types, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
@@ -15,8 +15,12 @@ from hashweave.backends.cpu.vectors import element_pointer
 from hashweave.data.chunks import Fields
 from hashweave.data.kernels import text_kernel
 from hashweave.data.readers.lines import NEWLINE, RETURN
+from hashweave.data.values.ids import is_ascii
 
-_QUOTE, _SPACE, _COMMA, _TAB = b'" ,\t'
+_QUOTE, _SPACE, _COMMA, _TAB, _BACKSLASH = b'" ,\t\\'
+_ZERO, _NINE, _A, _Z = b"09az"
+# How a field may hold a delimiter: not at all, or in quotes, with "" or Spark's \" for a quote.
+UNQUOTED, DOUBLED, ESCAPED = range(3)
 # What a row is. A bad one gives up its first line alone, so that a stray quote swallows no others.
 GOOD, SEVERAL_LINES, BLANK_FIELDS, WRONG_COUNT, TEXT_AFTER_QUOTE, OPEN_QUOTE, SWALLOWS_ROWS = range(7)
 _LANES = 64
@@ -53,6 +57,11 @@ def next_line(text: np.ndarray, at: int) -> int:
     return at + 1 + (text[at] == RETURN and at + 1 < len(text) and text[at + 1] == NEWLINE)
 
 
+@text_kernel
+def past_line(text: np.ndarray, at: int) -> int:
+    return next_line(text, at)
+
+
 @helper
 def _ends_from(text: np.ndarray, at: int, delimiter: int) -> int:
     """A bit for each of the next 64 bytes that would end a field."""
@@ -81,15 +90,23 @@ def _past_spaces(text: np.ndarray, at: int) -> int:
 
 
 @helper
-def _past_quotes(text: np.ndarray, at: int) -> tuple[int, int]:
+def _is_escaped(byte: int) -> bool:
+    """After a backslash."""
+    return (byte == _QUOTE) | (byte == _BACKSLASH)
+
+
+@helper
+def _past_quotes(text: np.ndarray, at: int, quoting: int) -> tuple[int, int]:
     """From an opening quote: the place after the closing one or -1, and the lines that end in between."""
     breaks, at = 0, at + 1
     while at + 1 < len(text):
         byte = text[uint64(at)]
         if byte == _QUOTE:
             at += 1
-            if text[uint64(at)] != _QUOTE:
+            if text[uint64(at)] != _QUOTE or quoting == ESCAPED:
                 return at, breaks
+        elif byte == _BACKSLASH and quoting == ESCAPED and _is_escaped(text[uint64(at + 1)]):
+            at += 1
         elif byte == NEWLINE or (byte == RETURN and text[at + 1] != NEWLINE):
             breaks += 1
         at += 1
@@ -126,7 +143,7 @@ def _scan_row(
     text: np.ndarray,
     at: int,
     delimiter: int,
-    quoting: bool,
+    quoting: int,
     padded: bool,
     columns: int,
     bounds: np.ndarray,
@@ -139,8 +156,8 @@ def _scan_row(
         if padded:
             at = _past_spaces(text, at)
         place, fields = uint64(used + 2 * fields), fields + 1
-        if quoting and text[uint64(at)] == _QUOTE:
-            end, more_breaks = _past_quotes(text, at)
+        if quoting != UNQUOTED and text[uint64(at)] == _QUOTE:
+            end, more_breaks = _past_quotes(text, at, quoting)
             if end < 0:
                 return OPEN_QUOTE, fields, at, breaks
             bounds[place], at, breaks = ~at, _past_spaces(text, end), breaks + more_breaks
@@ -168,50 +185,121 @@ def _scan_row(
 
 
 @helper
-def _is_ascii(text: np.ndarray) -> bool:
-    bits = uint8(0)
-    for at in range(len(text)):
-        bits = uint8(bits | text[uint64(at)])
-    return bits < 128
+def _rewrite_escapes(text: np.ndarray, bounds: np.ndarray, first: int, last: int) -> None:
+    """In place, so that all that follows knows one way to quote. No field grows by it."""
+    for index in range(first, last, 2):
+        if bounds[index] >= 0:
+            continue
+        at = to = ~bounds[index] + 1
+        while at < bounds[index + 1] - 1:
+            if text[at] == _BACKSLASH and _is_escaped(text[at + 1]):
+                at += 1
+                if text[at] == _QUOTE:
+                    text[to] = _QUOTE
+                    to += 1
+            text[to] = text[at]
+            at += 1
+            to += 1
+        text[to] = _QUOTE
+        bounds[index + 1] = to + 1
+
+
+@helper
+def _signature(text: np.ndarray, start: int, end: int) -> int:
+    """A hash that ignores ASCII's letter case and marks, and is 0 for a text of marks alone."""
+    if end - start >= 3 and text[start] == 0xEF and text[start + 1] == 0xBB:  # a byte order mark
+        start += 3
+    signature = 0
+    for at in range(start, end):
+        byte = int64(text[uint64(at)])
+        if byte >= 128 or _ZERO <= byte <= _NINE:
+            signature = 257 * signature + byte
+        elif _A <= byte | 32 <= _Z:
+            signature = 257 * signature + (byte | 32)
+    return signature
+
+
+@text_kernel
+def name_signature(text: np.ndarray) -> int:
+    return _signature(text, 0, len(text))
+
+
+@helper
+def _may_be_a_header(text: np.ndarray, bounds: np.ndarray, first: int, last: int, names: np.ndarray) -> bool:
+    """Whether the row's first two fields that are not blank have the signatures of names."""
+    found = 0
+    for index in range(first, last, 2):
+        start = int64(bounds[uint64(index)])
+        signature = _signature(text, max(start, ~start), int64(bounds[uint64(index + 1)]))
+        if signature == 0:
+            continue
+        is_name = False
+        for place in range(len(names)):
+            is_name |= names[uint64(place)] == signature
+        found += 1
+        if not is_name or found == 2:
+            return is_name
+    return found > 0
 
 
 @text_kernel
 def scan_rows(
     text: np.ndarray,
     delimiter: int,
-    quoting: bool,
+    quoting: int,
     padded: bool,
     columns: int,
     keep_blank: bool,
     is_last: bool,
     line: int,
+    initials: np.ndarray,
+    names: np.ndarray,
     bounds: np.ndarray,
     rows: np.ndarray,
 ) -> tuple[int, int, int, int, bool, bool]:
     """Fills `bounds` with each field's start (~start, if it is quoted) and end, and `rows` with each row's
-    line, kind, count of fields and whether it is in `bounds`.
+    line, kind, count of fields, whether it is in `bounds`, and its offset if it may be a header or else -1.
+    `initials` tells the bytes with which a header may start, and `names` are its first names' signatures.
 
     Stops at a quote that later text may close. Returns the counts of both, the offset and line reached,
     whether all rows are good, and whether the text is ASCII.
     """
     at = row_count = used = worst = 0
     while at < len(text):
-        kind, fields, end, breaks = _scan_row(text, at, delimiter, quoting, padded, columns, bounds, used)
-        if kind == OPEN_QUOTE and not is_last:
+        # The file's own way first, then the other escape, then none: many writers of TSV never quote.
+        way = quoting
+        attempt = 0
+        while True:
+            kind, fields, end, breaks = _scan_row(text, at, delimiter, way, padded, columns, bounds, used)
+            is_open = kind == OPEN_QUOTE and not is_last
+            if attempt == 0 and (kind < WRONG_COUNT or quoting == UNQUOTED or is_open):
+                break
+            if attempt == 3 or kind == GOOD or (attempt == 1 and kind == SEVERAL_LINES):
+                break
+            attempt += 1 + (attempt == 1 and delimiter != _TAB)
+            way = DOUBLED + ESCAPED - quoting if attempt == 1 else UNQUOTED if attempt == 2 else quoting
+        if is_open:
             break
-        if kind >= WRONG_COUNT and delimiter == _TAB and quoting:  # many writers of TSV never quote
-            again = _scan_row(text, at, delimiter, not quoting, padded, columns, bounds, used)
-            if again[0] == GOOD:
-                kind, fields, end, breaks = again
         is_kept = kind <= SEVERAL_LINES or (kind == BLANK_FIELDS and keep_blank and fields == columns)
         if is_kept or kind != BLANK_FIELDS or fields > 1:
             rows[row_count, 0], rows[row_count, 1], rows[row_count, 2] = line, kind, fields
             rows[row_count, 3] = is_kept
+            rows[row_count, 4] = -1
+            is_whole = kind != OPEN_QUOTE and not breaks
+            if (
+                initials[uint64(text[uint64(at)])]
+                and is_whole
+                and _may_be_a_header(text, bounds, used, used + 2 * fields, names)
+            ):
+                rows[row_count, 4] = at
+                worst = max(worst, SEVERAL_LINES)
             row_count, worst = row_count + 1, max(worst, kind)
         if is_kept:
+            if way == ESCAPED:
+                _rewrite_escapes(text, bounds, used, used + 2 * fields)
             at, line, used = end, line + breaks, used + 2 * fields
         at, line = next_line(text, at), line + 1
-    return row_count, used, at, line, worst == GOOD, _is_ascii(text)
+    return row_count, used, at, line, worst == GOOD, is_ascii(text)
 
 
 @compile_kernel
@@ -250,7 +338,7 @@ class LazyColumns(Mapping[str, pa.Array]):
 
     def __getitem__(self, name: str) -> pa.Array:
         if name not in self._copied:
-            text, bounds, places = self._fields
+            text, bounds, places, _ = self._fields
             self._copied[name] = copy_column(text, bounds, places[name]).view(pa.string())
         return self._copied[name]
 

@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, DEFAULT_LABEL, fold, some
+from hashweave.data.readers.fields import DOUBLED, ESCAPED, UNQUOTED
 from hashweave.errors import InputError
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", "\x01": "Ctrl-A"}
+DOUBLE_COLON, ITS_STAND_IN = (
+    "::",
+    "\x01",
+)  # MovieLens's delimiter, and the one byte that the scan takes for it
 _ROWS_SEEN, _MOST_TITLE_ROWS = 200, 30
 
 
@@ -21,6 +26,8 @@ class Header(NamedTuple):
     last_line: int  # 0 in Criteo's layout, which has no header and no quoting
     padded: bool = False  # whether spaces follow each delimiter
     title_lines: int = 0
+    quoting: int = UNQUOTED
+    has_double_colons: bool = False
 
 
 class _Row(NamedTuple):
@@ -75,9 +82,10 @@ def _likeliest(rows: list[_Row], wanted: set[str]) -> tuple[tuple[int, ...], int
     def merit(index: int) -> tuple[int, ...]:
         row = rows[index]
         known = len(wanted.intersection(map(fold, [row.fields[0], *row.names])))
-        is_full = len(row.fields) == usual > 1 and 2 * row.filled > usual
+        filled = row.filled + bool(known and not row.fields[0])  # pandas gives its index no name
+        is_full = len(row.fields) == usual > 1 and 2 * filled > usual
         is_comment = row.fields[0].startswith("#")
-        return known, known and not is_comment, row.filled if known else 0, is_full, usual * is_full, -index
+        return known, known and not is_comment, filled if known else 0, is_full, usual * is_full, -index
 
     return max((merit(index), index) for index in range(min(len(rows), _MOST_TITLE_ROWS + 1)))
 
@@ -91,8 +99,19 @@ def _is_padded(lines: Sequence[str], delimiter: str) -> bool:
     return 2 * sum(header) > len(header) and 2 * sum(below) >= len(below)
 
 
-def find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> Header:
-    """`wanted` are names that the header should hold."""
+def _quoting(lines: Sequence[str], delimiter: str) -> int:
+    """ESCAPED if more lines are whole rows that way than the usual way."""
+    mark = re.escape(delimiter)
+    suspects = [line.rstrip("\r\n") for line in lines if '\\"' in line][:_ROWS_SEEN]
+
+    def whole_rows(inside: str) -> int:
+        field = rf'(?> *"(?:{inside})*+" *|(?! *")[^{mark}]*+)'
+        return sum(re.fullmatch(rf"{field}(?:{mark}{field})*+", line) is not None for line in suspects)
+
+    return ESCAPED if whole_rows(r'[^"\\]|\\.') > whole_rows('[^"]|""') else DOUBLED
+
+
+def _find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> Header:
     folded = set(map(fold, wanted))
     if names := _criteo_names(next(line for line in lines if line.strip()), folded):
         return Header(names, "\t", last_line=0)
@@ -117,4 +136,21 @@ def find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> He
             f"{path}, line {header.first_line}: a header needs distinct names, but {some(repeated)} repeats. "
             "Only Criteo's layout, with tabs and 40 columns, and libsvm need none"
         )
-    return Header(names, delimiter, header.last_line, padded, header.first_line - 1 if index else 0)
+    title_lines = header.first_line - 1 if index else 0
+    return Header(names, delimiter, header.last_line, padded, title_lines, _quoting(lines, delimiter))
+
+
+def find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> Header:
+    """`wanted` are names that the header should hold."""
+    first = next(line for line in lines if line.strip())
+    if DOUBLE_COLON in first and not any(mark in first for mark in DELIMITERS):
+        header = _find_header(path, [line.replace(DOUBLE_COLON, ITS_STAND_IN) for line in lines], wanted)
+        if header.delimiter == ITS_STAND_IN:
+            return header._replace(quoting=UNQUOTED, has_double_colons=True)
+    return _find_header(path, lines, wanted)
+
+
+def names_in(line: str, delimiter: str) -> list[str]:
+    """Those that the line would give as a header, folded, and without blank ones."""
+    rows = _first_rows([line.lstrip("\ufeff")], delimiter)
+    return [fold(name) for name in rows[0].names if name] if rows else []

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +15,13 @@ from hashweave.data.chunks import Chunk, Fault, as_column
 from hashweave.data.names import NameIndex, fold
 from hashweave.data.readers.lines import WINDOWS_NOTICE, decode, read_blocks
 from hashweave.data.readers.table import PendingChunk, Table
+from hashweave.data.values.vectors import is_spark_vector
 from hashweave.errors import InputError
 
 _MOST_CELLS = 2**21
 _MANY_KEYS = 1000  # past this, rare keys are taken for those of a map
+_MANY_LATE_KEYS = 100
+_SKIMMED_SHARE, _LEAST_SKIMMED = 8, 1000  # one line in this many, and as many lines of a chunk at least
 
 _Row = dict[str, Any]
 
@@ -25,10 +29,10 @@ _Row = dict[str, Any]
 def flat_record(row: Mapping[str, Any], prefix: str = "") -> _Row:
     flat: _Row = {}
     for key, value in row.items():
+        if not isinstance(value, dict) or is_spark_vector(value):
+            flat[f"{prefix}{key}"] = value
         if isinstance(value, dict):
             flat |= flat_record(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -63,10 +67,15 @@ class JsonLinesTable(Table):
     def __init__(self, path: Path, head: Sequence[bytes]) -> None:
         if not (keys := _keys(head)):
             raise InputError(f"{path} is not JSON Lines, which has one whole object with keys on each line")
-        if len(keys) > _MANY_KEYS:
+        self._has_a_map = len(keys) > _MANY_KEYS
+        if self._has_a_map:
             keys = {key: count for key, count in keys.items() if 20 * count >= len(head)}
         super().__init__(path, "JSON Lines", list(keys))
         self._first_keys = frozenset(keys)
+
+    def locate(self, names: Sequence[str]) -> dict[str, str]:
+        """Any key may first stand far down, and where it is absent it is null."""
+        return dict(zip(names, names, strict=True)) | super().locate(names)
 
     def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
         for block in read_blocks(self.path):  # a rare key may first stand far down
@@ -117,17 +126,34 @@ class JsonLinesTable(Table):
                 ]
                 strangers.discard(other)
             columns[name] = as_column(values)
-        for line, row in zip(chunk.lines.tolist(), rows, strict=True) if strangers else ():
-            if late := sorted(key for key in strangers.intersection(row) if row[key] is not None):
-                chunk.notices[
-                    f"keys that the first rows lack, or seldom have, are left out, such as {late[0]!r}"
-                ] = line
-                break
+        if strangers:
+            filled = Counter(key for row in rows for key in row if key in strangers and row[key] is not None)
+            least = (
+                max(len(rows) / 20, _MANY_LATE_KEYS)
+                if self._has_a_map or len(filled) > _MANY_LATE_KEYS
+                else 0
+            )
+            chunk.new_columns = tuple(key for key, count in filled.items() if count > least)
+            for key in list(filled)[:1]:
+                line = next(
+                    line for line, row in zip(chunk.lines, rows, strict=True) if row.get(key) is not None
+                )
+                chunk.notices[f"keys that the schema lacks are left out, such as {key!r}"] = int(line)
         return chunk
 
-    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        step = max(1, _MOST_CELLS // max(1, len(spellings)))
+    def _line_runs(self, width: int) -> Iterator[tuple[list[bytes], int]]:
+        step = max(1, _MOST_CELLS // max(1, width))
         for block in read_blocks(self.path):
             lines = block.lines()
             for at in range(0, len(lines), step):
-                yield functools.partial(self._chunk, lines[at : at + step], block.first_line + at, spellings)
+                yield lines[at : at + step], block.first_line + at
+
+    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        for lines, first_line in self._line_runs(len(spellings)):
+            yield functools.partial(self._chunk, lines, first_line, spellings)
+
+    def skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        for lines, first_line in self._line_runs(len(spellings)):
+            count = min(len(lines), max(len(lines) // _SKIMMED_SHARE, _LEAST_SKIMMED))
+            places = sorted(random.Random(first_line).sample(range(len(lines)), count))
+            yield functools.partial(self._chunk, [lines[place] for place in places], first_line, spellings)

@@ -1,8 +1,8 @@
-"""libsvm: a label, an optional qid, and index:value pairs on each line."""
+"""libsvm: a label or label:weight, an optional qid, and index:value pairs. libffm has field:index:value."""
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +12,15 @@ from numba import uint64
 
 from hashweave.backends.cpu.jit import compile_kernel, helper
 from hashweave.data.chunks import MOST_IDS_IN_A_ROW, Chunk, Fault
-from hashweave.data.names import DEFAULT_LABEL, KEYS
+from hashweave.data.names import DEFAULT_LABEL, KEYS, WEIGHT
 from hashweave.data.readers.fields import copy_column, ends_line, next_line
 from hashweave.data.readers.lines import Block, read_blocks
 from hashweave.data.readers.table import PendingChunk, Table
+from hashweave.data.values.labels import class_name
 from hashweave.data.values.numbers import NUMBER
+from hashweave.errors import InputError
 
-SUFFIXES = (".svm", ".libsvm", ".svmlight")
+SUFFIXES = (".svm", ".libsvm", ".svmlight", ".ffm", ".libffm")
 _SPACE, _TAB, _COLON, _HASH, _ZERO, _Q, _I, _D = b" \t:#0qid"
 _LARGEST_TENTH, _LARGEST_LAST_DIGIT = map(np.uint64, divmod(2**64 - 1, 10))
 _GOOD, _NO_PAIR, _HUGE_INDEX, _TOO_MANY = range(4)
@@ -28,7 +30,12 @@ _PROBLEMS = {
     _TOO_MANY: f"the row has more than the limit of {MOST_IDS_IN_A_ROW:,} entries",
 }
 _LABEL_ALONE = re.compile(rb"\s*[-+]?[0-9.]+\s*(#.*)?", re.DOTALL)
-_STARTS_WITH_A_PAIR = re.compile(rb"\s*(([^\s:,;]+|[0-9,]+)\s+)?(qid|[0-9]+):[^\s:,;]+(\s|#|$)")
+_STARTS_WITH_A_PAIR = re.compile(
+    rb"\s*(([^\s:,;]+(:[0-9.e+-]+)?|[0-9,]+)\s+)?(qid|[0-9]+|[0-9]+:[0-9]+):[^\s:,;]+(\s|#|$)"
+)
+_FIRST_TWO_PAIRS = re.compile(rb"\s*(?!qid:)([^\s:#]+):([^\s:]+)(?:\s+(qid|[0-9]+):(\S+:)?|\s*(?:#|$))")
+_WITH_A_FIELD = re.compile(rb"\s*(\S+\s+)?[0-9]+:[0-9]+:")
+_TWO_CLASSES = {"0", "1", "-1"}
 
 
 def looks_like_libsvm(head: Sequence[bytes]) -> bool:
@@ -63,32 +70,51 @@ def _index(text: np.ndarray, start: int, colon: int) -> tuple[int, int]:
 
 @compile_kernel
 def _scan(
-    text: np.ndarray, line: int, rows: np.ndarray, keys: np.ndarray, value_bounds: np.ndarray
+    text: np.ndarray,
+    line: int,
+    weighted: bool,
+    has_fields: bool,
+    rows: np.ndarray,
+    keys: np.ndarray,
+    value_bounds: np.ndarray,
 ) -> tuple[int, int]:
-    """Each row is its line, problem, count of entries, and the bounds of its label or of its bad word."""
+    """Each row is its line, problem, count of entries, and the bounds of its label or of its bad word.
+
+    The bounds of its weight follow, which are empty if it has none.
+    """
     at = row_count = used = 0
     while at < len(text):
         words, filled, problem, shown_start, shown_end = 0, used, _GOOD, at, at
+        weight_start = weight_end = at
         while problem == _GOOD:
             while _is_gap(text[uint64(at)]):
                 at += 1
             if _ends_row(text[uint64(at)]):
                 break
             start, colon, words = at, -1, words + 1
+            index_start = start
             while not (_is_gap(text[uint64(at)]) | _ends_row(text[uint64(at)])):
-                if text[uint64(at)] == _COLON and colon < 0:
+                if text[uint64(at)] == _COLON and (colon < 0 or (has_fields and index_start == start)):
+                    index_start = max(start, colon + 1)  # past libffm's field
                     colon = at
                 at += 1
             if colon < 0 and words == 1:
                 shown_start, shown_end = start, at
-            elif colon < 0 or colon + 1 == at:
+            elif (
+                (index_start > start and _index(text, start, index_start - 1)[1] != _GOOD)
+                or colon < 0
+                or colon + 1 == at
+            ):
                 problem = _NO_PAIR
             elif colon - start == 3 and text[start] == _Q and text[start + 1] == _I and text[start + 2] == _D:
                 continue
+            elif weighted and words == 1 and index_start == start:
+                shown_start, shown_end = start, colon
+                weight_start, weight_end = colon + 1, at
             elif filled - used == MOST_IDS_IN_A_ROW:
                 problem = _TOO_MANY
             else:
-                keys[filled], problem = _index(text, start, colon)
+                keys[filled], problem = _index(text, index_start, colon)
                 value_bounds[filled, 0, 0], value_bounds[filled, 0, 1] = colon + 1, at
                 filled += 1
             if problem != _GOOD:
@@ -96,6 +122,7 @@ def _scan(
         if words:
             rows[row_count, 0], rows[row_count, 1], rows[row_count, 2] = line, problem, filled - used
             rows[row_count, 3], rows[row_count, 4] = shown_start, shown_end
+            rows[row_count, 5], rows[row_count, 6] = weight_start, weight_end
             row_count, used = row_count + 1, filled
         at, line = next_line(text, at), line + 1
     return row_count, used
@@ -115,14 +142,42 @@ def _values(chunk: Chunk, texts: pa.Array, offsets: np.ndarray) -> pa.Array:
 
 
 class LibsvmTable(Table):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "libsvm", (DEFAULT_LABEL, KEYS))
+    """A first word such as 1:2.5 is a label and its weight, or else the first pair of a row with no label."""
+
+    def __init__(self, path: Path, head: Sequence[bytes]) -> None:
+        self._has_fields = 2 * sum(map(bool, map(_WITH_A_FIELD.match, head))) > sum(
+            b":" in line for line in head
+        )
+        super().__init__(path, "libffm" if self._has_fields else "libsvm", (DEFAULT_LABEL, KEYS, WEIGHT))
+        starts = [match.groups() for match in map(_FIRST_TWO_PAIRS.match, head) if match]
+        self._firsts = {class_name(first.decode(errors="replace")) for first, *_ in starts}
+        # Indices have no sign, rise within a row, and follow any qid.
+        self._are_no_indices = any(
+            not first.isdigit() or second == b"qid" or is_ffm or (second and int(second) <= int(first))
+            for first, _, second, is_ffm in starts
+        )
+        seconds = {second.decode() for _, _, second, _ in starts if second}
+        stand_apart = self._firsts.isdisjoint(seconds) and len({weight for _, weight, *_ in starts}) > 1
+        are_classes = len(self._firsts) < len(starts) / 5 and (self._are_no_indices or stand_apart)
+        self.has_weights = bool(starts) and (self._firsts <= _TWO_CLASSES or are_classes)
+
+    def expect_unlabelled(self, classes: Collection[str], was_weighted: bool) -> None:
+        """Settles the first word for `predict`, by the model's classes and how its rows were written."""
+        could_be_labels = bool(self._firsts) and self._firsts <= (set(classes) or _TWO_CLASSES)
+        self.has_weights = could_be_labels and (self._are_no_indices or was_weighted)
+        if self.has_weights and not self._are_no_indices and len(self._firsts) == 1:
+            raise InputError(
+                f"{self.path}: the rows start with {min(self._firsts)}:..., which may be label:weight or "
+                "index:value. Start each row with a plain label, such as 0"
+            )
 
     def _chunk(self, block: Block, spellings: Mapping[str, str]) -> Chunk:
         text, room = block.text, len(block.text) // 3 + 1
-        rows, keys = np.empty((block.line_count, 5), np.int64), np.empty(room, np.uint64)
+        rows, keys = np.empty((block.line_count, 7), np.int64), np.empty(room, np.uint64)
         value_bounds = np.empty((room, 1, 2), np.int32)
-        count, used = _scan(text, block.first_line, rows, keys, value_bounds)
+        count, used = _scan(
+            text, block.first_line, self.has_weights, self._has_fields, rows, keys, value_bounds
+        )
         rows = rows[:count]
         good = rows[rows[:, 1] == _GOOD]
         chunk = Chunk(f"{self.path}, line", good[:, 0], {})
@@ -132,9 +187,11 @@ class LibsvmTable(Table):
                 chunk.faults.append(Fault(bad[:, 0], message.format(word)))
         offsets = np.concatenate([[0], good[:, 2].cumsum()]).astype(np.int32)
         values = _values(chunk, copy_column(text, value_bounds[:used], 0), offsets)
-        labels = copy_column(text, good[:, None, 3:].astype(np.int32, order="C"), 0)
+        bounds = good[:, 3:].astype(np.int32, order="C").reshape(-1, 2, 2)
+        labels = copy_column(text, bounds, 0)
+        weights = pc.if_else(good[:, 5] < good[:, 6], copy_column(text, bounds, 1), b"1")
         entries = pa.StructArray.from_arrays([pa.array(keys[:used]), values], ["key", "value"])
-        columns = {DEFAULT_LABEL: labels, KEYS: pa.ListArray.from_arrays(offsets, entries)}
+        columns = {DEFAULT_LABEL: labels, WEIGHT: weights, KEYS: pa.ListArray.from_arrays(offsets, entries)}
         chunk.columns = {name: columns[own] for name, own in spellings.items()}
         return chunk
 

@@ -65,6 +65,14 @@ def decode(text: bytes) -> str:
         return text.decode("cp1252")
 
 
+def decode_or_replace(text: bytes) -> str:
+    """For a look at a line. Bytes that are no text are for the reading of its row to report."""
+    try:
+        return decode(text)
+    except UnicodeDecodeError:
+        return text.decode(errors="replace")
+
+
 @compile_kernel
 def _survey(text: np.ndarray) -> tuple[int, int, bool]:
     cut = len(text)

@@ -14,7 +14,7 @@ import torch
 from hashweave.data.chunks import Chunk, Column, as_column
 from hashweave.data.names import KEYS, fold, some
 from hashweave.data.readers.json_lines import flat_record
-from hashweave.data.readers.parquet import flat_table
+from hashweave.data.readers.parquet import flat_columns
 from hashweave.data.readers.table import PendingChunk, Table
 from hashweave.errors import InputError
 
@@ -64,8 +64,7 @@ def _named_columns(rows: Any) -> list[tuple[str, Any]]:
 
 def _with_nested_fields(name: str, values: Any) -> dict[str, Any]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        table = flat_table(pa.table({name: values}))
-        return dict(zip(table.column_names, table.columns, strict=True))
+        return flat_columns(name, pa.chunked_array([values]) if isinstance(values, pa.Array) else values)
     return dict(_named_columns([{name: value} if isinstance(value, Mapping) else {} for value in values]))
 
 

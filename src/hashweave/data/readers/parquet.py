@@ -1,4 +1,4 @@
-"""Parquet. The fields of a struct are columns, named parent.field."""
+"""Parquet. The fields of a struct are columns, named parent.field. A Spark vector is one itself too."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ import pyarrow.parquet
 from hashweave.data.chunks import Chunk
 from hashweave.data.names import some
 from hashweave.data.readers.table import PendingChunk, Table
+from hashweave.data.values.vectors import is_spark_vector
 from hashweave.errors import InputError
 
 MAGIC = b"PAR1"
@@ -30,16 +31,24 @@ def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
         raise InputError(f"{path} is a damaged Parquet file: {error}") from error
 
 
-def flat_table(table: pa.Table) -> pa.Table:
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table
+def _is_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and is_spark_vector([field.name for field in kind])
+
+
+def flat_columns(name: str, column: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
+    if not pa.types.is_struct(column.type):
+        return {name: column}
+    columns = {name: column} if _is_vector(column.type) else {}
+    for field, child in zip(column.type, column.flatten(), strict=True):
+        columns |= flat_columns(f"{name}.{field.name}", child)
+    return columns
 
 
 def _flat_names(field: pa.Field) -> list[str]:
     if not pa.types.is_struct(field.type):
         return [field.name]
-    return [name for child in field.flatten() for name in _flat_names(child)]
+    names = [name for child in field.flatten() for name in _flat_names(child)]
+    return [field.name, *names] if _is_vector(field.type) else names
 
 
 class ParquetTable(Table):
@@ -53,8 +62,10 @@ class ParquetTable(Table):
         super().__init__(path, "Parquet", names)
 
     def _chunk(self, batch: pa.RecordBatch, first_row: int, spellings: Mapping[str, str]) -> Chunk:
-        table = flat_table(pa.Table.from_batches([batch]))
-        columns = {name: table[own].combine_chunks() for name, own in spellings.items()}
+        flat: dict[str, pa.ChunkedArray] = {}
+        for root, column in zip(batch.schema.names, batch.columns, strict=True):
+            flat |= flat_columns(root, pa.chunked_array([column]))
+        columns = {name: flat[spelling].chunk(0) for name, spelling in spellings.items()}
         return Chunk(f"{self.path}, row", np.arange(first_row, first_row + len(batch)), columns)
 
     def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:

@@ -1,33 +1,22 @@
 """Hive and Spark move a column out of the files, and into the names of their folders: country=DE."""
 
-import collections
 import functools
-import itertools
+import os
 import urllib.parse
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import pyarrow as pa
-
-from hashweave.data.chunks import Chunk
 from hashweave.data.names import NameIndex
 from hashweave.data.readers.libsvm import LibsvmTable
-from hashweave.data.readers.table import PendingChunk, Table
+from hashweave.data.readers.table import PendingChunk, Table, with_constants
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def _partition_of(path: Path) -> dict[str, str]:
-    names = itertools.takewhile(lambda name: "=" in name[1:], reversed(path.absolute().parent.parts))
-    pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in reversed(list(names)))
+    names = (name for name in Path(os.path.abspath(path)).parent.parts if "=" in name[1:])
+    pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in names)
     return {key: "" if value == _NULL else value for key, value in pairs}
-
-
-def _with_constants(pending: PendingChunk, constants: Mapping[str, str]) -> Chunk:
-    chunk = pending()
-    repeated = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
-    chunk.columns = collections.ChainMap(repeated, chunk.columns)  # type: ignore[arg-type]  # never written to
-    return chunk
 
 
 class _PartitionedTable(Table):
@@ -49,12 +38,22 @@ class _PartitionedTable(Table):
         self._set_columns(list(dict.fromkeys([*self.columns, *found.values()])))
         return found
 
+    def locate(self, names: Sequence[str]) -> dict[str, str]:
+        keys = {name: self._keys.matches(name)[0] for name in names if self._keys.matches(name)}
+        return keys | self._file.locate([name for name in names if name not in keys])
+
+    def _with_keys(
+        self, read: Callable[[Mapping[str, str]], Iterator[PendingChunk]], spellings: Mapping[str, str]
+    ) -> Iterator[PendingChunk]:
+        constants = {name: self._constants[key] for name, key in spellings.items() if key in self._constants}
+        for pending in read({name: spellings[name] for name in spellings if name not in constants}):
+            yield functools.partial(with_constants, pending, constants)
+
     def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        constants = {name: self._constants[own] for name, own in spellings.items() if own in self._constants}
-        for pending in self._file.read(
-            {name: own for name, own in spellings.items() if name not in constants}
-        ):
-            yield functools.partial(_with_constants, pending, constants)
+        return self._with_keys(self._file.read, spellings)
+
+    def skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        return self._with_keys(self._file.skim, spellings)
 
 
 def with_partitions(tables: Sequence[Table]) -> list[Table]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
-from numba import uint64
+from numba import uint8, uint64
 
 from hashweave.backends.cpu.jit import compile_kernel, helper
 
@@ -11,7 +11,7 @@ _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
 _PRIME_3 = np.uint64(0x165667B19E3779F9)
 _PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 _PRIME_5 = np.uint64(0x27D4EB2F165667C5)
-_MINUS, _POINT, _ZERO, _NINE = b"-.09"
+_MINUS, _POINT, _ZERO, _NINE, _SPACE, _BACKSLASH, _COLON = b"-.09 \\:"
 
 
 @helper
@@ -75,21 +75,61 @@ def id_of(text: np.ndarray, start: int, end: int) -> int:
     return _xxh64(text, start, _end_without_point_zero(text, start, end))
 
 
+@helper
+def is_ascii(text: np.ndarray) -> bool:
+    bits = uint8(0)
+    for at in range(len(text)):
+        bits = uint8(bits | text[uint64(at)])
+    return bits < 128
+
+
+@helper
+def may_not_be_canonical(text: np.ndarray, start: int, end: int, all_is_ascii: bool) -> bool:
+    """False only if `canonical_text` would leave it as it is."""
+    if start == end:
+        return False
+    first = text[uint64(start)]
+    if (first <= _SPACE) | (first == _BACKSLASH) | (text[uint64(end - 1)] <= _SPACE):
+        return True
+    if end - start >= 10 and text[uint64(start + 2)] == _COLON:  # a time of day, with a fraction
+        return True
+    if end - start >= 16 and text[uint64(start + 13)] == _COLON:  # a timestamp
+        return True
+    if not all_is_ascii:
+        for at in range(start, end):
+            if text[uint64(at)] >= 128:
+                return True
+    return False
+
+
 @compile_kernel
-def _hash_texts(text: np.ndarray, offsets: np.ndarray, ids: np.ndarray) -> None:
+def _hash_texts(text: np.ndarray, offsets: np.ndarray, ids: np.ndarray, may_change: np.ndarray) -> int:
+    all_is_ascii = is_ascii(text[offsets[0] : offsets[-1]])
+    count = 0
     for row in range(len(ids)):
-        ids[row] = id_of(text, np.int64(offsets[row]), np.int64(offsets[row + 1]))
+        start = np.int64(offsets[row])
+        end = np.int64(offsets[row + 1])
+        ids[row] = id_of(text, start, end)
+        may_change[row] = may_not_be_canonical(text, start, end, all_is_ascii)
+        count += may_change[row]
+    return count
 
 
-def hash_ids(column: pa.Array) -> np.ndarray:
-    """The int64 ids of an Arrow column of text. A null is the empty text."""
+def hash_and_inspect(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `hash_ids`, and which texts may not be canonical, if any."""
     if column.null_count or not pa.types.is_string(column.type):
         column = column.cast(pa.string()).fill_null("")
     ids = np.empty(len(column), np.int64)
-    if len(column):
-        _, offsets, text = column.buffers()
-        # Read-only throughout, so that one compiled kernel serves every buffer.
-        offsets, text = memoryview(offsets).toreadonly(), memoryview(text or b"").toreadonly()
-        starts = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
-        _hash_texts(np.frombuffer(text, np.uint8), starts, ids)
-    return ids
+    if not len(column):
+        return ids, None
+    _, offsets, text = column.buffers()
+    # Read-only throughout, so that one compiled kernel serves every buffer.
+    starts = np.frombuffer(memoryview(offsets).toreadonly(), np.int32, len(column) + 1, 4 * column.offset)
+    codes = np.frombuffer(memoryview(text or b"").toreadonly(), np.uint8)
+    may_change = np.empty(len(column), bool)
+    return ids, may_change if _hash_texts(codes, starts, ids, may_change) else None
+
+
+def hash_ids(column: pa.Array) -> np.ndarray:
+    """The int64 hashes of an Arrow column of text, as it stands. A null is the empty text."""
+    return hash_and_inspect(column)[0]

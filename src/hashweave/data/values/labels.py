@@ -10,6 +10,7 @@ import numpy as np
 
 from hashweave.data.chunks import Chunk
 from hashweave.data.names import some
+from hashweave.data.values.canonical import canonical_spaces
 from hashweave.data.values.numbers import MISSING
 from hashweave.data.values.plain_fields import fill_plain_labels, plain_labels
 from hashweave.data.values.text import as_text, distinct_texts
@@ -18,6 +19,8 @@ from hashweave.ranks import Ranks
 
 MOST_CLASSES = 10_000
 _BINARY = {"0": 0, "-1": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
+_LETTERS = ({"f": 0, "t": 1}, {"n": 0, "y": 1})  # which are also classes like any other
+_SPELLINGS = _BINARY | _LETTERS[0] | _LETTERS[1]
 _OTHER_NEGATIVE = {"0": "-1", "-1": "0"}
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,30}([.,][0-9]{0,30})?(e[-+]?0*[0-9]{1,2})?")
 _WHOLE = re.compile(r"-?[0-9]+")
@@ -27,7 +30,7 @@ _STRAY_ROWS, _STRAY_SHARE = 10, 0.01
 
 def class_name(text: str) -> str:
     """+1 and 1.0 are 1, and TRUE is true."""
-    text = text.strip().replace("\u2212", "-")
+    text = canonical_spaces(text).replace("\u2212", "-")
     if _NUMERAL.fullmatch(text.lower()) and (value := decimal.Decimal(text.replace(",", "."))) == int(value):
         return str(int(value))
     return text.lower() if text.lower() in _BINARY else text
@@ -50,7 +53,9 @@ class Labels:
 
     def __init__(self, column: str, classes: Sequence[str], hint: str = "") -> None:
         self._column, self._classes, self._hint = column, list(classes), hint and f". {hint}"
-        self._numbers = {name.casefold(): index for index, name in enumerate(classes)}
+        self._numbers = {canonical_spaces(name).casefold(): index for index, name in enumerate(classes)}
+        if self._numbers in _LETTERS:
+            self._numbers = _BINARY | self._numbers
         self._negatives: set[tuple[str, str]] = set()  # a file, and "0" or "-1"
         self._accepted: dict[str, dict[str, int]] = {}  # by file and text
         self._plain: dict[str, np.ndarray] = {}  # some of the same, for a kernel
@@ -64,13 +69,13 @@ class Labels:
         if self._classes:
             unknown = f"which is not among the model's classes, {some(self._classes, 10)}"
             return self._numbers.get(name.casefold(), unknown)
-        if name not in _BINARY:
-            return "but a label must be 0/1, -1/1, true/false or yes/no"
+        if name.lower() not in _SPELLINGS:
+            return "but a label must be 0/1, -1/1, true/false, t/f, yes/no or y/n"
         if other := _OTHER_NEGATIVE.get(name):
             if (origin, other) in self._negatives:
                 return f"but earlier rows have {other} for the negative class"
             self._negatives.add((origin, name))
-        return _BINARY[name]
+        return _SPELLINGS[name.lower()]
 
     def fill_if_known(self, chunk: Chunk, numbers: np.ndarray) -> LabelTexts | None:
         """For any thread. If some text is new to the file, `fill` must follow, with what this returns."""
@@ -127,6 +132,12 @@ def _without_strays(counts: Counter[str]) -> list[str]:
     return [name for name in counts if not (are_strays and name in others)]
 
 
+def _spell_two_classes(names: Sequence[str]) -> bool:
+    """A pair of letters alone keeps its names. Beside a word or a digit, it is another spelling of those."""
+    others = {name.lower() for name in names} - set(_BINARY)
+    return not others or (len(others) < len(names) and any(others == set(pair) for pair in _LETTERS))
+
+
 class GatheredLabels(Labels):
     """Takes each new label for a class."""
 
@@ -160,9 +171,9 @@ class GatheredLabels(Labels):
         for name, count in pairs:
             totals[spellings[name.casefold()]] += count
         names, is_mixed = _without_strays(totals), self.files_with_both_negatives(ranks)
-        if set(names) <= set(_BINARY) and not (is_mixed and {"0", "-1"} <= set(names)):
+        if _spell_two_classes(names) and not (is_mixed and {"0", "-1"} <= set(names)):
             classes: tuple[str, ...] = ()
-            places = _BINARY
+            places = _SPELLINGS
         else:
             classes = tuple(sorted(names, key=int if all(map(_is_number, names)) else str.casefold))
             places = {name.casefold(): index for index, name in enumerate(classes)}

@@ -21,7 +21,7 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}([,' \xa0\u2009\u202f\u2019])[0-9]{3}(\1[0-9]{3})*(\.[0-9]*)?"
 _EITHER_WAY = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 and 1.234
 _SWAP_MARKS = str.maketrans(".,", ",.")
-_SECONDS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _VOTING_ROWS = 5000
 
 
@@ -89,7 +89,7 @@ def _parse(text: str, mark: Mark) -> tuple[float, bool, bool]:
     return next(iter(values)) if len(values) == 1 else math.nan, not values, in_doubt
 
 
-def _without_blanks(texts: pa.Array) -> pa.Array:
+def without_blanks(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(pc.binary_length(texts), 0), pa.scalar(None, pa.string()), texts)
 
 
@@ -102,7 +102,7 @@ def _by_arrow(texts: pa.Array, mark: Mark) -> np.ndarray | None:
             return None
         texts = pc.replace_substring(texts, ",", ".")
     with contextlib.suppress(pa.ArrowInvalid, UnicodeDecodeError):
-        return _without_blanks(texts).cast(pa.float64()).to_numpy(False)
+        return without_blanks(texts).cast(pa.float64()).to_numpy(False)
     if mark is not Mark.UNKNOWN:
         texts = pc.ascii_lower(pc.ascii_trim_whitespace(texts))
         with contextlib.suppress(pa.ArrowInvalid, UnicodeDecodeError):
@@ -111,12 +111,12 @@ def _by_arrow(texts: pa.Array, mark: Mark) -> np.ndarray | None:
     return None
 
 
-def _typed(column: pa.Array) -> np.ndarray | None:
+def typed_numbers(column: pa.Array) -> np.ndarray | None:
     kind = column.type
     if pa.types.is_date(kind):
-        return _typed(column.cast(pa.timestamp("s")))
+        return typed_numbers(column.cast(pa.timestamp("s")))
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
-        return column.view(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False) / _SECONDS[kind.unit]
+        return column.view(pa.int64()).cast(pa.float64(), safe=False).to_numpy(False) / PER_SECOND[kind.unit]
     if pa.types.is_decimal(kind):  # rounded as its digits would be
         return column.cast(pa.string()).cast(pa.float64()).to_numpy(False)
     if pa.types.is_boolean(kind):
@@ -148,7 +148,7 @@ def read_numbers(column: Column, mark: Mark) -> Numbers:
     if isinstance(column, list):
         return _from_python(column, mark)
     nowhere = np.zeros(len(column), bool)
-    if (values := _typed(column)) is not None:
+    if (values := typed_numbers(column)) is not None:
         return Numbers(values, nowhere, nowhere)
     texts, refused = as_text(column)
     if (values := _by_arrow(texts, mark)) is not None:

@@ -16,7 +16,7 @@ from hashweave.data.chunks import Fields
 from hashweave.data.kernels import text_kernel
 from hashweave.data.rows import Rows, as_words
 from hashweave.data.schema import Schema
-from hashweave.data.values.ids import id_of, little_endian
+from hashweave.data.values.ids import id_of, little_endian, may_not_be_canonical
 from hashweave.data.values.numbers import Mark
 from hashweave.data.values.text import EXACT_FLOATS
 
@@ -79,6 +79,7 @@ def _number(text: np.ndarray, start: int, end: int, mark: int, is_mark_known: bo
 def _fill(
     text: np.ndarray,
     bounds: np.ndarray,
+    is_ascii: bool,
     columns: np.ndarray,
     mark: int,
     is_mark_known: bool,
@@ -106,6 +107,8 @@ def _fill(
             if columns[uint64(index)] >= 0:
                 start, end, is_quoted = _inside(bounds, row, columns[uint64(index)])
                 ids[row, uint64(first_id_word + index - number_count)] = id_of(text, start, end)
+                if may_not_be_canonical(text, start, end, is_ascii):
+                    columns[index] = -1
                 for at in range(start, end if is_quoted else start):
                     if text[uint64(at)] == _QUOTE:
                         columns[index] = -1
@@ -124,7 +127,7 @@ def fill_plain_columns(fields: Fields, schema: Schema, mark: Mark, records: np.n
     first_number, first_id = (layout[name][1] // 8 for name in ("numbers", "ids"))
     marks = (_COMMA if mark is Mark.COMMA else _POINT, mark is not Mark.UNKNOWN)
     numbers = (words.view(np.float64), (first_number, len(schema.numeric)))
-    _fill(fields.text, fields.bounds, columns, *marks, *numbers, words, first_id, blank)
+    _fill(fields.text, fields.bounds, fields.is_ascii, columns, *marks, *numbers, words, first_id, blank)
     return {name for name, column in zip(names, columns.tolist(), strict=True) if column >= 0}
 
 
