@@ -38,6 +38,7 @@ class Fields(NamedTuple):
     bounds: np.ndarray  # [rows, the file's columns, 2]: each field's start (~start, if it is quoted) and end
     places: Mapping[str, int]  # of the chunk's columns among the file's
     is_ascii: bool = False
+    is_bare: bool = False  # so that every field outside quotes is a canonical id
 
 
 @dataclass

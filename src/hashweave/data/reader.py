@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 
 from hashweave.data.ahead import run_ahead
 from hashweave.data.buffers import Buffers
-from hashweave.data.chunks import Chunk, Column
+from hashweave.data.chunks import Chunk
 from hashweave.data.convert import convert
 from hashweave.data.files import Note, find_files
 from hashweave.data.names import WEIGHT, some
 from hashweave.data.readers import open_table
-from hashweave.data.readers.fields import LazyColumns
+from hashweave.data.readers.fields import some_rows
 from hashweave.data.readers.libsvm import LibsvmTable
 from hashweave.data.readers.partitions import with_partitions
 from hashweave.data.readers.table import PendingChunk, Table, with_blanks
@@ -64,15 +64,11 @@ def _converted(
     return _Converted(place, chunk, rows, new_labels)
 
 
-def _head(chunk: Chunk, name: str) -> Column:
-    if chunk.fields and name in chunk.fields.places:  # which spares copying the whole column
-        return LazyColumns(chunk.fields._replace(bounds=chunk.fields.bounds[:_DOUBTED_ROWS]))[name]
-    return chunk.columns[name][:_DOUBTED_ROWS]
-
-
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
     for name in names:
-        texts = as_text(_head(chunk, name))[0].view(pa.binary())
+        texts = as_text(some_rows(chunk, name, np.arange(min(len(chunk.lines), _DOUBTED_ROWS))))[0].view(
+            pa.binary()
+        )
         if (matches := pc.match_substring_regex(texts, pattern)).true_count:
             row = pc.index(matches, True).as_py()
             chunk.notices[chunk.describe(name, row, doubt)] = int(chunk.lines[row])

@@ -1,14 +1,16 @@
 """Judges all columns: by the input's first rows, and again by rows from all over it."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from hashweave.data.ahead import run_ahead
 from hashweave.data.inference.roles import Verdict, are_booleans, is_unnamed, judge, judge_vectors
 from hashweave.data.inference.sample import first_rows, is_unique, later_values, spread_rows
-from hashweave.data.inference.texts import are_present, present_texts
+from hashweave.data.inference.texts import few_distinct, present_texts
 from hashweave.data.reader import Reader
 from hashweave.data.readers.table import Table, all_columns
 from hashweave.data.values.labels import class_name
@@ -39,7 +41,8 @@ def _judge_sample(
         np.zeros(len(sample[names[0]]), bool) if label is None else _is_of_the_first_class(sample[label])
     )
     marks = {name: reader.mark_of(table, [sample[name]]) for name in names}
-    verdicts = {name: judge(name, sample[name], marks[name], is_positive) for name in names}
+    tasks = (functools.partial(judge, name, sample[name], marks[name], is_positive) for name in names)
+    verdicts = dict(zip(names, run_ahead(tasks), strict=True))
     # A column such as 1.234 and 17 needs the others to tell its decimal mark.
     numeric = [name for name in names if verdicts[name].role == "number"]
     mark = reader.mark_of(table, [sample[name] for name in numeric])
@@ -50,12 +53,16 @@ def _judge_sample(
     return verdicts
 
 
+def _is_blank(sample: pa.Array) -> bool:
+    return not len(present_texts(few_distinct(sample)))
+
+
 def _for_the_whole(first: Verdict, first_texts: pa.Array, spread: Verdict, spread_texts: pa.Array) -> Verdict:
     """The first rows stand unless they say too little, since only they show which values come in runs."""
-    if not are_present(spread_texts).any():
+    if _is_blank(spread_texts):
         return first
     if (
-        len(present_texts(first_texts.unique()[:100])) <= 1
+        len(present_texts(few_distinct(first_texts))) <= 1
         or _GENERALITY[spread.role] > _GENERALITY[first.role]
     ):
         return spread
@@ -85,11 +92,7 @@ def judge_columns(
 
     samples = {name: pa.concat_arrays([first.columns[name][:1000], whole.columns[name]]) for name in sampled}
     new_columns = all_columns(tables, [*first.new_columns, *whole.new_columns])[len(all_columns(tables)) :]
-    blank = [
-        name
-        for name in names
-        if not first.is_all and not is_unnamed(name) and not are_present(samples[name]).any()
-    ]
+    blank = [name for name in names if not first.is_all and not is_unnamed(name) and _is_blank(samples[name])]
     for name, texts in later_values(tables, [*blank, *new_columns]).items():
         samples[name] = texts
         verdicts |= _judge_sample(reader, tables[0], {name: texts}, [name], None)

@@ -14,13 +14,13 @@ from hashweave.data.inference.integers import (
     fill_their_range,
     why_ids,
 )
-from hashweave.data.inference.texts import OTHER_LIST, are_present, present_texts
+from hashweave.data.inference.texts import OTHER_LIST, few_distinct, present_texts, trimmed
 from hashweave.data.inference.words import Hint, hint_of
 from hashweave.data.values.canonical import TRUTH
 from hashweave.data.values.dates import TO_THE_HOUR, packed_dates, read_dates
 from hashweave.data.values.lists import DEFAULT_SEPARATOR, IN_BRACKETS, read_lists
-from hashweave.data.values.numbers import MISSING, NUMBER, Mark, read_numbers
-from hashweave.data.values.text import EXACT_FLOATS
+from hashweave.data.values.numbers import NUMBER, Mark, read_numbers
+from hashweave.data.values.text import EXACT_FLOATS, bytes_of
 from hashweave.data.values.vectors import SPARSE_TEXT, read_vectors
 
 Role = Literal["number", "id", "list", "date", "vector", "dropped"]
@@ -32,6 +32,7 @@ _DRESSED_NUMBER = (
 _INDEX_NAME = re.compile(r"__index_level_\d+__")
 _NUMBER_LIST = rf"^[\[{{(]?\s*((np\.\w+\()?{NUMBER}\)?([\s,;|]+(\.\.\.[\s,]*)?|\s*[\]}})]?$))+[\]}})]?$"
 _MAY_BE_A_DATE = r"\d[-/.:年 ,]|\d{8}t"
+_SOME = 2000
 _LONGEST_VECTOR = 4096
 _JUDGED_VECTOR_BYTES = 2**23
 _PAIRS_OF_LETTERS = ({"t", "f"}, {"y", "n"})
@@ -47,12 +48,31 @@ class Verdict(NamedTuple):
     order: str = ""  # of a date's digits
 
 
+def _holds(texts: pa.Array, marks: str) -> bool:
+    """Whether any of these characters stands anywhere. It takes a hundredth of a pattern's time."""
+    raw = bytes_of(texts).tobytes()
+    return any(mark.encode() in raw for mark in marks)
+
+
 def _share(texts: pa.Array, pattern: str) -> float:
     return pc.mean(pc.match_substring_regex(texts, pattern)).as_py()
 
 
+def _some(texts: pa.Array) -> pa.Array:
+    """Enough for a question that is about most of them."""
+    return (
+        texts.take(np.random.default_rng(0).integers(len(texts), size=_SOME)) if len(texts) > _SOME else texts
+    )
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    return _share(texts[:100], pattern) == 1 and _share(texts, pattern) == 1
+
+
 def _separates_items(texts: pa.Array, mark: str) -> bool:
     """Marks also stand inside ids, but then each has as many; and in prose, whose parts do not repeat."""
+    if not _holds(texts, mark):
+        return False
     counts = pc.count_substring(texts, mark).to_numpy()
     if np.mean(counts > (mark != DEFAULT_SEPARATOR)) < 0.2 or counts.min() == counts.max():
         return False
@@ -66,7 +86,7 @@ def _separates_items(texts: pa.Array, mark: str) -> bool:
 
 def are_booleans(sample: pa.Array) -> bool:
     """Letters alone may be codes, such as F for female, so a pair of them must be whole."""
-    spellings = set(pc.utf8_lower(pc.utf8_trim_whitespace(sample.unique()[:100])).to_pylist()) - set(MISSING)
+    spellings = set(present_texts(few_distinct(sample)).to_pylist())
     letters = spellings & set().union(*_PAIRS_OF_LETTERS)
     if not spellings <= set(TRUTH) or (letters and letters not in _PAIRS_OF_LETTERS):
         return False
@@ -106,6 +126,8 @@ def _judge_times(name: str, hint: Hint | None, values: np.ndarray) -> Verdict | 
     values = values[(values != 0) & (values != -1)]
     if hint in ("entity", "number") or not len(values):
         return None
+    if values.min() < 10**7:  # no date has so few digits
+        return None
     if not np.isnan(packed_dates(values)).any():
         return Verdict("date", "digits of a year, a month and a day")
     if (hint == "time" or "hour" in name.lower()) and not np.isnan(packed_dates(values, TO_THE_HOUR)).any():
@@ -116,9 +138,10 @@ def _judge_times(name: str, hint: Hint | None, values: np.ndarray) -> Verdict | 
 
 
 def _are_dates(texts: pa.Array) -> bool:
+    texts = _some(texts)
     if _share(texts, _MAY_BE_A_DATE) < 0.9 or _share(texts, f"^({NUMBER})$") > 0.5:
         return False
-    return bool(np.mean(read_dates(texts[:: 1 + len(texts) // 2000], "").wrong) < 0.1)
+    return bool(np.mean(read_dates(texts, "").wrong) < 0.1)
 
 
 def _judge_integers(hint: Hint | None, values: np.ndarray, is_positive: np.ndarray) -> Verdict:
@@ -149,19 +172,19 @@ def _least_numeric_share(hint: Hint | None, has_fractions: bool) -> float:
 def _judge_values(name: str, texts: pa.Array, mark: Mark, is_positive: np.ndarray) -> Verdict:
     """`texts` are in lower case, and none is missing."""
     hint = hint_of(name)
-    if are_booleans(texts) and _share(texts, "^[01]$") < 1:
+    if are_booleans(texts) and not _all_match(texts, "^[01]$"):
         return Verdict("number", "true or false")
-    if _share(texts, "^[0-9a-f]{6,}$") == 1 and _share(texts, "e") and _share(texts, r"^\d+e\d\d?$") < 1:
+    if _holds(texts, "e") and _all_match(texts, "^[0-9a-f]{6,}$") and not _all_match(texts, r"^\d+e\d\d?$"):
         return Verdict("id", "hexadecimal digits", True)
     values, wrong, in_doubt = read_numbers(texts, mark)
-    is_digits = pc.match_substring_regex(texts, r"^-?\d+$").to_numpy(False)
+    is_digits = pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-")).to_numpy(False)
     is_whole = is_digits | ((values == np.floor(values)) & (abs(values) < EXACT_FLOATS))
     # Among text, one code such as 12E-3 is no sign of a quantity.
     has_fractions = bool(np.mean(~wrong & ~is_whole) > (0.1 if wrong.any() else 0))
     if hint not in ("number", "time") and _share(texts, r"^0\d+$") > (0.01 if has_fractions else 0):
         return Verdict("id", "digits with leading zeros", True)
-    is_dressed = pc.match_substring_regex(texts, _DRESSED_NUMBER).to_numpy(False)
-    if np.mean(~wrong | is_dressed) < _least_numeric_share(hint, has_fractions):
+    dressed = pc.match_substring_regex(texts.filter(wrong), _DRESSED_NUMBER).true_count
+    if (np.sum(~wrong) + dressed) / len(texts) < _least_numeric_share(hint, has_fractions):
         return Verdict("id", "text", True)
     is_finite = ~wrong & ~in_doubt & np.isfinite(values)
     times = _judge_times(name, hint, values[is_finite])
@@ -174,6 +197,14 @@ def _judge_values(name: str, texts: pa.Array, mark: Mark, is_positive: np.ndarra
     return _judge_integers(hint, values[is_finite], is_positive[is_finite])
 
 
+def _are_in_brackets(texts: pa.Array) -> bool:
+    if not _holds(texts, "[{"):
+        return False
+    some = _some(texts)
+    has_lists = _share(some, r"^\[|,") > 0  # a GUID stands in braces too
+    return _share(some, SPARSE_TEXT) > 0 or (has_lists and _share(some, IN_BRACKETS) > 0.5)
+
+
 def is_unnamed(name: str) -> bool:
     return re.fullmatch(r"unnamed:? \d+", name.lower()) is not None
 
@@ -181,15 +212,14 @@ def is_unnamed(name: str) -> bool:
 def judge(name: str, sample: pa.Array, mark: Mark, is_positive: np.ndarray) -> Verdict:
     if _INDEX_NAME.fullmatch(name):
         return Verdict("dropped", "the index of a pandas frame")
-    is_present, hint = are_present(sample), hint_of(name)
+    texts, is_present = trimmed(sample)
+    hint = hint_of(name)
     if not is_present.any():
         if is_unnamed(name):
             return Verdict("dropped", "no name, and no values")
         return Verdict("number" if hint in ("number", "time") else "id", "no values so far, so by its name")
-    texts = present_texts(sample)
-    if _share(texts, SPARSE_TEXT) > 0 or (
-        _share(texts, IN_BRACKETS) > 0.5 and _share(texts, r"^\[|,")
-    ):  # a GUID stands in braces too
+    texts = texts.filter(is_present)
+    if _are_in_brackets(texts):
         if pc.mean(pc.equal(texts, OTHER_LIST)).as_py() > 0.2:
             return Verdict("dropped", "maps, or lists of records or of lists")
         return judge_vectors(texts) or Verdict("list", "its values are lists")
@@ -201,5 +231,5 @@ def judge(name: str, sample: pa.Array, mark: Mark, is_positive: np.ndarray) -> V
         return Verdict("list", "several items, which recur in other rows", separator=separator)
     if hint == "id":
         return Verdict("id", "its name", True)
-    vectors = judge_vectors(texts) if _share(texts, r"\d[\s,;|]+[-+.\d]") > 0.5 else None
+    vectors = judge_vectors(texts) if _share(_some(texts), r"\d[\s,;|]+[-+.\d]") > 0.5 else None
     return vectors or _judge_values(name, texts, mark, is_positive[is_present])

@@ -1,5 +1,6 @@
 """The rows by which columns are judged: the input's first, and others from all over it."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from hashweave.data.ahead import run_ahead
-from hashweave.data.chunks import Chunk, Column
+from hashweave.data.chunks import Chunk
 from hashweave.data.inference.texts import are_present, sample_texts
+from hashweave.data.readers.fields import some_rows
 from hashweave.data.readers.table import PendingChunk, Table, with_blanks
 from hashweave.data.shares import file_owners
 from hashweave.data.values.ids import hash_ids
@@ -21,7 +23,8 @@ _MOST_BYTES, _MOST_ROWS_FOR_LATER_VALUES = 2**27, 10_000_000
 _LEAST_ROWS_FOR_UNIQUENESS = 100  # among fewer, ids are unique by chance
 _HASHES_FOR_UNIQUENESS = 200_000
 # All of the first chunks are parsed, every second of as many more, every fourth of twice as many, and so on.
-_FIRST_CHUNKS = 16
+_FIRST_CHUNKS = 8
+_MOST_SPREAD_ROWS = 20_000
 
 
 class Sample(NamedTuple):
@@ -85,8 +88,8 @@ def _chosen_chunks(
         yield last, waiting
 
 
-def _take(column: Column, rows: np.ndarray) -> Column:
-    return [column[row] for row in rows] if isinstance(column, list) else column.take(rows)
+def _parsed(pending: PendingChunk, weight: int) -> tuple[Chunk, int]:
+    return pending(), weight
 
 
 class _Reservoir:
@@ -95,33 +98,42 @@ class _Reservoir:
     def __init__(self, names: Sequence[str], capacity: int, seed: int) -> None:
         self._capacity = capacity
         self._generator = np.random.default_rng(seed)
+        self._bound = np.inf  # above which no key can be among them
         self._keys = np.empty(0)
-        self.columns = {name: pa.array([], pa.string()) for name in names}
+        self._parts = {name: [pa.array([], pa.string())] for name in names}
 
-    def _keep(self, keys: np.ndarray, columns: dict[str, pa.Array]) -> None:
-        kept = np.sort(keys.argsort()[: self._capacity])
-        self._keys = keys[kept]
-        self.columns = {name: column.take(kept) for name, column in columns.items()}
+    def _tighten(self, keys: np.ndarray) -> None:
+        if len(keys) > self._capacity:
+            self._bound = min(self._bound, np.partition(keys, self._capacity)[self._capacity])
+
+    def _compact(self) -> None:
+        is_kept = self._keys < self._bound
+        self._keys = self._keys[is_kept]
+        self._parts = {name: [pa.concat_arrays(parts).filter(is_kept)] for name, parts in self._parts.items()}
 
     def add(self, chunk: Chunk, weight: int) -> None:
         keys = self._generator.random(len(chunk.lines)) / weight
-        bound = self._keys.max() if len(self._keys) == self._capacity else np.inf
-        rows = np.flatnonzero(keys < bound)
-        if len(rows):
-            columns = {
-                name: pa.concat_arrays([held, sample_texts(_take(chunk.columns[name], rows))])
-                for name, held in self.columns.items()
-            }
-            self._keep(np.append(self._keys, keys[rows]), columns)
+        self._tighten(np.append(self._keys, keys[keys < self._bound]))
+        rows = np.flatnonzero(keys < self._bound)
+        self._keys = np.append(self._keys, keys[rows])
+        for name, parts in self._parts.items():
+            parts.append(sample_texts(some_rows(chunk, name, rows)))
+        if len(self._keys) > 2 * self._capacity:
+            self._compact()
 
-    def join(self, ranks: Ranks) -> None:
+    def columns(self, ranks: Ranks) -> dict[str, pa.Array]:
+        """From the rows of all ranks."""
+        self._compact()
         if ranks.size > 1:
-            shares = {name: ranks.values(column.to_pylist()) for name, column in self.columns.items()}
-            columns = {
-                name: pa.array([text for share in shares[name] for text in share], pa.string())
-                for name in shares
-            }
-            self._keep(np.concatenate(ranks.arrays(self._keys)), columns)
+            for name, (column,) in self._parts.items():
+                self._parts[name] = [
+                    pa.array(share, pa.string()) for share in ranks.values(column.to_pylist())
+                ]
+            self._keys = np.concatenate(ranks.arrays(self._keys))
+            self._bound = np.inf
+            self._tighten(self._keys)
+            self._compact()
+        return {name: parts[0] for name, parts in self._parts.items()}
 
 
 def _filled_ids(texts: pa.Array) -> np.ndarray:
@@ -149,23 +161,19 @@ def spread_rows(
 ) -> tuple[Sample, list[str]]:
     """Rows from the whole input, and those of the columns `unique` in which still no value repeats."""
     names = list(first.columns)
-    reservoir = _Reservoir(names, len(first.columns[names[0]]), ranks.rank)
+    reservoir = _Reservoir(names, min(len(first.columns[names[0]]), _MOST_SPREAD_ROWS), ranks.rank)
     hashes = dict.fromkeys(unique, np.empty(0, np.int64))
     new_columns: list[str] = []
-    tasks = (
-        lambda pending=pending, weight=weight: (pending(), weight)
-        for pending, weight in _chosen_chunks(tables, names, ranks)
-    )
+    tasks = (functools.partial(_parsed, *chosen) for chosen in _chosen_chunks(tables, names, ranks))
     for chunk, weight in run_ahead(tasks):
         reservoir.add(chunk, weight)
         new_columns += chunk.new_columns
         for name, ids in hashes.items():
             hashes[name] = _lowest(np.append(ids, _filled_ids(as_text(chunk.columns[name])[0])))
-    reservoir.join(ranks)
     joined = {name: np.concatenate(ranks.arrays(ids)) for name, ids in hashes.items()}
     new_columns = [name for share in ranks.values(new_columns) for name in share]
     still_unique = [name for name, ids in joined.items() if len(np.unique(ids)) == len(ids)]
-    return Sample(reservoir.columns, new_columns, is_all=False), still_unique
+    return Sample(reservoir.columns(ranks), new_columns, is_all=False), still_unique
 
 
 def later_values(tables: Sequence[Table], names: Sequence[str]) -> dict[str, pa.Array]:

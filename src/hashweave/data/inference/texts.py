@@ -85,10 +85,22 @@ def sample_texts(column: Column) -> pa.Array:
         return pa.array([f"x{raw.hex()}" if raw else "" for raw in texts.to_pylist()])
 
 
+def trimmed(sample: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """In lower case and without outer spaces, and which of them are not missing."""
+    texts = pc.utf8_lower(pc.utf8_trim_whitespace(sample))
+    return texts, ~pc.is_in(texts, pa.array(MISSING)).to_numpy(False)
+
+
 def are_present(sample: pa.Array) -> np.ndarray:
-    return ~pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(sample)), pa.array(MISSING)).to_numpy(False)
+    return trimmed(sample)[1]
 
 
 def present_texts(sample: pa.Array) -> pa.Array:
-    """In lower case."""
-    return pc.utf8_lower(pc.utf8_trim_whitespace(sample)).filter(are_present(sample))
+    texts, is_present = trimmed(sample)
+    return texts.filter(is_present)
+
+
+def few_distinct(sample: pa.Array) -> pa.Array:
+    """All its distinct texts, or else 50 of them."""
+    distinct = sample[:1000].unique()
+    return (distinct if len(distinct) >= 50 else sample.unique())[:50]

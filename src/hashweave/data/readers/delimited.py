@@ -30,6 +30,7 @@ class _Scan(NamedTuple):
     unfinished: Block
     are_all_good: bool
     is_ascii: bool
+    is_bare: bool
 
 
 def _is_utf8(text: np.ndarray) -> bool:
@@ -93,7 +94,7 @@ class DelimitedTable(Table):
     def _scan(self, block: Block, buffers: Buffers, is_last: bool) -> _Scan:
         text, header = block.text, self._header
         bounds = buffers.empty(8 * len(text) + 8).view(np.int32)  # whose pages count only once written
-        rows = np.empty((block.line_count, 5), np.int64)
+        rows = np.empty((block.line_count, 4), np.int64)
         settings = (
             ord(header.delimiter),
             header.quoting,
@@ -104,10 +105,10 @@ class DelimitedTable(Table):
         found = fields.scan_rows(
             text, *settings, is_last, block.first_line, *self._header_signs, bounds, rows
         )
-        count, used, end, line, are_all_good, is_ascii = found
+        count, used, end, line, *findings = found
         unfinished = Block(block.text[end:], line, block.first_line + block.line_count - line)
         bounds = bounds[:used].reshape(-1, len(self.columns), 2)
-        return _Scan(text, bounds, rows[:count], unfinished, are_all_good, is_ascii)
+        return _Scan(text, bounds, rows[:count], unfinished, *findings)
 
     def _is_the_header(self, text: np.ndarray, start: int, line: int) -> bool:
         """Files that were joined end to end repeat it. Raises if it is there with other columns."""
@@ -125,8 +126,10 @@ class DelimitedTable(Table):
 
     def _without_headers(self, scan: _Scan) -> _Scan:
         is_header = np.zeros(len(scan.rows), bool)
-        for row in np.flatnonzero(scan.rows[:, 4] >= 0):
-            is_header[row] = self._is_the_header(scan.text, scan.rows[row, 4], scan.rows[row, 0])
+        offsets = (scan.rows[:, 2] >> fields.OFFSET_SHIFT) - 1
+        for row in np.flatnonzero(offsets >= 0):
+            is_header[row] = self._is_the_header(scan.text, offsets[row], scan.rows[row, 0])
+        scan.rows[:, 2] &= 2**fields.OFFSET_SHIFT - 1
         if not is_header.any():
             return scan
         return scan._replace(rows=scan.rows[~is_header], bounds=scan.bounds[~is_header[scan.rows[:, 3] == 1]])
@@ -135,10 +138,10 @@ class DelimitedTable(Table):
         scan = source if isinstance(source, _Scan) else self._scan(source, buffers, is_last=True)
         if not scan.are_all_good:
             scan = self._without_headers(scan)
-        starts, _, _, is_kept, _ = scan.rows.T
+        starts, _, _, is_kept = scan.rows.T
         chunk = Chunk(f"{self.path}, line", starts if scan.are_all_good else starts[is_kept == 1], {})
         if scan.is_ascii or _is_utf8(scan.text):
-            chunk.fields = Fields(scan.text, scan.bounds, wanted, scan.is_ascii)
+            chunk.fields = Fields(scan.text, scan.bounds, wanted, scan.is_ascii, scan.is_bare)
             chunk.columns = fields.LazyColumns(chunk.fields)
         else:
             chunk.columns = {
@@ -150,7 +153,7 @@ class DelimitedTable(Table):
         return chunk
 
     def _report(self, scan: _Scan, chunk: Chunk) -> None:
-        starts, kinds, counts, is_kept, _ = scan.rows.T
+        starts, kinds, counts, is_kept = scan.rows.T
         model = "the header" if self._has_header else "the first row"
         for kind, message in (
             (fields.WRONG_COUNT, f"{{}} fields, where {model} has {len(self.columns)}"),

@@ -12,10 +12,11 @@ from numba.extending import intrinsic
 
 from hashweave.backends.cpu.jit import compile_kernel, helper
 from hashweave.backends.cpu.vectors import element_pointer
-from hashweave.data.chunks import Fields
+from hashweave.data.chunks import Chunk, Column, Fields
 from hashweave.data.kernels import text_kernel
 from hashweave.data.readers.lines import NEWLINE, RETURN
-from hashweave.data.values.ids import is_ascii
+from hashweave.data.values.ids import is_ascii, is_bare
+from hashweave.data.values.text import plain
 
 _QUOTE, _SPACE, _COMMA, _TAB, _BACKSLASH = b'" ,\t\\'
 _ZERO, _NINE, _A, _Z = b"09az"
@@ -23,6 +24,7 @@ _ZERO, _NINE, _A, _Z = b"09az"
 UNQUOTED, DOUBLED, ESCAPED = range(3)
 # What a row is. A bad one gives up its first line alone, so that a stray quote swallows no others.
 GOOD, SEVERAL_LINES, BLANK_FIELDS, WRONG_COUNT, TEXT_AFTER_QUOTE, OPEN_QUOTE, SWALLOWS_ROWS = range(7)
+OFFSET_SHIFT = 32
 _LANES = 64
 
 
@@ -256,13 +258,14 @@ def scan_rows(
     names: np.ndarray,
     bounds: np.ndarray,
     rows: np.ndarray,
-) -> tuple[int, int, int, int, bool, bool]:
+) -> tuple[int, int, int, int, bool, bool, bool]:
     """Fills `bounds` with each field's start (~start, if it is quoted) and end, and `rows` with each row's
-    line, kind, count of fields, whether it is in `bounds`, and its offset if it may be a header or else -1.
+    line, kind, count of fields and whether it is in `bounds`. If it may be a header, the count's high bits
+    are its offset plus 1.
     `initials` tells the bytes with which a header may start, and `names` are its first names' signatures.
 
     Stops at a quote that later text may close. Returns the counts of both, the offset and line reached,
-    whether all rows are good, and whether the text is ASCII.
+    whether all rows are good, whether the text is ASCII, and whether it `is_bare`.
     """
     at = row_count = used = worst = 0
     while at < len(text):
@@ -284,14 +287,13 @@ def scan_rows(
         if is_kept or kind != BLANK_FIELDS or fields > 1:
             rows[row_count, 0], rows[row_count, 1], rows[row_count, 2] = line, kind, fields
             rows[row_count, 3] = is_kept
-            rows[row_count, 4] = -1
             is_whole = kind != OPEN_QUOTE and not breaks
             if (
                 initials[uint64(text[uint64(at)])]
                 and is_whole
                 and _may_be_a_header(text, bounds, used, used + 2 * fields, names)
             ):
-                rows[row_count, 4] = at
+                rows[row_count, 2] = fields | (at + 1) << OFFSET_SHIFT
                 worst = max(worst, SEVERAL_LINES)
             row_count, worst = row_count + 1, max(worst, kind)
         if is_kept:
@@ -299,7 +301,8 @@ def scan_rows(
                 _rewrite_escapes(text, bounds, used, used + 2 * fields)
             at, line, used = end, line + breaks, used + 2 * fields
         at, line = next_line(text, at), line + 1
-    return row_count, used, at, line, worst == GOOD, is_ascii(text)
+    bare = is_bare(text, delimiter)
+    return row_count, used, at, line, worst == GOOD, bare or is_ascii(text), bare
 
 
 @compile_kernel
@@ -338,7 +341,7 @@ class LazyColumns(Mapping[str, pa.Array]):
 
     def __getitem__(self, name: str) -> pa.Array:
         if name not in self._copied:
-            text, bounds, places, _ = self._fields
+            text, bounds, places, *_ = self._fields
             self._copied[name] = copy_column(text, bounds, places[name]).view(pa.string())
         return self._copied[name]
 
@@ -350,3 +353,12 @@ class LazyColumns(Mapping[str, pa.Array]):
 
     def __len__(self) -> int:
         return len(self._fields.places)
+
+
+def some_rows(chunk: Chunk, name: str, rows: np.ndarray) -> Column:
+    """Of one column, without the cost of the others."""
+    if chunk.fields and name in chunk.fields.places:
+        bounds = chunk.fields.bounds[rows, chunk.fields.places[name]]
+        return copy_column(chunk.fields.text, bounds[:, None].copy(), 0).view(pa.string())
+    column = plain(chunk.columns[name])
+    return [column[row] for row in rows] if isinstance(column, list) else column.take(rows)

@@ -18,6 +18,7 @@ from hashweave.errors import InputError
 
 MAGIC = b"PAR1"
 _VALUES_IN_A_CHUNK, _BUFFER_BYTES = 2**19, 2**18
+_SKIMMED_CHUNKS = 2  # worth of rows, from a row group
 
 
 @contextlib.contextmanager
@@ -61,21 +62,46 @@ class ParquetTable(Table):
             raise InputError(f"{path} needs distinct column names, but {some(repeated)} repeats")
         super().__init__(path, "Parquet", names)
 
-    def _chunk(self, batch: pa.RecordBatch, first_row: int, spellings: Mapping[str, str]) -> Chunk:
+    def _chunk(self, batch: pa.Table, first_row: int, spellings: Mapping[str, str]) -> Chunk:
         flat: dict[str, pa.ChunkedArray] = {}
         for root, column in zip(batch.schema.names, batch.columns, strict=True):
-            flat |= flat_columns(root, pa.chunked_array([column]))
-        columns = {name: flat[spelling].chunk(0) for name, spelling in spellings.items()}
+            flat |= flat_columns(root, column)
+        columns = {name: flat[spelling].combine_chunks() for name, spelling in spellings.items()}
         return Chunk(f"{self.path}, row", np.arange(first_row, first_row + len(batch)), columns)
 
-    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        wanted, row = set(spellings.values()), 1
+    def _batches(
+        self, file: pyarrow.parquet.ParquetFile, index: int, spellings: Mapping[str, str], use_threads: bool
+    ) -> Iterator[pa.RecordBatch]:
+        """Of one row group."""
+        wanted = set(spellings.values())
         roots = list(dict.fromkeys(root for name, root in self._roots if name in wanted))
+        group = file.metadata.row_group(index)
+        values = sum(group.column(column).num_values for column in range(group.num_columns))
+        size = max(1, _VALUES_IN_A_CHUNK * group.num_rows // max(1, values))
+        return file.iter_batches(size, [index], roots, use_threads=use_threads)
+
+    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        row = 1
         with _opened(self.path) as file:
             for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                values = sum(group.column(column).num_values for column in range(group.num_columns))
-                size = max(1, _VALUES_IN_A_CHUNK * group.num_rows // max(1, values))
-                for batch in file.iter_batches(size, [index], roots, use_threads=False):
-                    yield functools.partial(self._chunk, batch, row, spellings)
+                for batch in self._batches(file, index, spellings, use_threads=False):
+                    yield functools.partial(self._chunk, pa.Table.from_batches([batch]), row, spellings)
                     row += len(batch)
+
+    def _skimmed(self, index: int, spellings: Mapping[str, str]) -> Chunk:
+        generator = np.random.default_rng(index)
+        with _opened(self.path) as file:
+            rows = file.metadata.row_group(index).num_rows
+            parts = [
+                batch.filter(generator.random(len(batch)) < _SKIMMED_CHUNKS * len(batch) / rows)
+                for batch in self._batches(file, index, spellings, use_threads=True)
+            ]
+        return self._chunk(pa.Table.from_batches(parts), 1, spellings)
+
+    def skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        """Some rows of each row group, which is not decoded until they are asked for."""
+        with _opened(self.path) as file:
+            filled = [
+                index for index in range(file.num_row_groups) if file.metadata.row_group(index).num_rows
+            ]
+        return (functools.partial(self._skimmed, index, spellings) for index in filled)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
-from numba import uint8, uint64
+from numba import int8, uint8, uint64
 
 from hashweave.backends.cpu.jit import compile_kernel, helper
 
@@ -11,7 +11,7 @@ _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
 _PRIME_3 = np.uint64(0x165667B19E3779F9)
 _PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 _PRIME_5 = np.uint64(0x27D4EB2F165667C5)
-_MINUS, _POINT, _ZERO, _NINE, _SPACE, _BACKSLASH, _COLON = b"-.09 \\:"
+_MINUS, _POINT, _ZERO, _NINE, _SPACE, _BACKSLASH, _COLON, _NEWLINE, _RETURN = b"-.09 \\:\n\r"
 
 
 @helper
@@ -81,6 +81,18 @@ def is_ascii(text: np.ndarray) -> bool:
     for at in range(len(text)):
         bits = uint8(bits | text[uint64(at)])
     return bits < 128
+
+
+@helper
+def is_bare(text: np.ndarray, delimiter: int) -> bool:
+    """Whether delimited text lacks every byte that `may_not_be_canonical` looks for."""
+    found = uint8(0)
+    for at in range(len(text)):
+        byte = text[uint64(at)]
+        ends_field = (byte == uint8(delimiter)) | (byte == uint8(_NEWLINE)) | (byte == uint8(_RETURN))
+        is_odd = (int8(byte) <= int8(_SPACE)) | (byte == uint8(_BACKSLASH)) | (byte == uint8(_COLON))
+        found = uint8(found | (is_odd & ~ends_field))
+    return found == 0
 
 
 @helper

@@ -80,6 +80,7 @@ def _fill(
     text: np.ndarray,
     bounds: np.ndarray,
     is_ascii: bool,
+    is_bare: bool,
     columns: np.ndarray,
     mark: int,
     is_mark_known: bool,
@@ -107,7 +108,7 @@ def _fill(
             if columns[uint64(index)] >= 0:
                 start, end, is_quoted = _inside(bounds, row, columns[uint64(index)])
                 ids[row, uint64(first_id_word + index - number_count)] = id_of(text, start, end)
-                if may_not_be_canonical(text, start, end, is_ascii):
+                if (is_quoted or not is_bare) and may_not_be_canonical(text, start, end, is_ascii):
                     columns[index] = -1
                 for at in range(start, end if is_quoted else start):
                     if text[uint64(at)] == _QUOTE:
@@ -127,7 +128,18 @@ def fill_plain_columns(fields: Fields, schema: Schema, mark: Mark, records: np.n
     first_number, first_id = (layout[name][1] // 8 for name in ("numbers", "ids"))
     marks = (_COMMA if mark is Mark.COMMA else _POINT, mark is not Mark.UNKNOWN)
     numbers = (words.view(np.float64), (first_number, len(schema.numeric)))
-    _fill(fields.text, fields.bounds, fields.is_ascii, columns, *marks, *numbers, words, first_id, blank)
+    _fill(
+        fields.text,
+        fields.bounds,
+        fields.is_ascii,
+        fields.is_bare,
+        columns,
+        *marks,
+        *numbers,
+        words,
+        first_id,
+        blank,
+    )
     return {name for name, column in zip(names, columns.tolist(), strict=True) if column >= 0}
 
 

@@ -37,6 +37,8 @@ def plain(column: Column) -> Column:
         return column.to_pylist() if name == "arrow.uuid" else plain(column.storage)
     if isinstance(column, pa.Array) and column.type in (pa.large_string(), pa.string_view(), pa.null()):
         return column.cast(pa.string())
+    if isinstance(column, pa.Array) and column.type == pa.binary_view():
+        return column.cast(pa.binary())
     return column
 
 
