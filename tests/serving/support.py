@@ -53,12 +53,13 @@ def random_rows(count, kind="full"):
     if kind == "libsvm":
         keys, values = [*range(12), 999, 1000, 2**40, 2**64 - 2], [0, 1, -2.5, 40, np.nan, np.inf]
         return [{key: draw.choice(values) for key in keys if draw.random() < 0.4} for _ in range(count)]
+    if kind == "derived":
+        days = draw.choice(["2026-03-04 05:06", "1999-12-31", ""], count).tolist()
+        return random_rows(count) | {"day": days, "vector": draw.normal(size=(count, 2)).tolist()}
     return {
         "price": draw.choice([-3, 0, 1e-9, 2.5, 40, 1e30, np.inf, np.nan], count).tolist(),
         "age": draw.integers(90, size=count).tolist(),
         "user": [None if user == 0 else int(user) for user in draw.integers(40, size=count)],
-        "day": draw.choice(["2026-03-04 05:06", "1999-12-31", ""], count).tolist(),
-        "vector": draw.normal(size=(count, 2)).tolist(),
         "item": draw.choice(["2", "4", "007", "é", ""], count).tolist(),
         **{
             name: [draw.integers(40, size=draw.integers(5)).tolist() for _ in range(count)]

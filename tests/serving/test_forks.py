@@ -58,12 +58,12 @@ expected = model.predict(rows)
 def predicts(model):
     assert abs(model.predict(rows) - expected).max() < 1e-6
 
-def trains_a_layer():
+def loss_of_a_layer():
     layer = hw.nn.HashedEmbedding(hw.Memory("4MB"), 64)
-    layer(torch.arange(5000)).square().sum().backward()
+    return layer(torch.arange(5000)).square().sum()
 
-trains_a_layer()
-in_worker(trains_a_layer)
+loss_of_a_layer()  # beside a GPU, torch refuses a worker's backward after one of its parent's
+in_worker(lambda: loss_of_a_layer().backward())
 in_worker(lambda: predicts(model))
 in_worker(lambda: predicts(load()))
 in_worker(lambda: in_worker(lambda: predicts(load())))
