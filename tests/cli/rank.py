@@ -15,10 +15,11 @@ import torch.distributed as dist
 from hashweave.cli import main
 from hashweave.data.inference import sample
 from hashweave.data.readers import lines
-from hashweave.training import curves, loop
+from hashweave.training import curves, loop, recipe
 
 lines.BLOCK_BYTES = 2**12
 sample._MOST_ROWS = 2000
+recipe._ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
 results, weights, usual = [], [], loop.Training._update
 
 

@@ -54,6 +54,15 @@ def test_busy_nights_grow_the_model_and_forget_no_one(hashweave, real_device, ne
     assert min(auc(hashweave, "m", name) for name in days) > 0.9
 
 
+def test_new_ids_in_the_held_out_rows_evict_no_one(hashweave):
+    write_users("monday", 100, 4000)
+    write_users("late", 900, 2000)
+    Path("early").write_text("label,user\n" + "0,monday-0\n1,monday-1\n" * 9000)
+    hashweave("train monday --out m --epochs 3")
+    hashweave("train early late --out n --init-from m --epochs 1")
+    assert auc(hashweave, "n", "monday") > 0.99
+
+
 @pytest.mark.parametrize("flags", ["--budget 30kB", "--budget 30kB --model linear"])
 def test_a_night_stays_within_the_budget(hashweave, flags):
     write_users("monday", 20, 1000)

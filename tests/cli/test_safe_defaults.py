@@ -36,6 +36,35 @@ def test_the_held_out_rows_are_learned_but_not_before_they_are_reported(hashweav
     assert hit > flop + 0.3
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_unknown_ids_among_the_held_out_rows_do_not_end_the_training(hashweave, seed):
+    newest = [*clicks(200), *[(1, "hit"), (0, "flop")] * 200]
+    write("log.csv", ["label", "item"], clicks(5400) + random.Random(0).sample(newest, len(newest)))
+    hashweave(f"train log.csv --out m --seed {seed}")
+    hit, flop, unknown = hw.load("m").predict({"item": ["hit", "flop", "never seen"]})
+    assert hit > flop + 0.3
+    assert unknown == pytest.approx(0.5, abs=0.15)
+
+
+def test_a_night_validates_on_rows_that_its_parent_has_not_learned(hashweave):
+    draw = random.Random(0)
+    rows = [(draw.randrange(2), f"item{draw.randrange(2000)}") for _ in range(5150)]
+    write("log.csv", ["label", "item"], rows[:5000])
+    hashweave("train log.csv --out m --model linear --epochs 1")
+    write("log.csv", ["label", "item"], rows[1000:])
+    nightly = "train log.csv --out m --init-from m --epochs 1 --overwrite --resume"
+    hashweave(nightly)
+    assert saved("m")["training"]["validation"]["rows"] == 150
+    assert "already holds the model of this training" in hashweave(nightly)
+
+
+def test_a_log_in_time_order_is_split_by_time_though_its_users_come_in_runs(hashweave):
+    rows = [(row // 20 % 2, 1_700_000_000 + 60 * row, f"u{row // 20}") for row in range(2000)]
+    write("log.csv", ["label", "ts", "user"], rows)
+    hashweave("train log.csv --out m --model linear --epochs 1")
+    assert saved("m")["training"]["unknown_ids"] == {"user": 1}
+
+
 def test_a_night_is_learned_even_if_its_last_rows_cannot_show_that(hashweave):
     write("old.csv", ["label", "item"], clicks(3000))
     write("log.csv", ["label", "item"], [(1, "hit")] * 2400 + [(0, "flop")] * 1200 + clicks(400))

@@ -50,7 +50,8 @@ def write_inputs():
     write_log("odd", 2 * 256 + 57, 2)  # 513 to train on: the second rank's last batch is empty
 
 
-def test_two_ranks_match_one_process(hashweave):
+def test_two_ranks_match_one_process(hashweave, monkeypatch):
+    monkeypatch.setattr("hashweave.training.recipe._ID_DROPOUT", 0)
     write_inputs()
     steps = {
         "dcn": "one-batch --valid valid --epochs 1",

@@ -90,3 +90,12 @@ def test_booleans_in_any_spelling(write, trained):
 @pytest.mark.parametrize("texts", [["F", "M"], ["t", "f", "n", "y"], ["N"], ["0", "1", "2"]])
 def test_codes_are_no_booleans(write, texts):
     assert not infer(write(as_tsv(texts))).booleans
+
+
+def test_booleans_beside_another_value_or_spaces(write):
+    schema = infer(write(as_tsv(["True", "False", "unknown"])))
+    assert in_memory([True, "f", "unknown"], schema)["ids"][:, 0].tolist() == ids_of(
+        "true", "false", "unknown"
+    )
+    path = write(as_tsv(["t\xa0", "\u200bf"]))
+    assert read(path, infer(path)).records["numbers"][:, 0].tolist() == [1, 0]

@@ -8,7 +8,7 @@ import torch
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
 from hashweave.serving.predictor import rows_from_memory
-from tests.data.support import infer, read
+from tests.data.support import ids_of, infer, read
 
 EXPECTED = [[0.5, 0, -2], [0, 0.25, 0], [np.nan] * 3]
 VECTORS = Schema("label", (), (), vectors={"v": 3})
@@ -39,11 +39,12 @@ def as_tsv(*values):
         as_tsv("[np.float32(0.5), np.float32(0.0), np.float32(-2.0)]", "[0, 2.5e-1, 0]", "[]"),
         as_tsv("{0.5,0,-2}", "{0,0.25,0}", "\\N"),
         as_tsv("[0.5,0.0,-2.0]", "(3,[1],[0.25])", ""),
+        as_tsv(*map(json.dumps, SPARK)),
         as_tsv("0.5|0|-2", "0|0.25|0", ""),
         as_tsv("0,5;0;-2", "0;0,25;0", ""),
         as_tsv("0.5 0 -2", "0 0.25 0", ""),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_vector_in_each_form(write, content):
     schema = infer(path := write(content))
@@ -94,3 +95,22 @@ def test_whole_numbers_are_ids_unless_they_cannot_be_or_a_flag_says_so(write):
 def test_a_bad_vector_is_a_bad_row(write, text, cause):
     with pytest.raises(InputError, match=f"line 2: .*{cause}"):
         read(write(as_tsv(text)), VECTORS)
+
+
+def test_a_very_long_sparse_vector_gives_its_places_as_ids(write):
+    vector = {"type": 0, "size": 2**18, "indices": [5, 99_999], "values": [1.0, 2.5]}
+    for content in (
+        {"label": [1], "v": pa.array([vector], SPARK_TYPE)},
+        as_tsv("(262144,[5,99999],[1.0,2.5])"),
+    ):
+        schema = infer(path := write(content))
+        assert schema.features == ("v",)
+        assert read(path, schema).entries["key"].tolist() == ids_of("5", "99999")
+
+
+def test_nulls_in_a_list_and_names_of_quantities(write):
+    assert infer(write(as_tsv("[0.5, null]", "[None, 0.25]"))).vectors == {"v": 2}
+    assert infer(write({"label": [1], "text_embedding": [[5, 9]], "prices": [[12]]})).vectors == {
+        "text_embedding": 2,
+        "prices": 1,
+    }

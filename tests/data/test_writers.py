@@ -62,6 +62,7 @@ def test_double_colons(write, any_blocks):
     assert_is_clean(read(write(CLEAN.replace(",", "::"))))
     title = '"Heat", again: 2'
     assert read(write(f"label::price::item\n1::2::{title}\n")).records["ids"].tolist() == [ids_of(title)]
+    assert_is_clean(read(write("Ratings, 2024\n" + CLEAN.replace(",", "::").replace("item", '"item"'))))
     assert read(write("label,price,item\n1,2,fe80::1\n")).records["ids"].tolist() == [ids_of("fe80::1")]
 
 
@@ -100,6 +101,8 @@ def test_a_first_pair_is_not_taken_for_a_weight(write):
     [
         ("1 |user a b:0.5 |item c\n", "Vowpal Wabbit"),
         ("-1 2.0 'tag| a b\n", "Vowpal Wabbit"),
+        ("# about\n1|f a b\n", "Vowpal Wabbit"),
+        ("1 |a\n", "Vowpal Wabbit"),
         ("|f 3:1 5:2\n", "Vowpal Wabbit"),
         ("% about\n@RELATION x\n", "ARFF"),
         ("%%MatrixMarket matrix coordinate real general\n", "Matrix Market"),
@@ -118,7 +121,7 @@ def test_other_formats_are_named(write, content, name):
 
 def test_bars_are_not_taken_for_namespaces(write):
     assert_is_clean(read(write(CLEAN.replace(",", " | "))))
-    assert len(read(write("|label|price|item\n0|1|2|a b\n"))) == 1
+    assert len(read(write("|label|price|item|a b\n0|1|2|a|b\n"))) == 1
 
 
 def names_found(*paths):
@@ -199,3 +202,26 @@ def test_a_column_that_was_renamed_is_refused(write, tmp_path):
     write("label,uid\n1,a\n", "logs/2.csv")
     with pytest.raises(InputError, match=r"2.csv has no column 'user'"):
         read(tmp_path / "logs", infer(tmp_path / "logs"))
+
+
+def test_a_row_of_names_with_a_label_is_a_row(write):
+    assert len(read(write("item,kind,label\nkind,item,0\n"), Schema("label", (), ("item",)))) == 1
+
+
+def test_fields_that_count_their_indices_anew_keep_them_apart(write):
+    path = write("1 0:0:1 1:1:1\n0 0:1:1 1:0:1\n")
+    assert read(path, infer(path)).entries["key"].tolist() == [0, 2**40 + 1, 1, 2**40]
+
+
+def test_a_label_is_never_read_as_a_feature_nor_a_feature_as_a_label(write):
+    with pytest.raises(InputError, match="may be label:weight or index:value"):
+        read(write("1:3 3:1\n0:2 4:1\n" * 5), SPARSE, labelled=False)
+    with pytest.raises(InputError, match="column 'label' holds ''"):
+        read(write("0:1 3:1\n1:1 4:1\n"), SPARSE)
+
+
+def test_a_stream_gives_the_files_that_it_has_committed(write):
+    write(CLEAN, "stream/failed")
+    folder = write(CLEAN, "stream/done").parent
+    write('v1\n{"path": "file:///anywhere/done", "action": "add"}', "stream/_spark_metadata/0")
+    assert names_found(folder) == ["done"]

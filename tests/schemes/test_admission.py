@@ -113,6 +113,10 @@ def test_a_filter_grows_and_keeps_its_ids():
     assert grown.admits(torch.arange(20_000), "a").all()
     assert grown.admits(-torch.arange(1, 20_000), "a").float().mean() < 0.03
     assert 400_000 < grown.nbytes <= 1_000_000
+    full = hw.Admission({"a": twice(range(990))}, 750)
+    assert (
+        hw.Admission({"a": twice(range(-3000, 0))}, 7500, previous=full).admits(torch.arange(990), "a").all()
+    )
 
 
 @pytest.mark.filterwarnings("ignore:the previous filter")

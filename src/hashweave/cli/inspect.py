@@ -19,7 +19,9 @@ def _describe_model(folder: Path) -> str:
     rows = [
         [name, f"{value:.4g}" if isinstance(value, float) else str(value)]
         for name, value in (description["architecture"] | record | validation).items()
-        if value is not None and name not in ("files", "fingerprint", "unknown_ids")
+        if value is not None
+        and name not in ("files", "unknown_ids")
+        and not name.endswith(("fingerprint", "last_rows"))
     ]
     return "\n\n".join(
         [

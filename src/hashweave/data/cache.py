@@ -24,6 +24,15 @@ _READING_THREADS = 8
 _TASK = "cache the parsed rows"
 
 
+def _with_dropout(rows: Rows, share: float, generator: np.random.Generator) -> Rows:
+    """In place."""
+    for ids in (rows.records["ids"], rows.entries["key"]) if share else ():
+        count = int(share * ids.size)
+        places = tuple(generator.integers(length or 1, size=count) for length in ids.shape)
+        ids[places] = generator.integers(2**63, size=count)
+    return rows
+
+
 class RowSource(Protocol):
     @property
     def count(self) -> int: ...
@@ -158,12 +167,19 @@ class RowCache:
         self._records, self._entries, self.class_counts = kept._records, kept._entries, kept.class_counts
 
     def shuffled_batches(
-        self, batch_size: int, generator: np.random.Generator, *, reads_ahead: bool = False
+        self,
+        batch_size: int,
+        generator: np.random.Generator,
+        *,
+        reads_ahead: bool = False,
+        id_dropout: float = 0,
     ) -> Iterator[Selection]:
-        """Every row once. Only the last batch may be short."""
+        """Every row once. Only the last batch may be short. `id_dropout` of the ids become random ones."""
         pages, parts, lacking = generator.permutation(len(self._records.starts)), [], batch_size
         read = self._read(pages, WINDOW_BYTES, _READING_THREADS if reads_ahead else 1)
-        windows = ((rows, generator.permutation(len(rows))) for rows in read)
+        windows = (
+            (_with_dropout(rows, id_dropout, generator), generator.permutation(len(rows))) for rows in read
+        )
         for rows, order in drawn_ahead(windows) if reads_ahead else windows:
             while len(order):
                 parts.append((rows, taken := order[:lacking]))

@@ -1,5 +1,7 @@
 """From a chunk's columns to rows. What is wrong with a value goes into the chunk's faults."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +23,7 @@ from hashweave.errors import InputError
 
 LARGEST = float(np.finfo(np.float32).max)  # keeps an infinity from swamping a spread
 _NO_ID = "which is no id: those are text or whole numbers, and a float is exact only below 2^53"
+_IF_IDS = ". If the column holds ids, train with --categorical"
 _SHORTENED = "a list that was printed with ... for some items"
 _BLANK_ID = np.int64(-1205034819632174695)  # XXH64 of no bytes
 
@@ -63,17 +66,20 @@ def _ids(chunk: Chunk, name: str, schema: Schema) -> np.ndarray:
     return hash_ids(texts) if schema.verbatim_ids else canonical_ids(texts)
 
 
-def _seconds(chunk: Chunk, name: str, order: str) -> np.ndarray:
-    dates = read_dates(chunk.columns[name], order)
+def _seconds(chunk: Chunk, name: str, order: str, placeholders: Sequence[str]) -> np.ndarray:
+    column = chunk.columns[name]
+    dates = read_dates(column, order, placeholders)
     if not order and dates.in_doubt.any():
-        dates = read_dates(chunk.columns[name], date_order([chunk.columns[name]]))
+        dates = read_dates(column, date_order([column]), placeholders)
     problem = (
-        f"which is no date in the order {order}" if order else "whose day and month could be either way round"
+        f"which is no date in the order {order}"
+        if order
+        else "whose day, month and year could be in another order"
     )
     _refuse(
         chunk, name, dates.in_doubt, f"{problem}. Pass --date-order dmy, mdy or ymd; in Python, date_order="
     )
-    chunk.reject(name, dates.wrong, "which is not a date such as 2024-01-31 or 2024-01-31 18:30")
+    chunk.reject(name, dates.wrong, f"which is not a date such as 2024-01-31 18:30{_IF_IDS}")
     return dates.seconds
 
 
@@ -94,7 +100,7 @@ def _add_dates_and_vectors(chunk: Chunk, schema: Schema, records: np.ndarray) ->
     number = len(schema.numeric)
     place = len(schema.categorical)
     for name, order in schema.dates.items():
-        seconds = _seconds(chunk, name, order)
+        seconds = _seconds(chunk, name, order, schema.placeholders.get(name, ()))
         records["numbers"][:, number] = seconds
         number += 1
         for ids in calendar_ids(seconds):
@@ -162,9 +168,8 @@ def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: Buffers | None = 
     """All but the labels. Rows weigh 1 if the chunk has no weights."""
     rows, done = _started(chunk, schema, mark, buffers)
     records = rows.records
-    hint = ". If the column holds ids, train with --categorical"
     numbers = {
-        index: _numbers(chunk, name, mark, hint, name in schema.booleans).clip(-LARGEST, LARGEST)
+        index: _numbers(chunk, name, mark, _IF_IDS, name in schema.booleans).clip(-LARGEST, LARGEST)
         for index, name in enumerate(schema.numeric)
         if name not in done
     }

@@ -31,10 +31,10 @@ _COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {  # by the
 }
 _GLIMPSE_BYTES = 2**16
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_RECORD_NAMES = {
-    *("_temporary", "_SUCCESS", "_metadata", "_common_metadata", "_spark_metadata"),
-    *("_delta_log", "_change_data", "__MACOSX"),
-}
+_RECORD_NAME = re.compile(
+    r"_(temporary|SUCCESS|(common_|spark_)?metadata|delta_log|change_data|_MACOSX)"
+    r"|\.(ipynb_checkpoints|Trash.*|.*staging.*)"
+)
 _NOT_DATA = re.compile(
     r"^(readme|license|licence|notice|thumbs\.db$|desktop\.ini$)"
     r"|^(model\.json|learning-curve\.csv|sweep\.csv)$|\.(safetensors|onnx|pt2)$"  # our own results
@@ -118,7 +118,7 @@ def _matches(pattern: Path, note: Note) -> list[Path]:
 def _without_records(paths: Sequence[Path], note: Note) -> list[Path]:
     """The shell turns logs/* into paths, Spark's own among them. Any that stand alone are meant."""
     shared = set.intersection(*(set(path.parts) for path in paths)) if paths else set()
-    records = [path for path in paths if _RECORD_NAMES.intersection(path.parts) - shared]
+    records = [path for path in paths if any(map(_RECORD_NAME.fullmatch, set(path.parts) - shared))]
     if records:
         note(f"passing over {some(map(str, records), 5)}")
     return [path for path in paths if path not in records] if records else list(paths)

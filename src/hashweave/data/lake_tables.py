@@ -1,4 +1,4 @@
-"""Delta, Iceberg and Hudi tables keep files that were replaced, so not all of a folder's files count."""
+"""Which files count in a folder that has a log: a Delta, Iceberg or Hudi table, or a Spark stream's."""
 
 import json
 import os
@@ -14,10 +14,30 @@ import pyarrow.parquet
 
 from hashweave.errors import InputError
 
-_DELTA_LOG = "_delta_log"
+_DELTA_LOG, _STREAM_LOG = "_delta_log", "_spark_metadata"
 _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
 _REMEDY = "Write its rows to a folder of plain Parquet files"
+
+
+def _whole_path(path: Path) -> Path:
+    """Through any link to a folder. A file that is a link belongs where it stands."""
+    return path.parent.resolve() / path.name
+
+
+def _streamed_names(log: Path) -> set[str]:
+    """Of the files that a stream has committed. Each batch's record is a version, and then JSON Lines."""
+    records = (path for path in log.iterdir() if re.fullmatch(r"\d+(\.compact)?", path.name))
+    try:
+        files = (
+            json.loads(line)["path"]
+            for path in records
+            for line in path.read_bytes().splitlines()[1:]
+            if line
+        )
+        return {urllib.parse.unquote(file.rpartition("/")[2]) for file in files}
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{log} is no log of a Spark stream that hashweave can read: {error}") from error
 
 
 def _last_checkpoint(log: Path) -> tuple[int, list[Path]]:
@@ -67,7 +87,7 @@ def _delta_files(root: Path) -> set[Path]:
                 raise ValueError("its folders are not named for their partitions")
     except (KeyError, TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{root} is a Delta table that hashweave cannot read: {error}. {_REMEDY}") from error
-    return {Path(os.path.abspath(root / path)) for path in added}
+    return {_whole_path(root / path) for path in added}
 
 
 def _refuse_other_tables(folder: Path) -> None:
@@ -78,20 +98,23 @@ def _refuse_other_tables(folder: Path) -> None:
 
 
 def live_files(files: Sequence[Path], note: Callable[[str], None]) -> list[Path]:
-    """Without those that lie in a Delta table and are no part of its latest version."""
-    whole_paths = [Path(os.path.abspath(path)) for path in files]
+    """Without those that a folder's log has removed, or has never had."""
+    whole_paths = list(map(_whole_path, files))
     stale: set[Path] = set()
     for folder in sorted({folder for path in whole_paths for folder in path.parents}):
-        if not (folder / _DELTA_LOG).is_dir():
-            _refuse_other_tables(folder)
+        _refuse_other_tables(folder)
+        if (folder / _DELTA_LOG).is_dir():
+            others = {path for path in whole_paths if path.is_relative_to(folder)} - _delta_files(folder)
+        elif (folder / _STREAM_LOG).is_dir():
+            names = _streamed_names(folder / _STREAM_LOG)
+            others = {path for path in whole_paths if path.is_relative_to(folder) and path.name not in names}
+        else:
             continue
-        inside = {path for path in whole_paths if path.is_relative_to(folder)}
-        others = inside - _delta_files(folder)
         if others:
-            note(
-                f"{folder} is a Delta table: passing over {len(others):,} files that its latest version lacks"
-            )
+            note(f"{folder}: passing over {len(others):,} files that are not live in its Delta or Spark log")
         stale |= others
     if files and stale.issuperset(whole_paths):
-        raise InputError("the files lie in a Delta table, and none is in its latest version")
+        raise InputError(
+            "the files lie in a Delta table or a Spark stream, whose log has none of them as live"
+        )
     return [path for path, whole in zip(files, whole_paths, strict=True) if whole not in stale]

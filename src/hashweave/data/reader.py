@@ -80,7 +80,7 @@ def _notice_doubtful_ids(chunk: Chunk, schema: Schema) -> None:
     if schema.verbatim_ids:
         _notice_first(chunk, schema.categorical, r"^ +[^ ]|[^ ] +$", "whose outer spaces are part of the id")
     for name, separator in schema.lists.items():
-        if not pc.any(pc.match_substring(as_text(chunk.columns[name])[0], separator)).as_py():
+        if separator and not pc.any(pc.match_substring(as_text(chunk.columns[name])[0], separator)).as_py():
             doubt = "which is read as one id. If it is a list, name its separator with --multi"
             _notice_first(chunk, [name], _OTHER_LIST, doubt)
 
@@ -155,6 +155,7 @@ class Reader:
         if labelled:
             names.append(schema.label)
         if isinstance(table, LibsvmTable):
+            table.keys_by_field = schema.keys_by_field
             if not labelled:
                 table.expect_unlabelled(schema.classes, was_weighted=schema.weight is not None)
             return table.require([*names, WEIGHT] if labelled and table.has_weights else names)

@@ -16,17 +16,21 @@ class Schema:
     label: str
     numeric: tuple[str, ...]
     categorical: tuple[str, ...]
-    lists: dict[str, str] = field(default_factory=dict)  # each with its separator in text
+    lists: dict[str, str] = field(
+        default_factory=dict
+    )  # each with its separator, or "" for a vector's places
     weight: str | None = None
     sparse: bool = False  # whether the features are libsvm's keys and values
     classes: tuple[str, ...] = ()  # none for the usual spellings of two
     tables: dict[str, str] = field(default_factory=dict)  # the name that is hashed, if not the column's own
     reasons: dict[str, str] = field(default_factory=dict, compare=False)  # for all columns, the dropped too
     dates: dict[str, str] = field(default_factory=dict)  # each with its order, such as "dmy", if one is known
+    placeholders: dict[str, list[str]] = field(default_factory=dict)  # words among dates, such as "pending"
     vectors: dict[str, int] = field(default_factory=dict)  # each with its length, or 0 if that varies
     booleans: tuple[str, ...] = ()  # among the numeric and the categorical
     optional: tuple[str, ...] = ()  # features that a file may lack
-    time: str | None = None  # the date that tells which rows are the latest
+    time: str | None = None  # the date or number that tells which rows are the latest
+    keys_by_field: bool = False  # whether libffm's fields each count their indices anew
     verbatim_ids: bool = False  # whether an id is the hash of its text as it stands, as in format 3
 
     @classmethod
@@ -80,7 +84,7 @@ class Schema:
 
     def _note_on(self, name: str) -> str:
         notes = [self.reasons.get(name)]
-        if name in self.lists:
+        if self.lists.get(name):
             notes.append(f"in text, {self.lists[name]!r} separates them")
         if self.dates.get(name):
             notes.append(f"in the order {self.dates[name]}")

@@ -42,6 +42,12 @@ class Order:
             sizes[owners == ranks.rank],
         )
 
+    def place_of(self, row: int) -> int:
+        """Of one of this rank's rows, among those of all."""
+        ends = self._sizes.cumsum()
+        piece = np.searchsorted(ends, row, "right")
+        return int(self._starts[piece] + self._sizes[piece] - (ends[piece] - row))
+
     def own_rows_before(self, row: int) -> int:
         return int((row - self._starts).clip(0, self._sizes).sum())
 

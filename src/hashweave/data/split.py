@@ -8,23 +8,29 @@ import numpy as np
 
 from hashweave.data.ahead import run_ahead
 from hashweave.data.cache import RowCache
+from hashweave.data.row_hashes import feature_hashes
 from hashweave.data.rows import Rows
 from hashweave.data.shares import Order
 from hashweave.ranks import Ranks
-from hashweave.schemes.hashing import mix_all
 
 MOST_VALIDATION_ROWS = 1_000_000
 _VALIDATION_SHARE = 10  # one row in this many
+_LEAST_NEW_ROWS = 100
 # In a log that is in time order, these too come in runs and never return.
 _PASSING = re.compile(
     r"date|time|day|hour|week|month|year|session|visit|request|query|search|order|invoice|impression"
 )
 
 
+def _lack_a_class(held: np.ndarray, whole: np.ndarray) -> bool:
+    """By counts of each class: whether the held-out rows have only one, or all the rows of one."""
+    return bool(np.count_nonzero(held) < 2 or ((held == whole) & (whole > 0)).any())
+
+
 def _labels_are_unlike(last: np.ndarray, whole: np.ndarray) -> bool:
     """By counts of each class: whether the odds of one are off threefold, beyond chance."""
     size, rates = last.sum(), whole / whole.sum()
-    if np.count_nonzero(last) < 2 or ((last == whole) & (whole > 0)).any():
+    if _lack_a_class(last, whole):
         return True
     odds, usual = last / (size - last), rates / (1 - rates)
     is_chance = np.abs(last - size * rates) <= 4 * np.sqrt(size * rates * (1 - rates))
@@ -126,30 +132,17 @@ class _Latest:
             to_pass -= np.count_nonzero(ties)
 
 
-def _feature_hashes(rows: Rows) -> np.ndarray:
-    """Equal for rows that differ only in their label and weight."""
-    hashes = np.zeros(len(rows), np.uint64)
-    for name in ("ids", "numbers"):
-        for column in rows.records[name].T:
-            hashes = mix_all(hashes + column.view(np.uint64))
-    keys = rows.entries["key"].view(np.uint64)
-    if "value" in (rows.entries.dtype.names or ()):
-        keys = mix_all(keys.copy()) + rows.entries["value"].view(np.uint32)
-    sums = np.append(np.uint64(0), mix_all(keys + np.uint64(1)).cumsum())
-    return hashes + np.diff(sums[rows.offsets])
-
-
 def _hold_out_twins(training: RowCache, validation: RowCache, ranks: Ranks) -> None:
     """An aggregated log has a weighted row for each label of the same features, and each tells of the others.
 
     Features that stand more often than there are labels are separate events, and stay where they are.
     """
-    held = np.concatenate([np.empty(0, np.uint64), *map(_feature_hashes, validation.in_order())])
+    held = np.concatenate([np.empty(0, np.uint64), *map(feature_hashes, validation.in_order())])
     groups, held_counts = np.unique(np.concatenate(ranks.arrays(held)), return_counts=True)
 
     def groups_of(rows: Rows) -> np.ndarray:
         """With len(groups) for a row in none."""
-        hashes = _feature_hashes(rows)
+        hashes = feature_hashes(rows)
         places = np.searchsorted(groups[:-1], hashes)
         return np.where(groups[places] == hashes, places, len(groups))
 
@@ -164,42 +157,71 @@ def _hold_out_twins(training: RowCache, validation: RowCache, ranks: Ranks) -> N
         _move(((rows, are_twins[groups_of(rows)]) for rows in training.in_order()), training, validation)
 
 
-def _hold_out_a_tenth(training: RowCache, validation: RowCache, order: Order, ranks: Ranks) -> str:
-    size = min(max(1, order.total // _VALIDATION_SHARE), MOST_VALIDATION_ROWS)
-    start = order.own_rows_before(order.total - size)
-    last, repeats = _survey(training, start)
-    latest = None if training.schema.time is None else _Latest(training, size, ranks)
-    if latest is not None and ranks.sum(latest.count_earlier(start)):
-        last = np.zeros_like(last)
-        for rows, is_held in latest:
-            last += np.bincount(rows.records["label"][is_held], minlength=len(last))
-    else:
-        latest = None
-    if _labels_are_unlike(*ranks.sum([last, training.class_counts])):
-        reason = f"the labels of its {'latest' if latest else 'last'} rows are unlike the rest"
-    elif latest is not None:
+def _hold_out_the_last(training: RowCache, validation: RowCache, start: int) -> None:
+    for rows in training.in_order(start):
+        validation.append(rows)
+    training.keep([], start)
+
+
+def _hold_out_the_latest(
+    training: RowCache, validation: RowCache, size: int, start: int, ranks: Ranks
+) -> bool:
+    """Unless the times tell too little, or the latest rows have one class."""
+    latest = _Latest(training, size, ranks)
+    counts = np.zeros_like(training.class_counts)
+    for rows, is_held in latest:
+        counts += np.bincount(rows.records["label"][is_held], minlength=len(counts))
+    if not ranks.sum(latest.count_earlier(0)) or _lack_a_class(*ranks.sum([counts, training.class_counts])):
+        return False
+    if ranks.sum(latest.count_earlier(start)):
         _move(latest, training, validation)
-        return f"the latest by {training.schema.time!r}"
+    else:
+        _hold_out_the_last(training, validation, start)
+    return True
+
+
+def _hold_out_a_tenth(
+    training: RowCache, validation: RowCache, order: Order, ranks: Ranks, learned: int
+) -> str:
+    size = min(max(1, order.total // _VALIDATION_SHARE), MOST_VALIDATION_ROWS)
+    new = order.total - learned
+    if learned and new >= min(size, _LEAST_NEW_ROWS):
+        start = order.own_rows_before(order.total - min(size, new))
+        if np.count_nonzero(ranks.sum(_survey(training, start)[0])) > 1:
+            _hold_out_the_last(training, validation, start)
+            return "the last of those that the earlier model has not learned"
+    doubt = ". Warning: the earlier model has learned them, so their figures flatter" * bool(learned)
+    start = order.own_rows_before(order.total - size)
+    if training.schema.time is not None and _hold_out_the_latest(training, validation, size, start, ranks):
+        return f"the latest by {training.schema.time!r}{doubt}"
+    last, repeats = _survey(training, start)
+    if _labels_are_unlike(*ranks.sum([last, training.class_counts])):
+        reason = "the labels of its last rows are unlike the rest"
     elif column := _sorting_column(training, start, ranks.sum(repeats) > size / 3, ranks):
         reason = f"it is sorted by {column!r}"
     else:
         # Logs are in time order, so their last rows are the most like what the model will meet.
-        for rows in training.in_order(start):
-            validation.append(rows)
-        training.keep([], start)
-        return "the last of the input"
+        _hold_out_the_last(training, validation, start)
+        return f"the last of the input{doubt}"
     _move(_evenly(training, size, ranks), training, validation)
-    return f"spread through the input, since {reason}"
+    return f"spread through the input, since {reason}{doubt}"
 
 
 def hold_out(
-    training: RowCache, validation: RowCache, order: Order, ranks: Ranks, *, twins: bool = True
+    training: RowCache,
+    validation: RowCache,
+    order: Order,
+    ranks: Ranks,
+    *,
+    twins: bool = True,
+    learned: int = 0,
 ) -> str:
     """Moves a tenth of the rows, which must hold two classes or more, to `validation`. Says which it took.
 
     With `twins`, the rows of a weighted input take along those that have their features and another label.
+    The input's first `learned` rows are those of an earlier training.
     """
-    origin = _hold_out_a_tenth(training, validation, order, ranks)
+    origin = _hold_out_a_tenth(training, validation, order, ranks, learned)
     if twins and training.schema.weight is not None:
         _hold_out_twins(training, validation, ranks)
     return origin

@@ -166,7 +166,12 @@ class Admission:
             for admitted in ranking.top(self._count):
                 np.bitwise_or.at(words, *_places(admitted, len(words)))
         if previous is not None:
-            share = 0.0 if kept is None else _keep_what_fits(words, kept, bits_per_id)
+            share = 0.0
+            if kept is not None and count * bits_per_id <= len(words) * _WORD_BITS:
+                words |= kept
+                share = 1.0
+            elif kept is not None:
+                share = _keep_what_fits(words, kept, bits_per_id)
             self._count += round(share * max(0, count - len(ranking)))
             if share < 1:
                 previous._report_eviction(salts, share)

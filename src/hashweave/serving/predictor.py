@@ -12,6 +12,7 @@ import torch
 from hashweave.data.convert import convert
 from hashweave.data.inference.flags import with_date_order
 from hashweave.data.readers.memory import MemoryTable, libsvm_chunk
+from hashweave.data.readers.table import with_blanks
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.values.numbers import Mark, decimal_mark
@@ -30,7 +31,10 @@ def rows_from_memory(rows: Any, schema: Schema, decimal: str | None = None) -> I
         chunks = iter([libsvm_chunk(rows)])
     else:
         table = MemoryTable(rows)
-        chunks = (pending() for pending in table.read(table.require(schema.features)))
+        present = table.locate(schema.optional)
+        absent = [name for name in schema.optional if name not in present and "." not in name]
+        spellings = table.require([name for name in schema.features if name not in absent] or schema.features)
+        chunks = (pending() for pending in with_blanks(table.read(spellings), absent))
     mark = Mark(decimal) if decimal else None
     for chunk in chunks:
         mark = mark or decimal_mark((chunk.columns[name] for name in schema.numeric), Mark.LIKELY_POINT)

@@ -12,6 +12,7 @@ from hashweave.data.batch import Batch
 from hashweave.data.cache import Chained, RowCache, RowSource, row_cache
 from hashweave.data.feed import pass_over
 from hashweave.data.reader import Reader
+from hashweave.data.row_hashes import last_rows, rows_up_to
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.shares import Order, Place, even_out
@@ -41,6 +42,8 @@ class Data(NamedTuple):
     is_split: bool = (
         False  # whether the validation rows were held out of the input, and are still to be learned
     )
+    input_fingerprint: Sequence[str] = ()  # the same, before the split
+    last_rows: str | None = None
 
     @property
     def mean_weight(self) -> float:
@@ -146,6 +149,13 @@ def _require_two_classes(what: str, cache: RowCache, schema: Schema, ranks: Rank
     require_two_classes(what, ranks.sum(cache.class_counts), schema.classes, hint)
 
 
+def _split(opened: Opened, training: RowCache, validation: RowCache, order: Order) -> str:
+    source = opened.source
+    ranks = opened.reader.ranks
+    learned = rows_up_to(source.learned_up_to, training, order, ranks) if source.learned_up_to else 0
+    return hold_out(training, validation, order, ranks, twins=not source.as_released, learned=learned)
+
+
 @contextlib.contextmanager
 def cached(opened: Opened, watcher: Watcher, *, gather_classes: bool = False) -> Iterator[Data]:
     schema, ranks = opened.schema, opened.reader.ranks
@@ -160,11 +170,9 @@ def cached(opened: Opened, watcher: Watcher, *, gather_classes: bool = False) ->
         if mixed := labels.files_with_both_negatives(ranks):  # which no one rank has seen
             raise InputError(f"{mixed[0].rpartition(',')[0]} has both 0 and -1 as labels. {_OTHER_CLASSES}")
         _require_two_classes("training rows", training, schema, ranks)
-        origin = (
-            "from --valid"
-            if opened.validation
-            else hold_out(training, validation, filled.order, ranks, twins=not opened.as_released)
-        )
+        inputs = ranks.values(f"{training.fingerprint()} {validation.fingerprint()}")
+        ending = last_rows(training, filled.order, ranks)
+        origin = "from --valid" if opened.validation else _split(opened, training, validation, filled.order)
         _require_two_classes(
             "validation rows", validation, schema, ranks, "Give more rows, or name others with --valid."
         )
@@ -177,14 +185,16 @@ def cached(opened: Opened, watcher: Watcher, *, gather_classes: bool = False) ->
         fingerprint = ranks.values(f"{training.fingerprint()} {validation.fingerprint()}")
         class_weights, skipped = ranks.sum(training.class_weights()), skipped + filled.skipped
         yield Data(
-            schema,
-            training,
-            validation,
-            ranks,
-            rows,
-            entries,
-            class_weights,
-            skipped,
-            fingerprint,
-            not opened.validation,
+            schema=schema,
+            training=training,
+            validation=validation,
+            ranks=ranks,
+            rows=rows,
+            entries=entries,
+            class_weights=class_weights,
+            skipped=skipped,
+            fingerprint=fingerprint,
+            is_split=not opened.validation,
+            input_fingerprint=inputs,
+            last_rows=ending,
         )

@@ -92,9 +92,8 @@ def _has_the_rows_of(record: dict[str, Any], data: Data, fingerprint: list[str])
 
 
 def _recipe_of(record: dict[str, Any], epochs: int) -> Recipe:
-    return Recipe(
-        **{field.name: record[field.name] for field in dataclasses.fields(Recipe)} | {"epochs": epochs}
-    )
+    names = [field.name for field in dataclasses.fields(Recipe) if field.name in record]
+    return Recipe(**{name: record[name] for name in names} | {"epochs": epochs})
 
 
 def _findings_of(checkpoint: dict[str, Any] | None) -> _Findings | None:
@@ -112,6 +111,10 @@ def _restored(checkpoint: dict[str, Any], held: Held, run: Run, data: Data, watc
     findings = _findings_of(checkpoint)
     if findings is None:
         training = Training(model, data, recipe, watcher)
+    elif run.epochs != saved["epochs"]:
+        raise InputError(
+            f"the training is past its epochs, and at its last passes. Pass --epochs {saved['epochs']}"
+        )
     else:
         training = LastPasses(model, data, recipe, findings.outcome.best_epoch, watcher)
     training.restore(checkpoint["progress"], tensors)
@@ -157,12 +160,15 @@ def _save(model: AnyModel, findings: _Findings, record: dict[str, Any], out: Pat
 
 def _is_done(finished: dict[str, Any], record: dict[str, Any], network: str, data: Data) -> bool:
     own = finished["training"]
-    # Another count of ranks divides the rows in another way, so only the files can tell.
-    keys = ("fingerprint",) if own["ranks"] == data.ranks.size else ("files", "rows")
+    # Another count of ranks divides the rows in another way, and a record of version 3 has only those of its
+    # own split. Then only the files can tell.
+    key = "input_fingerprint" if own["ranks"] == data.ranks.size else "files"
+    if key not in own:
+        key = "fingerprint" if data.schema.weight is None else "files"
     is_alike = (
         finished["architecture"]["network"] == network and Schema.from_json(finished["schema"]) == data.schema
     )
-    return is_alike and all(own[key] == record[key] for key in keys)
+    return is_alike and own[key] == record[key]
 
 
 def _has_the_sizes_of(finished: dict[str, Any], run: Run, inherits: bool, data: Data) -> bool:
@@ -180,7 +186,16 @@ def _has_the_sizes_of(finished: dict[str, Any], run: Run, inherits: bool, data: 
 
 def _run_of(plan: Plan, request: Request) -> Run:
     budget, network, epochs, seed = (plan.settings[name] for name in ("budget", "network", "epochs", "seed"))
-    return Run(budget, network, epochs, seed, request.device, request.shape, request.batch_size)
+    return Run(
+        budget,
+        network,
+        epochs,
+        seed,
+        request.device,
+        request.shape,
+        request.batch_size,
+        plan.settings["init_from"] is not None,
+    )
 
 
 def _started(earlier: AnyModel | None, run: Run, data: Data, watcher: Watcher) -> Training:
@@ -192,15 +207,30 @@ def _started(earlier: AnyModel | None, run: Run, data: Data, watcher: Watcher) -
     return Training(_built_by_the_first(build, data, run.device), data, recipe_for(run, data), watcher)
 
 
+def _last_passes(
+    handed_over: list[Any], findings: _Findings, recipe: Recipe, run: Run, data: Data, watcher: Watcher
+) -> LastPasses:
+    """It empties `handed_over`, the model and its optimizer's state, so that what is replaced is freed."""
+    model, optimizer_state = handed_over
+    handed_over.clear()
+    model = _built_by_the_first(
+        functools.partial(with_the_held_out_ids, model, run, watcher=watcher), data, run.device
+    )
+    passes = LastPasses(model, data, recipe, findings.outcome.best_epoch, watcher)
+    passes.take_over(optimizer_state)
+    return passes
+
+
 def _carry_out(
     plan: Plan, held: Held, request: Request, opened: Opened, data: Data, out: Path, watcher: Watcher
 ) -> _Trained:
     settings, ranks, run = plan.settings, data.ranks, _run_of(plan, request)
-    record = {name: settings[name] for name in ("budget", "init_from", "init_from_sha256")} | _setting(
-        run.device
-    )
-    record |= {"ranks": ranks.size, "rows": data.rows, "skipped_rows": data.skipped}
-    record |= {"files": opened.glimpse, "fingerprint": data.fingerprint}
+    record = {
+        name: settings[name] for name in ("budget", "init_from", "init_from_sha256", "init_from_last_rows")
+    }
+    record |= _setting(run.device) | {"ranks": ranks.size, "rows": data.rows, "skipped_rows": data.skipped}
+    record |= {"files": opened.glimpse, "fingerprint": data.fingerprint, "last_rows": data.last_rows}
+    record["input_fingerprint"] = data.input_fingerprint
     if plan.finished is not None and _is_done(plan.finished, record, run.network, data):
         inherits = settings["init_from"] is not None
         if not request.overwrite or _has_the_sizes_of(plan.finished, run, inherits, data):
@@ -227,8 +257,8 @@ def _carry_out(
     about = {
         "training": record,
         "replaces": plan.replaces,
-        "inputs": opened.inputs,
-        "as_released": opened.as_released,
+        "inputs": opened.source.arguments,
+        "as_released": opened.source.as_released,
     }
     safeguard = Safeguard(out / CHECKPOINT, request.checkpoint_every, ranks, watcher)
     findings = _findings_of(plan.checkpoint)
@@ -238,13 +268,9 @@ def _carry_out(
             for doubt in _doubts(findings.outcome, run.epochs):
                 watcher.note(doubt)
             if data.is_split:
-                model = training.model
-                optimizer_state = training.optimizer_state()
+                handed_over = [training.model, training.optimizer_state()]
                 del training  # with its copies of the memory, and its CUDA graph
-                build = functools.partial(with_the_held_out_ids, model, run, watcher=watcher)
-                model = _built_by_the_first(build, data, run.device)
-                training = LastPasses(model, data, recipe, findings.outcome.best_epoch, watcher)
-                training.take_over(optimizer_state)
+                training = _last_passes(handed_over, findings, recipe, run, data, watcher)
         if isinstance(training, LastPasses):
             training.finish(safeguard.guard(training, about | {"findings": findings}))
         if ranks.is_first:
@@ -267,6 +293,7 @@ def _shared_plan(request: Request, out: Path, ranks: Ranks, watcher: Watcher) ->
 
 def _attempt(source: Source, request: Request, out: Path, watcher: Watcher, ranks: Ranks) -> _Trained:
     plan, held = _shared_plan(request, out, ranks, watcher)
+    source = dataclasses.replace(source, learned_up_to=plan.settings["init_from_last_rows"])
     if plan.checkpoint is not None:
         source = dataclasses.replace(source, as_released=plan.checkpoint.get("as_released", True))
     opened = open_source(

@@ -28,8 +28,6 @@ from hashweave.training.step import Step
 from hashweave.training.validation import Validation
 from hashweave.training.watcher import Watcher
 
-_NEARLY = 1.01  # times the best log loss. On a log that drifts, a whole epoch was 7% worse than a quarter
-
 
 class Check(NamedTuple):
     epoch: float
@@ -140,7 +138,10 @@ class Training:
         generator.bit_generator.state, device = progress.shuffle_state, self.model.device
         while progress.epoch < self.recipe.epochs:
             own = self._data.training.shuffled_batches(
-                self.recipe.batch_size // self._data.ranks.size, generator, reads_ahead=device.type != "cpu"
+                self.recipe.batch_size // self._data.ranks.size,
+                generator,
+                reads_ahead=device.type != "cpu",
+                id_dropout=self.recipe.id_dropout,
             )
             padded = itertools.chain(own, [Selection.whole(Rows.blank(self._data.schema, 0))])
             yield from feed(itertools.islice(padded, progress.step - progress.epoch * steps, steps), device)
@@ -160,22 +161,14 @@ class Training:
     def _measure(self, model: AnyModel, *, quick: bool = False) -> Metrics:
         return measure(self.validation.scores(model, quick=quick), model.schema.classes, self._data.ranks)
 
-    def _has_learned_more(self, epoch: float, logloss: float) -> bool:
-        """Whether a check that is no better is still the one to keep, for the rows that it has learned.
-
-        Held-out rows may be of other ids than the rest, and then cannot show what learning those is worth.
-        """
-        best_epoch = self._progress.best_epoch
-        is_nearly_as_good = logloss < _NEARLY * (self._progress.best_logloss or 0)
-        return self._data.is_split and (best_epoch == 0 or (best_epoch < 1 <= epoch and is_nearly_as_good))
-
     def _check(self, epoch: float) -> Metrics:
         progress, metrics = self._progress, self._measure(self._average, quick=True)
         progress.stale_checks += 1
         is_better = progress.best_logloss is None or metrics.logloss < progress.best_logloss
         if is_better:
             progress.stale_checks = 0
-        if is_better or self._has_learned_more(epoch, metrics.logloss):
+        # Until the first epoch's end, each check has learned rows that the one before had not.
+        if is_better or (self._data.is_split and progress.best_epoch < 1):
             progress.best_logloss = metrics.logloss
             progress.best_epoch = epoch
             self._best = copy.deepcopy(self._average.state_dict())

@@ -28,6 +28,7 @@ _DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "init_from": None,
     "init_from_sha256": None,
+    "init_from_last_rows": None,
 }
 _FLAGS = {
     "budget": "--budget",
@@ -102,7 +103,7 @@ def _settings_of(record: dict[str, Any]) -> dict[str, Any]:
     """Of a checkpoint or of a saved model."""
     architecture = record["architecture"]
     known = record["training"] | Shape.of(architecture)._asdict() | {"network": architecture["network"]}
-    return {name: known.get(name) for name in (*_FLAGS, "init_from_sha256")}
+    return {name: known.get(name) for name in (*_FLAGS, "init_from_sha256", "init_from_last_rows")}
 
 
 def _as_typed(value: object) -> str:
@@ -136,7 +137,8 @@ def _inherited(given: dict[str, Any], folder: Path, earlier: AnyModel) -> dict[s
     budget = given.get("budget", max(recorded, size) if isinstance(recorded, int) else size)
     if budget < size:
         raise InputError(f"the model in {folder} cannot shrink: --budget must be {format_size(size)} or more")
-    return {"budget": budget, "network": network}
+    last_rows = record.get("last_rows") if isinstance(record, dict) else None
+    return {"budget": budget, "network": network, "init_from_last_rows": last_rows}
 
 
 def _plan_to_resume(request: Request, given: dict[str, Any], out: Path, rank_count: int) -> tuple[Plan, Held]:

@@ -68,8 +68,12 @@ def admit_new_ids(model: ClickModel, batches: Iterable[Batch], budget: int, *, i
     assert previous is not None
     largest = grown_architecture(model, budget - max(int(_FILTER_SHARE * budget), previous.nbytes), None)
     size = budget - stored_bytes(largest.memory_numel, largest.precision)
-    most_room = _NIGHTLY_FILTER_ROOM if is_night else _FILTER_ROOM
-    return _admission(model.schema, batches, size, most_room=most_room, previous=previous)
+    if is_night:
+        return _admission(model.schema, batches, size, most_room=_NIGHTLY_FILTER_ROOM, previous=previous)
+    # The rows are all that it has met, so it is built anew. If it was full, its own ids win the ties.
+    if previous.count * _BITS_PER_ID > 0.9 * 8 * previous.nbytes:
+        return _admission(model.schema, batches, previous.nbytes, previous=previous)
+    return _admission(model.schema, batches, size, most_room=_FILTER_ROOM, seed=previous._seed)
 
 
 def _wanted_weights(dim: int, ids: int) -> int:

@@ -28,6 +28,14 @@ class Source:
     skip_bad_rows: bool = False
     decimal: str | None = None
     as_released: bool = False  # the rows are to be those of a checkpoint in format 1
+    learned_up_to: str | None = None  # the last rows of the earlier model's input
+
+    @property
+    def arguments(self) -> list[str]:
+        """Those that a command needs to read the same rows, given their schema."""
+        valid = [word for path in self.valid for word in ("--valid", str(path))]
+        decimal = ["--decimal", str(self.decimal)] if self.decimal else []
+        return [*map(str, self.files), *valid, *decimal, *["--skip-bad-rows"] * self.skip_bad_rows]
 
 
 class Opened(NamedTuple):
@@ -38,8 +46,7 @@ class Opened(NamedTuple):
     training: list[Table]
     validation: list[Table]
     glimpse: str  # of all the files
-    inputs: list[str]  # the files, as a command names them
-    as_released: bool
+    source: Source
 
     @property
     def paths(self) -> list[Path]:
@@ -96,6 +103,5 @@ def open_source(
     unused = [] if schema.sparse else [name for name in all_columns(training) if not known.matches(name)]
     if unused:
         watcher.note(f"left out, since the schema lacks them: {some(unused)}")
-    inputs = [*map(str, source.files), *(word for path in source.valid for word in ("--valid", str(path)))]
     checksum = f"{zlib.crc32(str(glimpses).encode()):08x}"
-    return Opened(reader, schema, training, validation, checksum, inputs, source.as_released)
+    return Opened(reader, schema, training, validation, checksum, source)

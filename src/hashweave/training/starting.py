@@ -82,20 +82,20 @@ def new_model(run: Run, data: Survey, watcher: Watcher) -> AnyModel:
     return model
 
 
-def _admit(model: ClickModel, run: Run, rows: RowSource, *, is_night: bool) -> tuple[Admission, list[str]]:
-    """A filter with the rows' frequent ids too, and what it has to say of any that it dropped."""
+def _take_in(model: ClickModel, run: Run, rows: RowSource, watcher: Watcher) -> Admission:
+    """Admits the rows' frequent ids, and grows the memory for them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FullFilterWarning)
-        admission = admit_new_ids(model, pass_over(rows, run.device), run.budget, is_night=is_night)
-    return admission, [str(each.message) for each in caught if each.category is FullFilterWarning]
-
-
-def _take_in(model: ClickModel, admission: Admission, run: Run) -> None:
+        admission = admit_new_ids(model, pass_over(rows, run.device), run.budget, is_night=run.is_night)
+    for warning in caught:
+        if warning.category is FullFilterWarning and run.is_night:
+            watcher.note(str(warning.message))
     model.embeddings.admission = admission
     architecture = grown_architecture(model, run.budget - admission.nbytes, admission.count)
     check_room(architecture.memory_numel, run.device)
     if architecture != model.architecture:
         model.grow(architecture)
+    return admission
 
 
 def continued(model: AnyModel, run: Run, data: Survey, watcher: Watcher) -> AnyModel:
@@ -109,10 +109,7 @@ def continued(model: AnyModel, run: Run, data: Survey, watcher: Watcher) -> AnyM
     previous = model.embeddings.admission
     if previous is None:
         return model
-    admission, evictions = _admit(model, run, data.training, is_night=True)
-    for message in evictions:
-        watcher.note(message)
-    _take_in(model, admission, run)
+    admission = _take_in(model, run, data.training, watcher)
     watcher.note(
         f"the filter holds {admission.count:,} frequent ids, and held {previous.count:,}. "
         f"The memory has {model.architecture.memory_numel:,} weights, and had {numel:,}"
@@ -121,11 +118,7 @@ def continued(model: AnyModel, run: Run, data: Survey, watcher: Watcher) -> AnyM
 
 
 def with_the_held_out_ids(model: AnyModel, run: Run, data: Survey, watcher: Watcher) -> AnyModel:
-    if isinstance(model, LinearModel) or model.embeddings.admission is None or data.held_out is None:
-        return model
-    watcher.start_stage("counting ids", None)
-    admission, evictions = _admit(model, run, data.held_out, is_night=False)
-    if evictions:  # then the ids of all rows must compete for the places
-        admission = _admit(model, run, data.all_rows, is_night=False)[0]
-    _take_in(model, admission, run)
+    if isinstance(model, ClickModel) and model.embeddings.admission is not None:
+        watcher.start_stage("counting ids", None)
+        _take_in(model, run, data.all_rows, watcher)
     return model

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hashweave.data.inference.flags import ColumnFlags, with_date_order
 from hashweave.data.inference.judge import Judgement, judge_columns
 from hashweave.data.inference.roles import Role, Verdict
 from hashweave.data.inference.sample import chunks_of
-from hashweave.data.inference.words import may_date_the_row
+from hashweave.data.inference.texts import present_texts
+from hashweave.data.inference.words import is_of_an_edit, may_date_the_row
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, DEFAULT_LABEL, KEYS, fold
 from hashweave.data.reader import Reader
 from hashweave.data.readers.libsvm import LibsvmTable
 from hashweave.data.readers.table import Table, all_columns
 from hashweave.data.schema import CALENDAR, Schema
-from hashweave.data.values.dates import DAY, date_order, read_dates
+from hashweave.data.values.date_spellings import DAY
+from hashweave.data.values.dates import TO_THE_HOUR, date_order, read_dates
+from hashweave.data.values.numbers import Mark, read_numbers
 from hashweave.data.values.vectors import SPARK_FIELDS
 from hashweave.errors import InputError
 
@@ -29,11 +33,13 @@ _ROLES: dict[str, Role] = {
 }
 
 
-def _libsvm_schema(table: Table, flags: ColumnFlags) -> Schema:
+def _libsvm_schema(table: LibsvmTable, flags: ColumnFlags) -> Schema:
     if dataclasses.replace(flags, label=None) != ColumnFlags() or flags.label_name != DEFAULT_LABEL:
         raise InputError(f"{table.path} is libsvm, which has no columns for a flag to name")
     reasons = {DEFAULT_LABEL: "libsvm's first word", KEYS: "libsvm's index:value pairs"}
-    return Schema(DEFAULT_LABEL, (), (), sparse=True, reasons=reasons)
+    return Schema(
+        DEFAULT_LABEL, (), (), sparse=True, reasons=reasons, keys_by_field=table.fields_share_indices
+    )
 
 
 def _by_criteos_names(table: Table) -> dict[str, Verdict]:
@@ -45,17 +51,13 @@ def _by_criteos_names(table: Table) -> dict[str, Verdict]:
 
 
 def _read_spark_vectors_once(verdicts: dict[str, Verdict], flagged: Sequence[str]) -> None:
-    """Each is there whole and by its fields. Those of a very long one give more than its summary would."""
-    for name, verdict in list(verdicts.items()):
-        fields = [field for field in (f"{name}.{part}" for part in SPARK_FIELDS) if field in verdicts]
-        if f"{name}.values" not in fields or f"{name}.type" not in fields:
-            continue
-        if name in flagged or verdict.length:
+    """Each is there whole, and by its fields."""
+    for name in list(verdicts):
+        fields = [f"{name}.{part}" for part in SPARK_FIELDS if f"{name}.{part}" in verdicts]
+        if f"{name}.values" in fields and f"{name}.type" in fields:
             verdicts |= {
                 field: Verdict("dropped", f"part of {name}") for field in fields if field not in flagged
             }
-        else:
-            verdicts[name] = Verdict("dropped", "it is read by its fields")
 
 
 def _order_of(name: str, verdict: Verdict, sample: pa.Array, tables: Sequence[Table]) -> str:
@@ -64,9 +66,35 @@ def _order_of(name: str, verdict: Verdict, sample: pa.Array, tables: Sequence[Ta
     return date_order([sample]) or date_order(chunk.columns[name] for chunk in chunks_of(tables, [name]))
 
 
-def _dates_the_rows(name: str, sample: pa.Array, order: str) -> bool:
-    """Nearly every row must have one, and it must be more than a time of day."""
-    return may_date_the_row(name) and bool(np.mean(read_dates(sample, order).seconds > 2 * DAY) > 0.9)
+def _with_shared_order(dates: dict[str, str], samples: dict[str, pa.Array]) -> dict[str, str]:
+    """One program wrote them all, so a column in doubt takes the order on which the others agree."""
+    known = set(dates.values()) - {"", TO_THE_HOUR}
+    in_doubt = [name for name in dates if not dates[name] and read_dates(samples[name], "").in_doubt.any()]
+    return dates | dict.fromkeys(in_doubt, known.pop()) if len(known) == 1 else dates
+
+
+def _placeholders(sample: pa.Array) -> list[str]:
+    """Words that recur in place of a date."""
+    texts = present_texts(sample)
+    words = Counter(texts.filter(pc.invert(pc.match_substring_regex(texts, r"\d"))).to_pylist())
+    return sorted(word for word, count in words.most_common(10) if count > 1)
+
+
+def _time_column(dates: dict[str, str], numeric: Sequence[str], samples: dict[str, pa.Array]) -> str | None:
+    """The column that tells when a row happened. Of several dates that could, it is the latest."""
+    medians = {}
+    for name, order in dates.items():
+        seconds = read_dates(samples[name], order).seconds
+        if may_date_the_row(name) and np.mean(seconds > 2 * DAY) > 0.5:  # more than a time of day
+            medians[name] = (not is_of_an_edit(name), np.nanmedian(seconds))
+    if medians:
+        return max(medians, key=lambda name: medians[name])
+    for name in numeric:
+        # A clock that starts at 0. Days up to 31 may be those of a month.
+        is_a_clock = name in samples and fold(name) in ("timestamp", "ts", "date", "datetime", "day")
+        if is_a_clock and np.any(read_numbers(samples[name], Mark.LIKELY_POINT).values > 31):
+            return name
+    return None
 
 
 def _optional(features: Sequence[str], tables: Sequence[Table]) -> tuple[str, ...]:
@@ -117,6 +145,8 @@ def infer_schema(
 
     samples = judgement.samples
     dates = {name: _order_of(name, verdicts[name], samples[name], tables) for name in having("date")}
+    dates = _with_shared_order(dates, samples)
+    placeholders = {name: _placeholders(samples[name]) for name in dates}
     calendar = [f"{name}[{part}]" for name in dates for part in CALENDAR]
     schema = Schema(
         label=by_flag.get("--label", ""),
@@ -127,9 +157,10 @@ def infer_schema(
         tables=_tables([*having("id"), *having("list"), *calendar]),
         reasons={name: verdict.reason for name, verdict in verdicts.items()},
         dates=dates,
+        placeholders={name: words for name, words in placeholders.items() if words},
         vectors={name: verdicts[name].length for name in having("vector")},
         booleans=tuple(name for name in judgement.booleans if verdicts[name].role != "dropped"),
-        time=next((name for name in dates if _dates_the_rows(name, samples[name], dates[name])), None),
+        time=_time_column(dates, having("number"), samples),
     )
     schema = dataclasses.replace(schema, optional=_optional(schema.features, tables))
     return with_date_order(schema, flags.date_order)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from hashweave.data.names import DEFAULT_LABEL, NameIndex, some
 from hashweave.data.readers.table import Table, all_columns
 from hashweave.data.schema import Schema
-from hashweave.data.values.dates import ORDERS, TO_THE_HOUR
+from hashweave.data.values.date_spellings import ORDERS
+from hashweave.data.values.dates import TO_THE_HOUR
 from hashweave.errors import InputError
 
 _ESCAPES = {"\\t": "\t", "tab": "\t", "space": " "}

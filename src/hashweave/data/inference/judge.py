@@ -8,7 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from hashweave.data.ahead import run_ahead
-from hashweave.data.inference.roles import Verdict, are_booleans, is_unnamed, judge, judge_vectors
+from hashweave.data.inference.roles import (
+    FRACTIONS,
+    Verdict,
+    are_booleans,
+    has_true_and_false,
+    is_unnamed,
+    judge,
+    judge_vectors,
+)
 from hashweave.data.inference.sample import first_rows, is_unique, later_values, spread_rows
 from hashweave.data.inference.texts import few_distinct, present_texts
 from hashweave.data.reader import Reader
@@ -61,10 +69,8 @@ def _for_the_whole(first: Verdict, first_texts: pa.Array, spread: Verdict, sprea
     """The first rows stand unless they say too little, since only they show which values come in runs."""
     if _is_blank(spread_texts):
         return first
-    if (
-        len(present_texts(few_distinct(first_texts))) <= 1
-        or _GENERALITY[spread.role] > _GENERALITY[first.role]
-    ):
+    says_little = len(set(present_texts(few_distinct(first_texts)).to_pylist()) - {"0", "-1"}) <= 1
+    if says_little or spread == FRACTIONS or _GENERALITY[spread.role] > _GENERALITY[first.role]:
         return spread
     return spread if spread.role == "vector" and not spread.length else first
 
@@ -104,6 +110,7 @@ def judge_columns(
     booleans = [
         name
         for name, verdict in verdicts.items()
-        if verdict.role in ("number", "id") and are_booleans(samples[name])
+        if (verdict.role in ("number", "id") and are_booleans(samples[name]))
+        or (verdict.role == "id" and has_true_and_false(samples[name]))
     ]
     return Judgement(verdicts, samples, booleans)

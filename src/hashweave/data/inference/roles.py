@@ -15,13 +15,13 @@ from hashweave.data.inference.integers import (
     why_ids,
 )
 from hashweave.data.inference.texts import OTHER_LIST, few_distinct, present_texts, trimmed
-from hashweave.data.inference.words import Hint, hint_of
+from hashweave.data.inference.words import Hint, hint_of, mentions_a_time, names_numbers
 from hashweave.data.values.canonical import TRUTH
 from hashweave.data.values.dates import TO_THE_HOUR, packed_dates, read_dates
 from hashweave.data.values.lists import DEFAULT_SEPARATOR, IN_BRACKETS, read_lists
 from hashweave.data.values.numbers import NUMBER, Mark, read_numbers
 from hashweave.data.values.text import EXACT_FLOATS, bytes_of
-from hashweave.data.values.vectors import SPARSE_TEXT, read_vectors
+from hashweave.data.values.vectors import SPARK_JSON, SPARSE_TEXT, read_vectors
 
 Role = Literal["number", "id", "list", "date", "vector", "dropped"]
 
@@ -30,8 +30,10 @@ _DRESSED_NUMBER = (
     r"^[-+(]?[$€£]?\pZ?[-+]?\d+([,.'\pZ]\d{3})*([.,]\d+)?(\pZ?[%$€£]|\pZ\pL{1,3}|\))?$|^#[a-z/0]+[!?]$"
 )
 _INDEX_NAME = re.compile(r"__index_level_\d+__")
-_NUMBER_LIST = rf"^[\[{{(]?\s*((np\.\w+\()?{NUMBER}\)?([\s,;|]+(\.\.\.[\s,]*)?|\s*[\]}})]?$))+[\]}})]?$"
-_MAY_BE_A_DATE = r"\d[-/.:年 ,]|\d{8}t"
+_SPARKS = f"{SPARSE_TEXT}|{SPARK_JSON}"
+_ITEM = rf"(np\.\w+\()?({NUMBER}|null|none|na)\)?"
+_NUMBER_LIST = rf"^[\[{{(]?\s*({_ITEM}([\s,;|]+(\.\.\.[\s,]*)?|\s*[\]}})]?$))+[\]}})]?$"
+_MAY_BE_A_DATE = r"\d[-/.:年 ,]|\d{8}[t_]"
 _SOME = 2000
 _LONGEST_VECTOR = 4096
 _JUDGED_VECTOR_BYTES = 2**23
@@ -46,6 +48,9 @@ class Verdict(NamedTuple):
     separator: str = DEFAULT_SEPARATOR
     length: int = 0  # of a vector, unless that varies
     order: str = ""  # of a date's digits
+
+
+FRACTIONS = Verdict("number", "numbers with fractions")
 
 
 def _holds(texts: pa.Array, marks: str) -> bool:
@@ -84,6 +89,12 @@ def _separates_items(texts: pa.Array, mark: str) -> bool:
     return not are_numbers and not is_prose and 2 * len(items.unique()) < len(items)
 
 
+def has_true_and_false(sample: pa.Array) -> bool:
+    """Beside a few other values, such as unknown."""
+    spellings = set(present_texts(few_distinct(sample)).to_pylist())
+    return {"true", "false"} <= spellings and len(spellings) <= 5
+
+
 def are_booleans(sample: pa.Array) -> bool:
     """Letters alone may be codes, such as F for female, so a pair of them must be whole."""
     spellings = set(present_texts(few_distinct(sample)).to_pylist())
@@ -96,7 +107,7 @@ def are_booleans(sample: pa.Array) -> bool:
 def judge_vectors(texts: pa.Array, *, may_be_ids: bool = True) -> Verdict | None:
     """`texts` are in lower case, and none is missing."""
     texts = texts[:: 1 + texts.nbytes // _JUDGED_VECTOR_BYTES]
-    is_sparks = _share(texts, SPARSE_TEXT) > 0
+    is_sparks = _share(texts, _SPARKS) > 0
     if not is_sparks and _share(texts, rf"{_NUMBER_LIST}|^(\[\]|\{{\}})$") < 0.9:
         return None
     if _share(texts, r"^[\[{(]") < 0.5 and np.mean(read_numbers(texts, Mark.UNKNOWN).wrong) < 0.5:
@@ -106,11 +117,13 @@ def judge_vectors(texts: pa.Array, *, may_be_ids: bool = True) -> Verdict | None
     if not len(lengths):
         return None
     usual = int(np.median(lengths))
+    if is_sparks and usual > _LONGEST_VECTOR:
+        return Verdict("list", f"the places among {usual:,} at which a vector is not 0", separator="")
     is_fixed = np.mean(lengths == usual) > 0.999 and usual <= _LONGEST_VECTOR
     has_fractions = len(np.unique(vectors.rows[vectors.values % 1 > 0])) > 0.2 * len(lengths)
-    distinct = np.unique(vectors.values)
+    distinct = np.unique(np.nan_to_num(vectors.values))
     # Padding may be negative, but no other id is. Nor would a long list of ids repeat two of them.
-    are_no_ids = np.count_nonzero(distinct < 0) > 1 and abs(distinct).max() < 2**15
+    are_no_ids = np.count_nonzero(distinct < 0) > 1 and abs(distinct).max(initial=0) < 2**15
     if may_be_ids and not (
         is_sparks or has_fractions or (is_fixed and (are_no_ids or len(distinct) <= 2 < usual))
     ):
@@ -124,24 +137,29 @@ def judge_vectors(texts: pa.Array, *, may_be_ids: bool = True) -> Verdict | None
 
 def _judge_times(name: str, hint: Hint | None, values: np.ndarray) -> Verdict | None:
     values = values[(values != 0) & (values != -1)]
-    if hint in ("entity", "number") or not len(values):
+    is_named = hint == "time" or mentions_a_time(name)
+    if not len(values) or values.min() < 10**7 or (hint == "number" and not is_named):  # 8 digits at least
         return None
-    if values.min() < 10**7:  # no date has so few digits
+    if hint == "entity" and not is_named and len(np.unique(values)) < 0.95 * len(values):  # last_order is one
         return None
     if not np.isnan(packed_dates(values)).any():
         return Verdict("date", "digits of a year, a month and a day")
-    if (hint == "time" or "hour" in name.lower()) and not np.isnan(packed_dates(values, TO_THE_HOUR)).any():
+    if (is_named or values.min() > 10**9) and not np.isnan(packed_dates(values, TO_THE_HOUR)).any():
         return Verdict("date", "digits of a year, a month, a day and an hour", order=TO_THE_HOUR)
-    if are_in_the_range_of_times(values) if hint == "time" else are_times(values):
+    if are_in_the_range_of_times(values) if is_named else are_times(values):
         return Verdict("date", "numbers in the range of Unix times")
     return None
 
 
-def _are_dates(texts: pa.Array) -> bool:
-    texts = _some(texts)
-    if _share(texts, _MAY_BE_A_DATE) < 0.9 or _share(texts, f"^({NUMBER})$") > 0.5:
+def _are_dates(hint: Hint | None, texts: pa.Array) -> bool:
+    some = _some(texts)
+    if _share(some, _MAY_BE_A_DATE) < 0.9 or _share(some, f"^({NUMBER})$") > 0.5:
         return False
-    return bool(np.mean(read_dates(texts, "").wrong) < 0.1)
+    if hint in ("number", "entity") and not _share(some, r"\d{4}"):  # a duration of 12:30, version 10.12.11
+        return False
+    if _share(some, r"^\d+:\d\d$") == 1:  # or minutes and seconds, which only some values would show
+        return not read_dates(texts.unique(), "").wrong.any()
+    return bool(np.mean(read_dates(some, "").wrong) < 0.1)
 
 
 def _judge_integers(hint: Hint | None, values: np.ndarray, is_positive: np.ndarray) -> Verdict:
@@ -191,7 +209,7 @@ def _judge_values(name: str, texts: pa.Array, mark: Mark, is_positive: np.ndarra
     if times is not None:
         return times
     if has_fractions:
-        return Verdict("number", "numbers with fractions")
+        return FRACTIONS
     if not is_finite.any():
         return Verdict("number", "numbers, as a spreadsheet shows them")
     return _judge_integers(hint, values[is_finite], is_positive[is_finite])
@@ -202,7 +220,7 @@ def _are_in_brackets(texts: pa.Array) -> bool:
         return False
     some = _some(texts)
     has_lists = _share(some, r"^\[|,") > 0  # a GUID stands in braces too
-    return _share(some, SPARSE_TEXT) > 0 or (has_lists and _share(some, IN_BRACKETS) > 0.5)
+    return _share(some, _SPARKS) > 0 or (has_lists and _share(some, IN_BRACKETS) > 0.5)
 
 
 def is_unnamed(name: str) -> bool:
@@ -222,14 +240,19 @@ def judge(name: str, sample: pa.Array, mark: Mark, is_positive: np.ndarray) -> V
     if _are_in_brackets(texts):
         if pc.mean(pc.equal(texts, OTHER_LIST)).as_py() > 0.2:
             return Verdict("dropped", "maps, or lists of records or of lists")
-        return judge_vectors(texts) or Verdict("list", "its values are lists")
-    if hint != "id" and _are_dates(texts):
+        return judge_vectors(texts, may_be_ids=not names_numbers(name)) or Verdict(
+            "list", "its values are lists"
+        )
+    if hint != "id" and _are_dates(hint, texts):
         return Verdict("date", "dates or times")
     if separator := next(
         (own for own in (DEFAULT_SEPARATOR, ";", ",", " ") if _separates_items(texts, own)), None
     ):
         return Verdict("list", "several items, which recur in other rows", separator=separator)
     if hint == "id":
-        return Verdict("id", "its name", True)
+        by_values = (
+            _judge_values(name, texts, mark, is_positive[is_present]) if mentions_a_time(name) else None
+        )
+        return by_values if by_values and by_values.role == "date" else Verdict("id", "its name", True)
     vectors = judge_vectors(texts) if _share(_some(texts), r"\d[\s,;|]+[-+.\d]") > 0.5 else None
     return vectors or _judge_values(name, texts, mark, is_positive[is_present])

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from hashweave.data.chunks import Column
 from hashweave.data.values.lists import DEFAULT_SEPARATOR, read_lists
 from hashweave.data.values.numbers import MISSING
-from hashweave.data.values.text import as_text, is_list, plain
+from hashweave.data.values.text import SPACES, as_text, is_list, plain
 from hashweave.data.values.vectors import Vectors, read_vectors
 
 OTHER_LIST = "[{}]"  # stands for a list of records or of lists, and for a map
@@ -87,7 +87,7 @@ def sample_texts(column: Column) -> pa.Array:
 
 def trimmed(sample: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """In lower case and without outer spaces, and which of them are not missing."""
-    texts = pc.utf8_lower(pc.utf8_trim_whitespace(sample))
+    texts = pc.utf8_lower(pc.utf8_trim(sample, SPACES))
     return texts, ~pc.is_in(texts, pa.array(MISSING)).to_numpy(False)
 
 

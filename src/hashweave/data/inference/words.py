@@ -27,6 +27,7 @@ _QUANTITIES = _words(
     "purchases score rating rank position pos level rate ratio percent pct bytes ms temperature frequency"
 )
 _TIMES = _words("time timestamp ts date datetime epoch created updated")
+_VECTORS = _words("embedding emb vector vec price cost amount rating score weight duration count quantitie")
 _NUMBERED = _words("no nr number num idx index")
 _KNOWN = _ID_ENDINGS | _ENTITIES | _QUANTITIES | _TIMES | _NUMBERED
 _DATED_THINGS = _words(
@@ -34,7 +35,7 @@ _DATED_THINGS = _words(
 )
 _OTHER_DATES = re.compile(
     r"birth|born|sign.?up|regist|join|install|releas|launch|publish|found|since|first|last|prev|next|expir|due"
-    r"|deadline|deliver|ship|check.?(in|out)|updated|modified"
+    r"|deadline|deliver|ship|check.?(in|out)"
 )
 _ENGLISH_IN_ID = re.compile(
     r"(paid|valid|bid|grid|void|aid|liquid|solid|rapid|hybrid|humid|acid|fluid|android)$"
@@ -53,9 +54,23 @@ def _words_of(name: str) -> list[str]:
     return [part for word in re.findall(r"[^\W\d_]+", name.casefold()) for part in _split(word)]
 
 
+def mentions_a_time(name: str) -> bool:
+    return not (_TIMES | {"unix", "at", "hour"}).isdisjoint(_words_of(name))
+
+
+def names_numbers(name: str) -> bool:
+    """For a list: whether its name is that of a vector, or of quantities."""
+    words = {word.removesuffix("s") for word in _words_of(name)[-1:]}
+    return not words.isdisjoint(_VECTORS)
+
+
 def may_date_the_row(name: str) -> bool:
     """Whether a date of this name could tell when the row happened, as a birthday or a deadline cannot."""
     return not _OTHER_DATES.search(name.casefold()) and _DATED_THINGS.isdisjoint(_words_of(name))
+
+
+def is_of_an_edit(name: str) -> bool:
+    return re.search("updated|modified", name.casefold()) is not None
 
 
 def hint_of(name: str) -> Hint | None:

@@ -26,7 +26,7 @@ def open_table(path: Path, label: str, others: Sequence[str] = ()) -> Table:
         raise InputError(f"{path} is empty")
     if b"\0" in first:
         raise InputError(f"{path} is not text, or is UTF-16 without its byte order mark. {FORMATS}")
-    refuse_text_formats(path, head)
+    refuse_text_formats(path, head, [label, *others])
     opening = b"".join(b"".join(head[:100]).split(maxsplit=3)[:3])
     if opening.startswith(b"[{"):
         raise InputError(f"{path} is one JSON array. Write JSON Lines, with one object on each line")

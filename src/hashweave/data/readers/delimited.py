@@ -117,7 +117,8 @@ class DelimitedTable(Table):
         if len(self.columns) == 1:  # where a value may well look like the name
             return row.strip('\ufeff" \r\n') == self.columns[0]
         names = names_in(row, self._header.delimiter)
-        if names != expected and len(set(names) & set(expected)) > max(1, min(len(names), len(expected)) / 2):
+        are_most = len(set(names) & set(expected)) > max(1, min(len(names), len(expected)) / 2)
+        if names != expected and are_most and not any(re.fullmatch(r"[_+]?[0-9.,]+", name) for name in names):
             raise InputError(
                 f"{self.path}, line {line}: another header begins, with the columns {some(names)}. "
                 "Give the files that were joined here one by one"

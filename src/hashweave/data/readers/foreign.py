@@ -1,10 +1,11 @@
 """Names the formats that hashweave does not read, which might otherwise pass for CSV."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from hashweave.data.files import open_bytes, suffix_of
+from hashweave.data.names import fold
 from hashweave.errors import InputError
 
 FORMATS = "hashweave reads CSV, TSV, Criteo's layout, JSON Lines, libsvm, libffm and Parquet"
@@ -37,14 +38,17 @@ _BY_SUFFIX = {
     ".tfrecords": "a TFRecord file",
     ".snappy": "compressed with Snappy",
 }
-# What may stand before the first namespace: a label, an importance and a tag.
-_VOWPAL_START = r"shared\s+|[-+]?\.?\d[-\d.,:e]*\s+([\d.]+\s+){0,2}\S*|'\S*\s*"
+# A label, an importance and a tag, and then a bar. Without those, a namespace and its features.
+_VOWPAL_WABBIT = (
+    rb"(shared\s+|[-+]?\.?\d[-\d.,:e]*(\s+[\d.]+){0,2}(\s+[^\s|]*)?|'\S*\s*)\|(?![^\s|]*\|)"
+    rb"|\|[^\s|]*\s+[^|]+(\s\||$)"
+)
 _BY_FIRST_LINE = {
     rb"(?i)@relation\s": "in Weka's ARFF format",
     rb"%%MatrixMarket": "in the Matrix Market format",
     rb"(?i)<(\?xml|!doctype|html)": "XML or HTML",
     rb"__label__": "in fastText's format",
-    rf"({_VOWPAL_START})?\|\S*\s+.*[^|\s]\s*$".encode(): "in Vowpal Wabbit's format",
+    _VOWPAL_WABBIT: "in Vowpal Wabbit's format",
 }
 
 
@@ -58,9 +62,12 @@ def refuse_binary_formats(path: Path) -> None:
         raise InputError(f"{path} is {_BY_SUFFIX[suffix_of(path)]}. {FORMATS}")
 
 
-def refuse_text_formats(path: Path, head: Sequence[bytes]) -> None:
+def refuse_text_formats(path: Path, head: Sequence[bytes], wanted: Collection[str]) -> None:
+    """Unless its first line is a header with one of the `wanted` names."""
     lines = (line.strip() for line in head)
-    first = next((line for line in lines if line and not re.match(rb"%(?!%Matrix)", line)), b"")
+    first = next((line for line in lines if line and not re.match(rb"#|%(?!%Matrix)", line)), b"")
+    if not set(map(fold, re.split("[,;|\t]", first.decode(errors="replace")))).isdisjoint(map(fold, wanted)):
+        return
     for pattern, what in _BY_FIRST_LINE.items():
         if re.match(pattern, first[:1000]):
             raise InputError(f"{path} is {what}. {FORMATS}")

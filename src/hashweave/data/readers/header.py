@@ -142,11 +142,16 @@ def _find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> H
 
 def find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> Header:
     """`wanted` are names that the header should hold."""
-    first = next(line for line in lines if line.strip())
-    if DOUBLE_COLON in first and not any(mark in first for mark in DELIMITERS):
-        header = _find_header(path, [line.replace(DOUBLE_COLON, ITS_STAND_IN) for line in lines], wanted)
-        if header.delimiter == ITS_STAND_IN:
-            return header._replace(quoting=UNQUOTED, has_double_colons=True)
+    folded = set(map(fold, wanted))
+    candidates = [line for line in lines[: _MOST_TITLE_ROWS + 1] if line.strip()] or [""]
+    for index, line in enumerate(candidates):
+        names = {fold(name.strip(' "\r\n')) for name in line.split(DOUBLE_COLON)}
+        is_alone = index == 0 and not any(mark in line for mark in DELIMITERS)
+        if len(names) > 1 and (is_alone or names & folded):
+            header = _find_header(path, [text.replace(DOUBLE_COLON, ITS_STAND_IN) for text in lines], wanted)
+            if header.delimiter == ITS_STAND_IN:
+                # MovieLens has titles that start with a quote, and quotes no field.
+                return header._replace(quoting=DOUBLED if '"' in line else UNQUOTED, has_double_colons=True)
     return _find_header(path, lines, wanted)
 
 

@@ -35,6 +35,9 @@ _STARTS_WITH_A_PAIR = re.compile(
 )
 _FIRST_TWO_PAIRS = re.compile(rb"\s*(?!qid:)([^\s:#]+):([^\s:]+)(?:\s+(qid|[0-9]+):(\S+:)?|\s*(?:#|$))")
 _WITH_A_FIELD = re.compile(rb"\s*(\S+\s+)?[0-9]+:[0-9]+:")
+_FIELD_AND_INDEX = re.compile(rb"(?<!\S)([0-9]+):([0-9]+):")
+_ROWS_FOR_A_DOUBT = 10  # fewer may well start with 0 and 1 by chance
+_FIELD_SHIFT = 40
 _TWO_CLASSES = {"0", "1", "-1"}
 
 
@@ -74,6 +77,7 @@ def _scan(
     line: int,
     weighted: bool,
     has_fields: bool,
+    by_field: bool,
     rows: np.ndarray,
     keys: np.ndarray,
     value_bounds: np.ndarray,
@@ -115,6 +119,8 @@ def _scan(
                 problem = _TOO_MANY
             else:
                 keys[filled], problem = _index(text, index_start, colon)
+                if by_field and index_start > start:
+                    keys[filled] += _index(text, start, index_start - 1)[0] << uint64(_FIELD_SHIFT)
                 value_bounds[filled, 0, 0], value_bounds[filled, 0, 1] = colon + 1, at
                 filled += 1
             if problem != _GOOD:
@@ -157,17 +163,23 @@ class LibsvmTable(Table):
             for first, _, second, is_ffm in starts
         )
         seconds = {second.decode() for _, _, second, _ in starts if second}
-        stand_apart = self._firsts.isdisjoint(seconds) and len({weight for _, weight, *_ in starts}) > 1
-        are_classes = len(self._firsts) < len(starts) / 5 and (self._are_no_indices or stand_apart)
-        self.has_weights = bool(starts) and (self._firsts <= _TWO_CLASSES or are_classes)
+        are_all_one = {class_name(weight.decode(errors="replace")) for _, weight, *_ in starts} <= {"1"}
+        self._seem_labels = len(self._firsts) > 1 and self._firsts.isdisjoint(seconds) and not are_all_one
+        self._are_many = len(starts) >= _ROWS_FOR_A_DOUBT
+        could_be_classes = self._firsts <= _TWO_CLASSES or len(self._firsts) < len(starts) / 5
+        self.has_weights = could_be_classes and (self._are_no_indices or self._seem_labels)
+        pairs = set(_FIELD_AND_INDEX.findall(b"".join(head))) if self._has_fields else set()
+        self.fields_share_indices = len({index for _, index in pairs}) < 0.9 * len(pairs)
+        self.keys_by_field = False
 
     def expect_unlabelled(self, classes: Collection[str], was_weighted: bool) -> None:
         """Settles the first word for `predict`, by the model's classes and how its rows were written."""
         could_be_labels = bool(self._firsts) and self._firsts <= (set(classes) or _TWO_CLASSES)
-        self.has_weights = could_be_labels and (self._are_no_indices or was_weighted)
-        if self.has_weights and not self._are_no_indices and len(self._firsts) == 1:
+        self.has_weights = could_be_labels and (self._are_no_indices or (self._seem_labels and was_weighted))
+        in_doubt = was_weighted or (self._seem_labels and self._are_many)
+        if could_be_labels and in_doubt and not self.has_weights:
             raise InputError(
-                f"{self.path}: the rows start with {min(self._firsts)}:..., which may be label:weight or "
+                f"{self.path}: rows start with {min(self._firsts)}:..., which may be label:weight or "
                 "index:value. Start each row with a plain label, such as 0"
             )
 
@@ -176,7 +188,14 @@ class LibsvmTable(Table):
         rows, keys = np.empty((block.line_count, 7), np.int64), np.empty(room, np.uint64)
         value_bounds = np.empty((room, 1, 2), np.int32)
         count, used = _scan(
-            text, block.first_line, self.has_weights, self._has_fields, rows, keys, value_bounds
+            text,
+            block.first_line,
+            self.has_weights,
+            self._has_fields,
+            self.keys_by_field,
+            rows,
+            keys,
+            value_bounds,
         )
         rows = rows[:count]
         good = rows[rows[:, 1] == _GOOD]

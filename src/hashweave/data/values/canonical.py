@@ -14,13 +14,9 @@ import pyarrow.compute as pc
 from hashweave.data.chunks import Column
 from hashweave.data.values.ids import hash_and_inspect, hash_ids
 from hashweave.data.values.numbers import PER_SECOND
-from hashweave.data.values.text import as_text, plain
+from hashweave.data.values.text import SPACES, as_text, plain
 
 TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
-_SPACES = (
-    " \t\n\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008"
-    "\u2009\u200a\u200b\u2028\u2029\u202f\u205f\u2060\u3000\ufeff"
-)
 _BINARY = re.compile("[\x00-\x08\x0e-\x1b\udc80-\udcff]")  # in which a byte that looks like a space counts
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d(?::\d\d)?)(\.\d+)? ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?")
 _TIME_OF_DAY = re.compile(r"\d\d:\d\d:\d\d\.\d+")
@@ -34,7 +30,7 @@ def _timestamp(day: str, clock: str, fraction: str | None, zone: str | None) -> 
 
 def canonical_spaces(text: str) -> str:
     """Composed, and without outer spaces of any kind."""
-    return unicodedata.normalize("NFC", text.strip(_SPACES))
+    return unicodedata.normalize("NFC", text.strip(SPACES))
 
 
 def canonical_text(text: str) -> str:
@@ -108,9 +104,10 @@ def with_boolean_digits(column: Column) -> Column:
     column = plain(column)
     if isinstance(column, list):
         return [
-            TRUTH.get(value.strip().lower(), value) if isinstance(value, str) else value for value in column
+            TRUTH.get(value.strip(SPACES).lower(), value) if isinstance(value, str) else value
+            for value in column
         ]
     if not pa.types.is_string(column.type):
         return column
-    places = pc.index_in(pc.ascii_lower(pc.ascii_trim_whitespace(column)), pa.array(list(TRUTH)))
+    places = pc.index_in(pc.ascii_lower(pc.utf8_trim(column, SPACES)), pa.array(list(TRUTH)))
     return pc.coalesce(pa.array(list(map(str, TRUTH.values()))).take(places), column)

@@ -13,6 +13,7 @@ import torch
 
 from hashweave.data.chunks import Column, as_column
 from hashweave.data.values.text import as_text, is_binary, is_list, is_text, plain
+from hashweave.data.values.vectors import read_vectors
 
 DEFAULT_SEPARATOR = "|"
 # As Python, NumPy, JSON, Spark and PostgreSQL print lists.
@@ -82,7 +83,14 @@ def _flattened(column: Column, separator: str) -> tuple[Column, np.ndarray]:
 
 
 def read_lists(column: Column, separator: str) -> Lists:
-    """Items lose the spaces around them, and blank ones are left out."""
+    """Items lose the spaces around them, and blank ones are left out.
+
+    Without a separator the column holds vectors, and the items are the places at which those are not 0.
+    """
+    if not separator:
+        vectors = read_vectors(column)
+        is_set = np.abs(vectors.values) > 0
+        return Lists(pa.array(vectors.places[is_set]).cast(pa.string()), vectors.rows[is_set], vectors.wrong)
     items, rows = _flattened(plain(column), separator)
     texts, refused = as_text(items)
     wrong = np.zeros(len(column), bool)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hashweave.data.chunks import Column
-from hashweave.data.values.text import as_text, bytes_of, distinct_texts, is_text, plain
+from hashweave.data.values.text import SPACES, as_text, bytes_of, distinct_texts, is_text, plain
 
 NUMBER = r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)"
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", ".")
@@ -77,7 +77,7 @@ def _seconds(text: str) -> float | None:
 
 
 def _parse(text: str, mark: Mark) -> tuple[float, bool, bool]:
-    text = text.strip().lower().replace("\u2212", "-")
+    text = text.strip(SPACES).lower().replace("\u2212", "-")
     if text in MISSING or text in _TRUTH:
         return _TRUTH.get(text, math.nan), False, False
     by_point, by_comma = _with_a_point(text), _with_a_point(text.translate(_SWAP_MARKS))

@@ -15,6 +15,10 @@ import pyarrow.compute as pc
 from hashweave.data.chunks import Column
 
 EXACT_FLOATS = 2**53
+SPACES = (
+    " \t\n\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u180e\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008"
+    "\u2009\u200a\u200b\u2028\u2029\u202f\u205f\u2060\u3000\ufeff"
+)
 _NULLS_OF_PANDAS = ("NAType", "NaTType")
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _BINARY_TYPES = (

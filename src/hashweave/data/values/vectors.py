@@ -16,6 +16,7 @@ from hashweave.data.values.text import as_text, is_list, is_text, plain
 
 SPARK_FIELDS = ("type", "size", "indices", "values")
 SPARSE_TEXT = r"^\s*\(\s*(\d+)\s*,\s*(\[[\d,\s]*\])\s*,\s*(\[[^\[\]]*\])\s*\)\s*$"  # (5,[0,2],[1.0,2.5])
+SPARK_JSON = r'^\s*\{\s*"type"\s*:.*"values"'
 _PARTS = pa.struct({"size": pa.int64(), "indices": pa.list_(pa.int64()), "values": pa.list_(pa.float64())})
 _WRAPPING = r"np\.\w+\(|^\s*(array|tensor|DenseVector)\(|,\s*dtype=[\w.]+|[\[\]{}()]"
 
@@ -87,6 +88,8 @@ def _parts(value: Any) -> dict[str, Any]:
         if numbers.ndim != 1:
             raise ValueError(value)
         return {"values": numbers}
+    if isinstance(value, str) and re.match(SPARK_JSON, value):
+        return _parts(json.loads(value))
     sparse = re.match(SPARSE_TEXT, value) if isinstance(value, str) else None
     if sparse:
         return _parts(dict(zip(SPARK_FIELDS, (0, *map(json.loads, sparse.groups())), strict=True)))
@@ -117,7 +120,7 @@ def read_vectors(column: Column) -> Vectors:
         return _from_lists(column)
     if pa.types.is_struct(column.type) and is_spark_vector([field.name for field in column.type]):
         return _from_structs(column)
-    if is_text(column) and not pc.match_substring_regex(column, SPARSE_TEXT).true_count:
+    if is_text(column) and not pc.match_substring_regex(column, f"{SPARSE_TEXT}|{SPARK_JSON}").true_count:
         return _from_lists(_split(column))
     return _from_python(column.to_pylist())
 
