@@ -22,6 +22,8 @@ from hashweave.serving.folder import load_model
 from hashweave.serving.score import probabilities, score
 from hashweave.serving.unknown_ids import LEAST_IDS, UnknownIds
 
+_ROWS_FOR_UNKNOWN_IDS = 64  # of each piece. 200 would add a tenth to the time of such a call
+
 
 def rows_from_memory(rows: Any, schema: Schema, decimal: str | None = None) -> Iterator[Rows]:
     if decimal not in (None, "point", "comma") or (schema.sparse and decimal == "comma"):
@@ -69,7 +71,7 @@ class Predictor:
         for rows in pieces:
             if len(rows) >= LEAST_IDS:
                 unknown = unknown or UnknownIds(self._model)
-                unknown.add(rows)
+                unknown.add(rows, _ROWS_FOR_UNKNOWN_IDS)
             yield rows
         for name in unknown.strange_columns(self._model.unknown_in_validation) if unknown else ():
             # Without the figures, so that Python shows it once for each column.

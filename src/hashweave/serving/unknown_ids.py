@@ -13,6 +13,7 @@ from hashweave.serving.folder import AnyModel
 
 LEAST_IDS = 50  # of a column, for a verdict
 _ROWS_OF_A_PIECE = 256  # that are looked at
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and fall in with no period of the rows
 _FAR_MORE = 0.3  # of the ids that were known in validation
 
 
@@ -31,7 +32,7 @@ class UnknownIds:
         if not self._can_tell:
             return
         if len(rows) > most_rows:
-            rows = rows[np.random.default_rng(0).integers(len(rows), size=most_rows)]
+            rows = rows[(np.arange(most_rows) * _GOLDEN % 1 * len(rows)).astype(np.int64)]
         ids = rows.records["ids"]
         lengths = rows.records["lengths"]
         columns = np.arange(len(self._names))

@@ -18,7 +18,16 @@ from hashweave.training.watcher import Watcher
 # Of the learning rates. At the full ones, a model that sees only these rows overfits them: on validation rows
 # of five logs, four then lost up to 0.007 of AUC. With these, all five gained.
 _NETWORK_RATE, _MEMORY_RATE = 0.1, 0.5
+# Where ids share their weights, a step for one disturbs the others. At 0.5, two of six such models lost AUC.
+_CROWDED_MEMORY_RATE = 0.2
 _LEAST_STEPS, _MOST_PARTS = 64, 10
+
+
+def _memory_rate(model: AnyModel) -> float:
+    if not isinstance(model, ClickModel) or model.embeddings.admission is None:
+        return _MEMORY_RATE
+    is_crowded = model.architecture.memory_numel < model.architecture.dim * model.embeddings.admission.count
+    return _CROWDED_MEMORY_RATE if is_crowded else _MEMORY_RATE
 
 
 def _batch_size(rows: int, usual: int, rank_count: int) -> int:
@@ -41,7 +50,7 @@ class LastPasses(Training):
             epochs=passes,
             batch_size=batch_size,
             learning_rate=_NETWORK_RATE * recipe.learning_rate,
-            memory_learning_rate=_MEMORY_RATE * recipe.memory_learning_rate,
+            memory_learning_rate=_memory_rate(model) * recipe.memory_learning_rate,
             memory_penalty=share * recipe.memory_penalty,
             average_over=min(recipe.average_over, passes * math.ceil(rows / batch_size)),
         )

@@ -72,6 +72,8 @@ def _in_seconds(value: object) -> object:
 
 def id_texts(column: Column) -> tuple[pa.Array, np.ndarray]:
     """As `as_text`, but a duration is its seconds, whatever its unit."""
+    if isinstance(column, pa.StringArray) and not column.null_count:
+        return column, np.zeros(len(column), bool)
     column = plain(column)
     if isinstance(column, list):
         return as_text(list(map(_in_seconds, column)))
