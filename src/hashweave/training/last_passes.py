@@ -30,6 +30,17 @@ def _memory_rate(model: AnyModel) -> float:
     return _CROWDED_MEMORY_RATE if is_crowded else _MEMORY_RATE
 
 
+def _passes(model: AnyModel, epochs: float, rows: int, batch_size: int) -> int:
+    """As many as the other rows had, but for a network only those that its least count of steps needs.
+
+    On a million ratings, three passes overfitted and lost 0.003 of AUC, where one gained 0.002.
+    """
+    passes = max(1, round(epochs))
+    if not isinstance(model, ClickModel):
+        return passes
+    return min(passes, math.ceil(_LEAST_STEPS * batch_size / _MOST_PARTS / rows))
+
+
 def _batch_size(rows: int, usual: int, rank_count: int) -> int:
     """Adam moves a weight by the step, and not by the row. So few rows come in parts of the usual batch."""
     size = min(usual, max(rows // _LEAST_STEPS, usual // _MOST_PARTS, 1))
@@ -37,11 +48,11 @@ def _batch_size(rows: int, usual: int, rank_count: int) -> int:
 
 
 class LastPasses(Training):
-    """As many passes over the held-out rows as the others had, with no checks."""
+    """Passes over the held-out rows, with no checks."""
 
     def __init__(self, model: AnyModel, data: Data, recipe: Recipe, epochs: float, watcher: Watcher) -> None:
         rows = int(data.ranks.sum(data.validation.count))
-        passes = max(1, round(epochs))
+        passes = _passes(model, epochs, rows, recipe.batch_size)
         batch_size = _batch_size(passes * rows, recipe.batch_size, data.ranks.size)
         # The penalty is shared out over an epoch's rows, and is to weigh on a step as it did.
         share = max(rows, batch_size) / max(data.rows, recipe.batch_size)
