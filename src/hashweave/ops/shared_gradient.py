@@ -4,6 +4,7 @@ Autograd would take a whole gradient from each layer and add them up, which cost
 for every layer. Instead the layers add into one buffer, and depend on a node that hands it on after them.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -75,6 +76,7 @@ class SharedGradient:
 
 # Like autograd's own node for a parameter, each lives for as long as some graph leads to it.
 _in_use: weakref.WeakValueDictionary[tuple[Any, ...], SharedGradient] = weakref.WeakValueDictionary()
+_adding = threading.Lock()
 
 
 def shared_gradient(memory: Tensor) -> SharedGradient | None:
@@ -88,6 +90,9 @@ def shared_gradient(memory: Tensor) -> SharedGradient | None:
     edge = get_gradient_edge(memory)
     stream = torch.cuda.current_stream(memory.device) if memory.is_cuda else None
     key = (edge.node, edge.output_nr, memory.shape, stream)
-    if (shared := _in_use.get(key)) is None:
-        shared = _in_use[key] = SharedGradient(memory)
+    shared = _in_use.get(key)
+    if shared is None:
+        # If two threads each put one in, a forward would use both, and its sum would round another way.
+        with _adding:
+            shared = _in_use.setdefault(key, SharedGradient(memory))
     return shared
