@@ -62,7 +62,9 @@ def _seconds_text(count: int, per_second: int) -> str:
     return f"{decimal.Decimal(count) / per_second:f}"
 
 
-def _in_seconds(value: object) -> object:
+def _in_one_unit(value: object) -> object:
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        return value.astimezone(datetime.UTC)  # pyarrow 18 cannot write a zone such as -05:00
     if isinstance(value, np.timedelta64):
         value = value.astype("timedelta64[us]").item()
     if isinstance(value, datetime.timedelta):
@@ -71,12 +73,14 @@ def _in_seconds(value: object) -> object:
 
 
 def id_texts(column: Column) -> tuple[pa.Array, np.ndarray]:
-    """As `as_text`, but a duration is its seconds, whatever its unit."""
+    """As `as_text`, but a time is in UTC, and a duration is its seconds."""
     if isinstance(column, pa.StringArray) and not column.null_count:
         return column, np.zeros(len(column), bool)
     column = plain(column)
     if isinstance(column, list):
-        return as_text(list(map(_in_seconds, column)))
+        return as_text(list(map(_in_one_unit, column)))
+    if pa.types.is_timestamp(column.type) and column.type.tz is not None:
+        column = column.cast(pa.timestamp(column.type.unit))
     if pa.types.is_duration(column.type):
         per_second = PER_SECOND[column.type.unit]
         counts = column.view(pa.int64()).to_pylist()

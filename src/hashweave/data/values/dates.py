@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hashweave.data.chunks import Column
+from hashweave.data.values.canonical import id_texts
 from hashweave.data.values.date_spellings import DAY, EPOCH, ORDERS, days_since_1970, read_spellings
 from hashweave.data.values.ids import hash_ids
 from hashweave.data.values.numbers import MISSING, typed_numbers, without_blanks
-from hashweave.data.values.text import SPACES, as_text, plain
+from hashweave.data.values.text import SPACES, plain
 
 TO_THE_HOUR = "ymdh"  # digits alone, as in 2024013118 or 24013118
 
@@ -74,7 +75,7 @@ def _from_numbers(values: np.ndarray, order: str) -> Dates:
 def _as_texts(column: Column) -> tuple[pa.Array, np.ndarray]:
     if isinstance(column, list):
         column = [str(value) if isinstance(value, float | np.floating) else value for value in column]
-    return as_text(column)
+    return id_texts(column)
 
 
 def _typed(column: Column) -> pa.Array | None:
