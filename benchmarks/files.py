@@ -16,11 +16,10 @@ import pyarrow.parquet
 import torch
 from command import SOURCE, train_command
 
-from hashweave.cli.progress import progress_bar
+from hashweave.config import configure
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC
 from hashweave.data.synthetic import write_click_log
-from hashweave.training.caching import cached
-from hashweave.training.source import Source, open_source
+from hashweave.training.fit import Job, open_datasets, read_splits
 
 ROWS, REPEATS = 1_000_000, 3
 
@@ -48,12 +47,12 @@ def write_forms(folder: Path) -> dict[str, Path]:
 
 def rows_per_second(path: Path) -> float:
     """All that `train` does before it builds a model: the schema, the parsing, the cache and the split."""
-    with progress_bar(silent=True) as bar:
-        start = time.perf_counter()
-        with cached(open_source(Source([path]), bar), bar) as data:
-            seconds = time.perf_counter() - start
-            if data.training.count + data.validation.count != ROWS:
-                sys.exit(f"rows of {path.name} were lost, so no time is recorded")
+    job = Job([path], None, configure({}), torch.device("cpu"))
+    start = time.perf_counter()
+    with read_splits(job, *open_datasets(job)) as data:
+        seconds = time.perf_counter() - start
+        if data.training.count + data.validation.count != ROWS:
+            sys.exit(f"rows of {path.name} were lost, so no time is recorded")
     return ROWS / seconds
 
 

@@ -16,16 +16,17 @@ import numpy as np
 import torch
 from command import SOURCE, train_command
 from contenders import WrongResultError
+from sklearn.metrics import roc_auc_score
 from step import AsInTrain
 from timing import step_times
 from workloads import BATCHES
 
-from hashweave.data.reader import Reader
+import hashweave as hw
+from hashweave.config import DataConfig
+from hashweave.data.dataset import Dataset
 from hashweave.data.rows import in_batches
 from hashweave.data.synthetic import write_click_log
-from hashweave.serving.folder import load_model
-from hashweave.serving.score import score
-from hashweave.training.metrics import measure
+from hashweave.io.model_folder import load_model
 
 BIG_ROWS, BIG_BATCH, LINEAR_ROWS, TEST_ROWS = 20_000_000, 65_536, 2_000_000, 600_000
 BIG_DLRM = (
@@ -64,14 +65,13 @@ def _checked(auc: float) -> str:
 
 
 def _test_auc(folder: Path, test: Path, device: str) -> str:
-    model = load_model(folder, torch.device(device))
-    return _checked(measure(score(model, Reader(print).read([test], model.schema))).auc)
+    return _checked(hw.Classifier.load(folder, device).evaluate(test)["auc"])
 
 
 def _bare_rate(folder: Path, test: Path) -> float:
     """Of the same model's steps, on batches that are on the GPU already."""
     model = load_model(folder, torch.device("cuda")).train()
-    parts = list(in_batches(Reader(print).read([test], model.schema), BIG_BATCH))[:BATCHES]
+    parts = list(in_batches(Dataset([test], DataConfig()).rows(model.schema), BIG_BATCH))[:BATCHES]
     contender = AsInTrain(model, [rows.as_batch().map(torch.Tensor.cuda) for rows in parts])
     return 1000 * BIG_BATCH / step_times([contender.step], "cuda")[0]
 
@@ -141,7 +141,7 @@ def _vowpal_wabbit(log: Path, test: Path, labels: np.ndarray) -> dict[str, str]:
 
     seconds = run(f"-d {_write_for_vowpal_wabbit(log).name} -b 22 --loss_function logistic -f vw.model")
     run(f"-d {_write_for_vowpal_wabbit(test).name} -t -i vw.model -p vw.scores")
-    auc = measure([(np.loadtxt(log.parent / "vw.scores"), labels, np.ones(len(labels)))]).auc
+    auc = roc_auc_score(labels, np.loadtxt(log.parent / "vw.scores"))
     return {"Program": "Vowpal Wabbit, one pass", "Seconds": f"{seconds:.1f}", "Test AUC": _checked(auc)}
 
 

@@ -12,21 +12,23 @@ import torch
 from command import SOURCE, train_command
 from sklearn.metrics import roc_auc_score
 
-from hashweave.data.reader import Reader
+import hashweave as hw
+from hashweave.config import DataConfig
+from hashweave.data.dataset import Dataset
 from hashweave.data.rows import Rows
+from hashweave.io.model_folder import load_model
 from hashweave.serving.export import export
-from hashweave.serving.folder import load_model
 from hashweave.serving.graph import graph_inputs
-from hashweave.serving.score import probabilities, score
 
 CPU, SEEDS = torch.device("cpu"), range(3)
 TORCHRUN = shlex.split("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2")
 
 
 def _measure(folder: Path, test: Path) -> dict[str, str]:
-    model = load_model(folder, CPU)
-    rows = Rows.joined(list(Reader(print).read([test], model.schema)))
-    chances = np.concatenate([probabilities(batch.logits) for batch in score(model, [rows])])
+    predictor = hw.load(folder)
+    model = predictor.model
+    rows = Rows.joined(list(Dataset([test], DataConfig()).rows(model.schema)))
+    chances = predictor.join(predictor.predict_batches([rows]))
     exported = []
     for int8 in (False, True):
         export(load_model(folder, CPU), "onnx", path := folder / "model.onnx", int8)

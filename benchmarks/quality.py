@@ -15,19 +15,15 @@ import report
 import torch
 from machine import describe_machine
 
-from hashweave.cli.progress import progress_bar
-from hashweave.data.inference.flags import ColumnFlags
-from hashweave.data.reader import Reader
-from hashweave.serving.score import score
+import hashweave as hw
+from hashweave.config import configure
 from hashweave.sizes import parse_size
-from hashweave.training.job import train
-from hashweave.training.metrics import measure
-from hashweave.training.plan import Request
-from hashweave.training.recipe import Run
-from hashweave.training.source import Source
+from hashweave.training.fit import Job
 from hashweave.training.sweep import run_sweep
 
-CPU, SEEDS, SWEEP_SEEDS = torch.device("cpu"), range(5), range(3)
+CPU = torch.device("cpu")
+SEEDS = range(5)
+SWEEP_SEEDS = 3
 BOOKS, CRITEO = "books_{}.csv.gz", "criteo_{}.tsv.gz"
 # A name, the files, a budget, and whether to train the default model and the linear one.
 CASES = (
@@ -43,16 +39,11 @@ CASES = (
 SWEEPS = (("Books", BOOKS, ("17 kB", "169 kB", "1.69 MB")), ("Criteo", CRITEO, ("10 kB", "100 kB")))
 
 
-def _result(data: Path, files: str, request: Request) -> float:
+def _result(data: Path, files: str, model: hw.Classifier) -> float:
     training, test = (data / files.format(part) for part in ("train", "test"))
-    source = Source([training], columns=ColumnFlags("click" if "avazu" in files else None))
-    with tempfile.TemporaryDirectory() as out, progress_bar(silent=True) as bar:
-        model, outcome = train(source, request, Path(out), bar)
-        rows = Reader(bar.note).read([test], model.schema)
-        metrics = (
-            outcome.validation if test == training else measure(score(model, rows), model.schema.classes)
-        )
-    return metrics.auc or metrics.accuracy
+    model.fit(training, "click" if "avazu" in files else None)
+    metrics = model.validation_ if test == training else model.evaluate(test)
+    return metrics["auc"] or metrics["accuracy"]
 
 
 def _cell(results: list[float]) -> str:
@@ -63,9 +54,11 @@ def accuracy(data: Path) -> Iterator[dict[str, str]]:
     for name, files, budget, networks in CASES:
         row = {"Data": name, "Budget": budget, "Default": "", "`--model linear`": ""}
         for network in networks:
-            requests = (Request(CPU, parse_size(budget), network, seed=seed) for seed in SEEDS)
+            models = (
+                hw.Classifier(budget=budget, model=network, random_state=seed, device="cpu") for seed in SEEDS
+            )
             row["`--model linear`" if network else "Default"] = _cell(
-                [_result(data, files, own) for own in requests]
+                [_result(data, files, model) for model in models]
             )
         yield row
 
@@ -74,9 +67,9 @@ def sweeps(data: Path) -> Iterator[dict[str, str]]:
     aucs: dict[str, dict[str, list[float]]] = {}
     for name, files, budgets in SWEEPS:
         titles = {parse_size(budget): f"{name}, {budget}" for budget in budgets}
-        runs = [Run(size, "", 20, seed, CPU) for size in titles for seed in SWEEP_SEEDS]
-        with tempfile.TemporaryDirectory() as out, progress_bar(silent=True) as bar:
-            for result in run_sweep(Source([data / files.format("train")]), runs, Path(out), False, bar):
+        job = Job([data / files.format("train")], None, configure({}), CPU)
+        with tempfile.TemporaryDirectory() as out:
+            for result in run_sweep(job, list(titles), SWEEP_SEEDS, Path(out), False):
                 aucs.setdefault(result.method, {}).setdefault(titles[result.budget], []).append(result.auc)
     for method, columns in aucs.items():
         yield {"Method": method} | {title: _cell(own) for title, own in columns.items()}

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 from contenders import LEARNING_RATE, Contender, require_close_in_norm
+from hashweave.training.recipe import Recipe, optimizer_for
+from hashweave.training.shape import Shape
 from step_rivals import NUMBERS, Example, MatmulsAlone, Setting, TorchAtItsBest, TorchEager, TorchRec
 from timing import step_times
 from workloads import BATCHES, WORKLOADS, Workload
@@ -14,9 +16,7 @@ import hashweave as hw
 from hashweave.data.batch import Batch
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
-from hashweave.models.click import Architecture, ClickModel
-from hashweave.training.recipe import Recipe, optimizer_for
-from hashweave.training.shape import Shape
+from hashweave.models.hashed import Architecture, HashedModel
 from hashweave.training.step import Step
 
 _CHECK_ROWS = 4096
@@ -47,7 +47,7 @@ class AsInTrain(Contender):
 
     name = "hashweave, as in `train`"
 
-    def __init__(self, model: ClickModel, batches: list[Batch]) -> None:
+    def __init__(self, model: HashedModel, batches: list[Batch]) -> None:
         self.model, self.batches, self.taken = model, batches, 0
         self.recipe = Recipe(1, 0, len(batches[0]), 2e-3, 4e-3, 10.0, 100, 4, average_over=100)
         self.run = self.make_step()
@@ -98,7 +98,7 @@ def ours(setting: Setting, examples: list[Example]) -> list[Contender]:
     architecture = Architecture(
         setting.network, shape.sizes(setting.network), ids.dim, ids.chunk, ids.memory_numel, "float32"
     )
-    return [kind(ClickModel(schema, architecture).to(device), batches) for kind in (WithSgd, AsInTrain)]
+    return [kind(HashedModel(schema, architecture).to(device), batches) for kind in (WithSgd, AsInTrain)]
 
 
 def full_tables(ids: Workload, device: str) -> torch.Tensor:

@@ -11,12 +11,14 @@ from tests.support import ROOT, run_examples, run_python
 RANKS = [
     {"__main__", "__init__"},
     {"cli"},
-    {"training"},
+    {"estimators"},
     {"serving"},
+    {"training"},
+    {"io"},
+    {"tasks"},
     {"models"},
     {"data"},
-    {"ranks"},
-    {"orphans"},
+    {"config", "distributed", "resources"},
     {"errors"},
     {"compat", "compression", "optim"},
     {"nn", "functional"},
@@ -24,7 +26,7 @@ RANKS = [
     {"backends"},
     {"schemes"},
     {"memory"},
-    {"sizes", "pages", "terminal", "arguments", "version", "forks", "resources"},
+    {"sizes", "pages", "terminal", "arguments", "version", "forks"},
 ]
 
 

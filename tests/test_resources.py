@@ -9,7 +9,7 @@ import torch
 from hashweave import resources
 from hashweave.cli.options import resolve_device
 from hashweave.errors import InputError
-from hashweave.training.sizing import check_room
+from hashweave.models.base import TRAINING_COPIES, check_capacity
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
 
@@ -74,14 +74,14 @@ def test_a_containers_limits_hold(enter, container):
     threads = enter(*CONTAINERS[container])
     cpu = resolve_device("cpu")
     assert threads == [64, 3]
-    check_room(250_000, cpu, copies=1)
+    check_capacity(250_000 // TRAINING_COPIES, cpu)
     with pytest.raises(InputError, match="cpu has 1 MB"):
-        check_room(250_001, cpu, copies=1)
+        check_capacity(250_000 // TRAINING_COPIES + 1, cpu)
 
 
 def test_without_cgroups_the_host_and_the_affinity_count(enter, monkeypatch):
     threads = enter("", "", "/", {})
-    check_room(2**24, resolve_device("cpu"), copies=1)
+    check_capacity(2**22, resolve_device("cpu"))
     assert threads == [64]
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5})
     resolve_device("cpu")

@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hashweave.version import __version__
 
@@ -15,7 +15,8 @@ def _is_the_command_line() -> bool:
     return os.path.basename(program) in ("hashweave", "hashweave.exe")
 
 
-# A program may import hashweave only to register its operators, so nothing is put off but for `--help`.
+# A program may import hashweave only to register its operators, so the library half loads at once. Only the
+# command puts it off, with which `--help` takes 0.2 s in place of 2.
 if TYPE_CHECKING or not _is_the_command_line():
     import torch
 
@@ -25,30 +26,26 @@ if TYPE_CHECKING or not _is_the_command_line():
     from hashweave.compression.rewrite import compress
     from hashweave.memory import Memory
     from hashweave.schemes.admission import Admission
-else:
-    _HOMES = {
-        "Admission": "schemes.admission",
-        "Memory": "memory",
-        "backend": "backends",
-        "compress": "compression.rewrite",
-        "from_pretrained": "compression.hugging_face",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-        return getattr(module, name) if name in _HOMES else module
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
-
 
 if TYPE_CHECKING:
+    from hashweave.estimators.classifier import Classifier
     from hashweave.serving.predictor import Predictor
+    from hashweave.training.callbacks import Callback
+
+_HOMES = {
+    "Admission": "schemes.admission",
+    "Callback": "training.callbacks",
+    "Classifier": "estimators.classifier",
+    "Memory": "memory",
+    "backend": "backends",
+    "compress": "compression.rewrite",
+    "from_pretrained": "compression.hugging_face",
+}
 
 __all__ = [
     "Admission",
+    "Callback",
+    "Classifier",
     "Memory",
     "__version__",
     "backend",
@@ -63,8 +60,36 @@ __all__ = [
 ]
 
 
-def load(folder: str | os.PathLike[str], device: "torch.device | str" = "cpu") -> "Predictor":
-    """Opens a model that `hashweave train` saved. Its `predict` takes raw values."""
-    from hashweave.serving.predictor import Predictor  # which brings Arrow and Numba
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
 
-    return Predictor(folder, device)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load(folder: str | os.PathLike[str], device: "torch.device | str" = "cpu") -> "Predictor":
+    """Open a model that `hashweave train` or an estimator saved. It needs no scikit-learn.
+
+    Args:
+        folder: the model's.
+        device: on which to predict.
+
+    Returns:
+        A predictor, whose `predict` turns raw rows into probabilities. It has the `columns` and `classes`.
+
+    Raises:
+        ValueError: the folder holds no whole model of a known format, or there is no such GPU.
+
+    Example:
+        >>> rows = {"city": ["Oslo", "Rome"] * 200, "label": [0, 1] * 200}
+        >>> hw.Classifier(model="linear").fit(rows, "label").save("model")
+        >>> hw.load("model").predict({"city": ["Oslo", "Rome"]}).round()
+        array([0., 1.])
+    """
+    from hashweave.serving.predictor import load_predictor  # which brings Arrow and Numba
+
+    return load_predictor(folder, device)

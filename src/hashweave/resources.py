@@ -1,4 +1,4 @@
-"""The RAM and the cores that this process may use, which in a container are fewer than the host's."""
+"""The devices, the RAM and the cores that this process may use, in a container too."""
 
 import math
 import os
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+from hashweave.errors import InputError, setting
 
 _PROC = Path("/proc/self")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")  # those that torch obeys
@@ -80,3 +82,16 @@ def limit_threads() -> None:
     cores = cpu_limit()
     if cores < torch.get_num_threads():
         torch.set_num_threads(cores)
+
+
+def resolve_device(name: torch.device | str | None) -> torch.device:
+    """Return the device to train on. None and "auto" take a GPU if there is one."""
+    if name in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if str(name) not in known:
+        raise InputError(
+            f"{setting('device', str(name))} is not available. This machine has: {', '.join(known)}"
+        )
+    return torch.device(str(name))

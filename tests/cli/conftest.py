@@ -1,7 +1,7 @@
 import pytest
 
 from hashweave.cli import main
-from hashweave.training import curves
+from hashweave.io import learning_curve
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def hashweave(capsys, tmp_path, monkeypatch, request):
     """
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr(curves, "write_plot", lambda *_: None)
+        monkeypatch.setattr(learning_curve, "write_plot", lambda *_: None)
 
     def run(command, fails=False):
         with pytest.raises(SystemExit) as stop:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch._dynamo  # noqa: F401
 
-import hashweave.training.job
+import hashweave.training.resume
 from hashweave.cli import main
 
 
@@ -48,7 +48,7 @@ def stop_while_writing(child, out):
 
 
 if __name__ == "__main__":
-    hashweave.training.curves.write_plot = lambda *_: None  # or most kills would fall in it
+    hashweave.io.learning_curve.write_plot = lambda *_: None  # or most kills would fall in it
     finish(start("warm"))  # which compiles the kernels
     began = time.monotonic()
     finish(start("unbroken"))

@@ -14,13 +14,15 @@ import torch.distributed as dist
 
 from hashweave.cli import main
 from hashweave.data.inference import sample
-from hashweave.data.readers import lines
-from hashweave.training import curves, loop, recipe
+from hashweave.data.sources import lines
+from hashweave.io import learning_curve
+from hashweave.models import hashed
+from hashweave.training.trainer import Trainer
 
 lines.BLOCK_BYTES = 2**12
 sample._MOST_ROWS = 2000
-recipe._ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
-results, weights, usual = [], [], loop.Training._update
+hashed.ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
+results, weights, usual = [], [], Trainer.train_step
 
 
 def update(training, batch):
@@ -31,7 +33,7 @@ def update(training, batch):
 
 
 if __name__ == "__main__":
-    loop.Training._update, curves.write_plot = update, lambda *_: None
+    Trainer.train_step, learning_curve.write_plot = update, lambda *_: None
     dist.init_process_group("gloo")
     dist.init_process_group = dist.destroy_process_group = lambda *_: None
     for command in Path("commands").read_text().splitlines():

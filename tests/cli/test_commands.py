@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import re
 from pathlib import Path
@@ -7,7 +6,6 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from hashweave.training import job, sizing
 from tests.cli.support import SHARED, needs_shared, saved, write_log
 from tests.support import run_python
 
@@ -155,7 +153,7 @@ def test_failures_exit_with_the_cause_and_leave_nothing(hashweave, model, comman
 def test_only_the_memory_that_is_used_must_fit(hashweave, monkeypatch):
     write_log("log.csv", 600, 0)
     hashweave("train log.csv --out m --budget 999TB --epochs 1")
-    monkeypatch.setattr(sizing, "_COPIES_OF_THE_MEMORY", 10**9)
+    monkeypatch.setattr("hashweave.models.base.TRAINING_COPIES", 10**9)
     assert "Lower --budget" in hashweave("train log.csv --out n", fails=True)
 
 
@@ -168,13 +166,9 @@ def test_a_full_disk_while_counting_names_the_remedy(hashweave, monkeypatch):
     assert "No space left on device. Set TMPDIR" in hashweave("train log.csv --out m", fails=True)
 
 
-def test_a_loss_that_turns_nan_saves_no_model(hashweave, monkeypatch):
+def test_a_loss_that_turns_nan_saves_no_model(hashweave):
     write_log("log.csv", 2000, 0)
-    usual = job.recipe_for
-    monkeypatch.setattr(
-        job, "recipe_for", lambda *sizes: dataclasses.replace(usual(*sizes), learning_rate=1e30)
-    )
-    assert "NaN" in hashweave("train log.csv --out m --budget 1kB", fails=True)
+    assert "NaN" in hashweave("train log.csv --out m --budget 1kB --learning-rate 1e30", fails=True)
     assert not Path("m").exists()
 
 

@@ -9,11 +9,15 @@ from pathlib import Path
 import pytest
 
 from hashweave.errors import InputError
-from hashweave.training.destination import claimed
+from hashweave.io.files import locked
 from tests.cli.support import saved, write_log
 
 fcntl = pytest.importorskip("fcntl")
 TRAIN = "train logs --epochs 1 --device cpu --out"
+
+
+def claimed(folder):
+    return locked(folder, [])
 
 
 def assert_taken(folder):

@@ -88,7 +88,7 @@ def test_growing_changes_no_prediction(hashweave):
         hashweave(
             f"train tuesday.{suffix} --valid monday.{suffix} --out n --init-from m --epochs 1 --overwrite"
         )
-        assert "no check beat the model" in hashweave.notes
+        assert "no evaluation beat the model" in hashweave.notes
         before, after = (json.loads(hashweave(f"evaluate {name} monday.{suffix} --json")) for name in "mn")
         assert after["embedding_bytes"] > 4 * before["embedding_bytes"]
         assert after["logloss"] == pytest.approx(before["logloss"], rel=1e-6)
@@ -104,10 +104,10 @@ def test_a_linear_model_grows_for_new_keys(hashweave, key):
         assert json.loads(hashweave(f"evaluate n {day} --json"))["logloss"] < 0.05
 
 
-def test_a_model_of_the_first_format_trains_on(hashweave):
-    shutil.copytree(ROOT / "tests/fixtures/format-1/dcn", "old")
+def test_a_model_of_the_release_trains_on(hashweave):
+    shutil.copytree(ROOT / "tests/fixtures/format-3/dcn", "old")
     schema = json.loads(Path("old/model.json").read_text())["schema"]
-    names = [schema["label"], *schema["numeric"], *schema["categorical"]]
+    names = [schema["label"], *schema["numeric"], *schema["categorical"], *schema["lists"]]
     Path("log.csv").write_text(
         "\n".join([",".join(names), *(",".join([str(row % 2)] * len(names)) for row in range(2000))])
     )
@@ -117,7 +117,7 @@ def test_a_model_of_the_first_format_trains_on(hashweave):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--model dlrm", "which is a dcn model"),
+        ("--model dlrm", "has --model dcn, which cannot change"),
         ("--budget 100", "cannot shrink"),
         ("--drop item", "column 'item' is 'id', and cannot become 'dropped'"),
         ("--drop nonsense", "there is no column 'nonsense'"),
@@ -136,7 +136,7 @@ def test_a_day_that_teaches_nothing_leaves_the_model_as_it_was(hashweave, networ
     Path("flipped.csv").write_text("click,item\n" + "1,a-0\n0,a-1\n" * 500)
     hashweave(f"train monday.csv --out m --label click --model {network} --epochs 2")
     hashweave("train flipped.csv --valid monday.csv --out n --init-from m --epochs 2")
-    assert "no check beat the model" in hashweave.notes
+    assert "no evaluation beat the model" in hashweave.notes
     assert chances(hashweave, "n", "a-0", "a-1") == chances(hashweave, "m", "a-0", "a-1")
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from hashweave.data.readers import lines
+from hashweave.data.sources import lines
 from tests.cli.support import SHARED, needs_shared, write_log
 
 
@@ -124,7 +124,7 @@ def test_skipped_rows_are_counted_and_keep_their_lines(hashweave, monkeypatch):
         rows.insert(place, ["1,2", "1,x,1,r"][place % 2])
     Path("dirty.csv").write_text("\n".join([header, *rows]))
     monkeypatch.setattr(lines, "BLOCK_BYTES", 3000)
-    monkeypatch.setattr("hashweave.serving.score._BATCH", 149)
+    monkeypatch.setattr("hashweave.tasks.base.Task.batch_size", 149)
     assert "dirty.csv, line 2: 2 fields" in hashweave("train dirty.csv --out m", fails=True)
     hashweave("train dirty.csv --out m --epochs 1 --skip-bad-rows")
     assert json.loads(Path("m/model.json").read_text())["training"]["skipped_rows"] == 5

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hashweave import ranks
+from hashweave.cli import torchrun
 from hashweave.errors import InputError
 from tests.cli.support import write_log
 from tests.support import ROOT
@@ -47,24 +47,27 @@ def launch(monkeypatch):
 )
 def test_a_rank_takes_its_gpu(launch, gpus, asked, variables, expected):
     launch(gpus, **variables)
-    assert ranks.own_device(torch.device(asked)) == torch.device(expected)
+    assert torchrun.local_device(torch.device(asked)) == torch.device(expected)
 
 
 @pytest.mark.parametrize(("asked", "count"), [("cuda:1", 2), ("cuda", 3)])
 def test_too_few_gpus_are_refused_at_once(launch, asked, count):
     launch(2, LOCAL_RANK=1, LOCAL_WORLD_SIZE=count)
     with pytest.raises(InputError, match=r"cannot share|each rank needs a GPU"):
-        ranks.own_device(torch.device(asked))
+        torchrun.local_device(torch.device(asked))
 
 
 @pytest.mark.parametrize("first_uuid", ["same", "other"])
 def test_ranks_compare_the_gpus_that_they_see(launch, monkeypatch, first_uuid):
     launch(1, LOCAL_RANK=1)
-    second = SimpleNamespace(values=lambda gpu: [[gpu[0], first_uuid], gpu])
-    monkeypatch.setattr(ranks, "_process_group", lambda _: contextlib.nullcontext(second))
+    second = SimpleNamespace(all_gather_object=lambda gpu: [[gpu[0], first_uuid], gpu])
+    monkeypatch.setattr(torchrun, "_process_group", lambda _: contextlib.nullcontext(second))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="same"))
     refusal = pytest.raises(InputError, match="ranks 0 and 1 would share one")
-    with refusal if first_uuid == "same" else contextlib.nullcontext(), ranks.joined(torch.device("cuda:0")):
+    with (
+        refusal if first_uuid == "same" else contextlib.nullcontext(),
+        torchrun.joined(torch.device("cuda:0")),
+    ):
         pass
 
 
@@ -98,15 +101,15 @@ def test_ranks_write_a_checkpoint_and_stop_when_torchrun_is_killed(tmp_path, mon
     program = ["--no-python", "sh", "-c", '"$0" rank.py; exit', sys.executable] if wrapped else ["rank.py"]
     variables = {"PYTHONPATH": str(ROOT / "src"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), *program]
-    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as torchrun:
+    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as launcher:
         deadline = time.monotonic() + 300
         while (
-            len(list(tmp_path.glob("pid-*"))) < 2 and torchrun.poll() is None and time.monotonic() < deadline
+            len(list(tmp_path.glob("pid-*"))) < 2 and launcher.poll() is None and time.monotonic() < deadline
         ):
             time.sleep(0.1)
-        torchrun.kill()
+        launcher.kill()
         try:
-            _, notes = torchrun.communicate(timeout=40)  # the ranks hold the pipe until they end
+            _, notes = launcher.communicate(timeout=40)  # the ranks hold the pipe until they end
         except subprocess.TimeoutExpired:
             for path in tmp_path.glob("pid-*"):
                 os.kill(int(path.name.removeprefix("pid-")), signal.SIGKILL)

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+import hashweave as hw
 from hashweave.memory import Memory
 from hashweave.training import sweep
 from hashweave.training.baselines import FrequentRows
-from hashweave.training.curves import calibration_points
 from tests.cli.support import write_log
 
 
@@ -51,9 +51,13 @@ def test_train_does_not_replace_a_users_file_of_that_name(hashweave):
     assert len(rows_of("learning-curve.csv")) == 600
 
 
-def test_calibration_points():
-    predicted, hits = np.repeat([0.5, 0.75], [30, 10]), np.array([0, 0, 1] * 10 + [1] * 10)
-    np.testing.assert_allclose(calibration_points(predicted, hits, 1 + hits), [[0.5, 0.75], [0.5, 1]])
+def test_the_calibration_curve_is_of_the_weighted_validation_rows(hashweave):
+    Path("log.csv").write_text("label,item,w\n" + "0,a,1\n0,a,1\n1,a,2\n1,b,3\n0,b,1\n" * 200)
+    Path("valid.csv").write_text(Path("log.csv").read_text())
+    hashweave("train log.csv --valid valid.csv --weight w --model linear --out m")
+    predicted, observed = json.loads(Path("m/model.json").read_text())["training"]["calibration_curve"]
+    np.testing.assert_allclose(predicted, hw.load("m").predict({"item": ["a", "b"]}), atol=1e-5)
+    assert observed == [0.5, 0.75]
 
 
 def test_sweep(hashweave, real_device):

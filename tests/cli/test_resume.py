@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from hashweave.data import cache
-from hashweave.training import destination, loop
+from hashweave.io.files import locked
+from hashweave.training.trainer import Trainer
 from tests.cli.support import assert_same_run, saved, write_libsvm, write_log
 from tests.support import ROOT, run_python
 
@@ -24,7 +25,7 @@ def interrupt(hashweave, monkeypatch):
     """Runs a command, and sends it a signal in the given step."""
 
     def run(command, step, number=signal.SIGINT):
-        usual, ignored = loop.Training._update, signal.signal(signal.SIGINT, signal.default_int_handler)
+        usual, ignored = Trainer.train_step, signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def update(training, batch):
             usual(training, batch)
@@ -32,7 +33,7 @@ def interrupt(hashweave, monkeypatch):
                 signal.raise_signal(number)
 
         with monkeypatch.context() as patch:
-            patch.setattr(loop.Training, "_update", update)
+            patch.setattr(Trainer, "train_step", update)
             assert f"stopped after step {step}" in hashweave(command, fails=True)
         assert signal.signal(signal.SIGINT, ignored) is signal.default_int_handler
 
@@ -166,7 +167,7 @@ def test_a_full_gpu_is_named(hashweave, monkeypatch):
         raise torch.OutOfMemoryError
 
     write_log("log", 600, 0)
-    monkeypatch.setattr("hashweave.training.step.Step.__call__", fail)
+    monkeypatch.setattr("hashweave.training.trainer.Trainer.train_step", fail)
     assert "out of memory. Lower --batch-size" in hashweave("train log --out m", fails=True)
 
 
@@ -191,7 +192,7 @@ def test_a_run_that_dies_on_the_held_out_rows_ends_bit_for_bit_alike(hashweave, 
     command = f"{TRAIN} --model {network} --checkpoint-every 2"
     hashweave(f"{command} --out unbroken")
     with monkeypatch.context() as patch:
-        patch.setattr("hashweave.training.job.save_model", lambda *_: sys.exit(9))
+        patch.setattr("hashweave.training.resume.save_model", lambda *_: sys.exit(9))
         hashweave(f"{command} --out m", fails=True)
     hashweave(f"{command} --out m --resume")
     assert re.search("resuming after step [0-9]+ on the held-out rows", hashweave.notes)
@@ -246,7 +247,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(hashweave, interrupt, damage, 
 
 def test_one_training_at_a_time_writes_to_a_folder(hashweave):
     write_log("log", 600, 0)
-    with destination.claimed(Path("a/m")):
+    with locked(Path("a/m"), []):
         assert "another training is writing to a/m" in hashweave(f"{TRAIN} --out a/m", fails=True)
     assert not Path("a").exists()
 

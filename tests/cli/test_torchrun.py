@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hashweave as hw
-from hashweave.data.shares import file_owners
+from hashweave.data.sharding import file_owners
 from tests.cli.support import assert_same_run, saved, write_libsvm, write_log
 from tests.support import ROOT, torchrun
 
@@ -51,7 +51,7 @@ def write_inputs():
 
 
 def test_two_ranks_match_one_process(hashweave, monkeypatch):
-    monkeypatch.setattr("hashweave.training.recipe._ID_DROPOUT", 0)
+    monkeypatch.setattr("hashweave.models.hashed.ID_DROPOUT", 0)
     write_inputs()
     steps = {
         "dcn": "one-batch --valid valid --epochs 1",
@@ -101,9 +101,11 @@ def test_three_ranks_stop_together_and_resume_bit_for_bit(hashweave):
     Path("mixed").write_text("label,a\n" + "0,a\n1,b\n" * 511 + "-1,a\n1,b\n" * 300)
     train = "train log --epochs 2 --out"
     commands = [f"{train} unbroken", f"{train} stopped", f"{train} stopped --resume"]
-    statuses, notes = on_ranks(3, [*commands, "train mixed --out no", f"{train} no --seed RANK"])
+    statuses, notes = on_ranks(
+        3, [*commands, "train mixed --out no --classes 0 --classes 1", f"{train} no --seed RANK"]
+    )
     assert statuses == [0, 143, 0, 1, 1], notes
-    assert "rank 1 has other flags than rank 0" in notes
+    assert "rank 1 has other settings than rank 0" in notes
     assert "mixed has both 0 and -1 as labels" in notes
     assert_same_run("stopped", "unbroken")
     assert "already holds the model of this training" in hashweave(f"{train} unbroken --resume")

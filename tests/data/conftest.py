@@ -2,7 +2,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from hashweave.data.readers import lines
+from hashweave.data.sources import lines
 
 
 @pytest.fixture

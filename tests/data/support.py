@@ -1,9 +1,12 @@
+import contextlib
+import logging
+
 import numpy as np
 import pyarrow as pa
 
+from hashweave.config import DataConfig
+from hashweave.data.dataset import Dataset
 from hashweave.data.inference import infer_schema
-from hashweave.data.inference.flags import ColumnFlags
-from hashweave.data.reader import Reader
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.values.ids import hash_ids
@@ -13,14 +16,29 @@ CLEAN = "label,price,item\n1,2.5,a\n0,,007\n1,-3,\n"
 CRITEO = "\t".join(["1", "", *map(str, range(-1, 11)), '"abc', "", *["1e334bd3"] * 24]) + "\n"
 
 
+@contextlib.contextmanager
+def logged(messages):
+    """Appends the library's log to a list."""
+    logger = logging.getLogger("hashweave")
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+
+
 def read(path, schema=SCHEMA, labelled=True, notes=None, **settings):
-    reader = Reader(([] if notes is None else notes).append, **settings)
-    return Rows.joined([Rows.blank(schema, 0), *reader.read([path], schema, labelled=labelled)])
+    with logged([] if notes is None else notes):
+        dataset = Dataset([path], DataConfig(**settings), schema)
+        return Rows.joined([Rows.blank(schema, 0), *dataset.rows(schema, labelled=labelled)])
 
 
-def infer(path, **flags):
-    reader, flags = Reader(print), ColumnFlags(**flags)
-    return infer_schema(reader, reader.open([path], flags.label_name), flags)
+def infer(path, **settings):
+    return infer_schema(Dataset([path], DataConfig(**settings)))
 
 
 def ids_of(*texts):

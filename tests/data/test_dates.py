@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from hashweave.data.readers import lines
 from hashweave.data.schema import Schema
+from hashweave.data.sources import lines
 from hashweave.data.values.dates import read_dates
 from hashweave.errors import InputError
 from tests.data.support import ids_of, infer, read

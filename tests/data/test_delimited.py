@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC
-from hashweave.data.readers import lines, open_table
 from hashweave.data.schema import Schema
+from hashweave.data.sources import lines, open_table
 from hashweave.errors import InputError
 from tests.data.support import CLEAN, CRITEO, assert_is_clean, ids_of, infer, read
 

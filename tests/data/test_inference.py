@@ -9,7 +9,7 @@ import pytest
 
 from hashweave.data.inference import sample
 from hashweave.data.inference.words import hint_of
-from hashweave.data.readers import lines
+from hashweave.data.sources import lines
 from hashweave.errors import InputError
 from tests.data.support import infer, read
 

@@ -4,8 +4,8 @@ import re
 import numpy as np
 import pytest
 
-from hashweave.data.readers import lines
 from hashweave.data.schema import Schema
+from hashweave.data.sources import lines
 from hashweave.errors import InputError
 from tests.data.support import CLEAN, infer, read
 

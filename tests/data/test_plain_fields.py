@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from hashweave.data import convert
-from hashweave.data.buffers import Buffers
-from hashweave.data.readers import lines, open_table
+from hashweave.data.prefetch import BufferPool
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
+from hashweave.data.sources import lines, open_table
 from hashweave.data.values import labels
 from hashweave.data.values.numbers import Mark
 from hashweave.data.values.plain_fields import fill_plain_columns, fill_plain_labels, plain_labels
@@ -148,7 +148,7 @@ def test_blocks_that_threads_read_are_the_file(write, monkeypatch, is_short):
 
 
 def test_memory_is_lent_again_only_when_no_view_of_it_is_left():
-    buffers = Buffers()
+    buffers = BufferPool()
     view = buffers.empty(2**20).view(np.int64)[:4].reshape(2, 2)
     address = view.ctypes.data
     other = buffers.empty(2**20)

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from hashweave.data.readers import lines
 from hashweave.data.schema import Schema
+from hashweave.data.sources import lines
 from hashweave.errors import InputError
 from tests.data.support import assert_is_clean, ids_of, infer, read
 

@@ -3,10 +3,21 @@ import copy
 import pytest
 import torch
 
-from hashweave.models import networks
-from hashweave.models.networks import DcnV2, Dlrm
+from hashweave.models.networks import base, dcn, dlrm
+from hashweave.models.networks.dcn import DcnV2
+from hashweave.models.networks.dlrm import Dlrm
 from hashweave.models.numbers import NumberTransform
 from tests.support import fit
+
+
+def with_head(network):
+    network.head = torch.nn.Linear(network.width, 1)
+    return network
+
+
+def align_to(step, monkeypatch):
+    for module in (base, dcn, dlrm):
+        monkeypatch.setattr(module, "alignment", lambda _: step)
 
 
 def test_numbers_are_standardised_over_all_batches():
@@ -24,7 +35,7 @@ def test_numbers_are_standardised_over_all_batches():
 
 
 def test_dlrm_feeds_each_pair_once_in_the_papers_order():
-    network, seen = Dlrm(2, 3, 4, [8], [8]), []
+    network, seen = with_head(Dlrm(2, 3, 4, bottom=[8], top=[8])), []
     network.top.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     inputs, vectors = torch.randn(1, 2), torch.randn(1, 3, 4)
     network(inputs, vectors)
@@ -36,8 +47,8 @@ def test_dlrm_feeds_each_pair_once_in_the_papers_order():
 @pytest.mark.parametrize("alignment", [1, 8])
 @pytest.mark.parametrize(("layers", "rank"), [(1, 3), (2, 3), (2, 8), (3, 1), (4, 64)])
 def test_dcn_crosses_with_the_first_layer(layers, rank, alignment, monkeypatch):
-    monkeypatch.setattr(networks, "_alignment", lambda _: alignment)
-    network = DcnV2(1, 3, 4, layers, rank, deep=[4]).double()
+    align_to(alignment, monkeypatch)
+    network = with_head(DcnV2(1, 3, 4, cross_layers=layers, cross_rank=rank, top=[4])).double()
     crossed = first = torch.randn(6, 13, dtype=torch.float64, requires_grad=True)
     for layer in network.cross:
         crossed = first * layer(crossed) + crossed
@@ -51,13 +62,17 @@ def test_dcn_crosses_with_the_first_layer(layers, rank, alignment, monkeypatch):
 @pytest.mark.parametrize("inputs", [0, 3])
 @pytest.mark.parametrize("network", ["dcn", "dlrm"])
 def test_widths_padded_for_16_bits_change_nothing(network, inputs, real_device, monkeypatch):
-    model = Dlrm(inputs, 3, 4, [8], [8]) if network == "dlrm" else DcnV2(inputs, 3, 4, 2, 3, [8])
+    model = with_head(
+        Dlrm(inputs, 3, 4, bottom=[8], top=[8])
+        if network == "dlrm"
+        else DcnV2(inputs, 3, 4, cross_rank=3, top=[8])
+    )
     model, padded = model.to(real_device), copy.deepcopy(model).to(real_device)
     numbers, vectors = torch.randn(9, inputs, device=real_device), torch.randn(9, 3, 4, device=real_device)
     (expected := model(numbers, vectors)).square().sum().backward()
     with torch.autocast(real_device, torch.bfloat16):
         torch.testing.assert_close(model(numbers, vectors.bfloat16()), expected, rtol=0, atol=0.03)
-    monkeypatch.setattr(networks, "_alignment", lambda _: 8)
+    align_to(8, monkeypatch)
     (logits := padded(numbers, vectors)).square().sum().backward()
     torch.testing.assert_close(logits, expected)
     for own, other in zip(padded.parameters(), model.parameters(), strict=True):

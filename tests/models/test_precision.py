@@ -2,9 +2,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hashweave.models.precision import from_int8, most_int8_weights, stored_bytes, to_int8
-from hashweave.training.shape import Shape
-from hashweave.training.sizing import architecture_for
+from hashweave.config import ModelConfig
+from hashweave.models.hashed import Architecture
+from hashweave.models.precision import from_int8, max_int8_weights, stored_bytes, to_int8
 
 
 @given(count=st.integers(1, 300), power=st.sampled_from([0, -20, 100, -140]))
@@ -27,7 +27,7 @@ def test_pinned_numbers():
 @settings(max_examples=200)
 @given(size=st.integers(16, 2000) | st.integers(16, 10**10), ids=st.integers(0, 10**9))
 def test_a_memory_never_passes_its_bytes(size, ids):
-    most = most_int8_weights(size)
+    most = max_int8_weights(size)
     assert stored_bytes(most, "int8") <= size < stored_bytes(most + 1, "int8")
-    architecture = architecture_for("dcn", Shape(), size, ids)
+    architecture = Architecture.fitting(ModelConfig(model="dcn"), size, ids)
     assert 0 < stored_bytes(architecture.memory_numel, architecture.precision) <= size

@@ -7,10 +7,11 @@ import torch
 import hashweave as hw
 from hashweave.data.schema import Schema
 from hashweave.data.values.ids import hash_ids
-from hashweave.models.click import Architecture, ClickModel
+from hashweave.io.model_folder import save_model
+from hashweave.models.hashed import Architecture, HashedModel
 from hashweave.models.linear import LinearArchitecture, LinearModel
 from hashweave.models.numbers import NumberTransform
-from hashweave.serving.folder import save_model
+from hashweave.tasks import task_for
 from tests.support import fit
 
 FULL = Schema("label", ("price", "age"), ("user", "item"), {"tags": "|", "seen": " "})
@@ -22,18 +23,22 @@ SCHEMAS = {
     "lists": Schema("label", (), (), {"tags": "|"}),
     "libsvm": Schema("label", (), (), sparse=True, classes=("a", "b", "c")),
 }
-_SIZES = {"dcn": {"layers": 2, "rank": 4, "deep": [8]}, "dlrm": {"bottom": [8], "top": [8]}}
+_SIZES = {"dcn": {"cross_layers": 2, "cross_rank": 4, "top": [8]}, "dlrm": {"bottom": [8], "top": [8]}}
 
 
 def save_random_model(folder, network, kind="full"):
     schema = SCHEMAS[kind]
     if network == "linear":
-        model = LinearModel(schema, LinearArchitecture(1000, True, schema.sparse, 3, 5 * schema.sparse))
+        model = LinearModel(
+            schema,
+            LinearArchitecture(1000, True, schema.sparse, 3, 5 * schema.sparse),
+            task_for(schema).outputs,
+        )
         if schema.sparse:
             model.centred_keys[:], model.centres[:] = torch.tensor([-2, 0, 3, 4, 9]), torch.rand(5)
             model.exponents.random_(-3, 3)
     else:
-        model = ClickModel(schema, Architecture(network, _SIZES[network], 8, 4, 10_000, "float32"), 3)
+        model = HashedModel(schema, Architecture(network, _SIZES[network], 8, 4, 10_000, "float32"), seed=3)
         if schema.id_tables:
             frequent = hash_ids(pa.array(map(str, range(0, 40, 2))))
             model.embeddings.admission = hw.Admission(
@@ -44,7 +49,7 @@ def save_random_model(folder, network, kind="full"):
     for transform in model.children():
         if isinstance(transform, NumberTransform):
             fit(transform, torch.rand(9, len(schema.number_inputs)) * 50)
-    save_model(model, folder, {})
+    save_model(model, folder)
     return folder
 
 

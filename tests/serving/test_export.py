@@ -7,8 +7,8 @@ import torch
 import hashweave as hw
 from hashweave.data.rows import Rows
 from hashweave.errors import InputError
+from hashweave.io.model_folder import load_model, save_model
 from hashweave.serving import export as exporting
-from hashweave.serving.folder import load_model, save_model
 from hashweave.serving.graph import graph_inputs, round_to_int8
 from hashweave.serving.predictor import rows_from_memory
 from tests.serving.support import SCHEMAS, random_rows, save_random_model
@@ -60,7 +60,7 @@ def runner(path, form):
 
 def round_the_memory(folder):
     round_to_int8(model := load_model(folder, CPU))
-    save_model(model, folder, {})
+    save_model(model, folder)
 
 
 @pytest.mark.parametrize(("form", "network", "kind", "int8"), CASES, indirect=["form"])
@@ -130,7 +130,7 @@ def test_tiny_numbers_keep_their_digits_in_onnx(tmp_path):
         {"price": np.linspace(0, 1e-12, 50)},
     )
     fit(model.numbers, torch.tensor(rows["price"])[:, None])
-    save_model(model, tmp_path, {})
+    save_model(model, tmp_path)
     exporting.export(model, "onnx", out := tmp_path / "m.onnx", False)
     np.testing.assert_allclose(
         runner(out, "onnx")(inputs_of(rows, "numbers")), hw.load(tmp_path).predict(rows), atol=2e-7

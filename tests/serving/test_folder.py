@@ -5,14 +5,12 @@ import pytest
 import torch
 
 import hashweave as hw
-from hashweave.data.reader import Reader
+from hashweave.config import ModelConfig
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
-from hashweave.models.click import ClickModel
-from hashweave.serving.folder import load_model, save_model
-from hashweave.serving.score import score
-from hashweave.training.shape import Shape
-from hashweave.training.sizing import architecture_for
+from hashweave.io.model_folder import load_model, save_model
+from hashweave.models.hashed import Architecture, HashedModel
+from tests.data.support import read
 from tests.support import ROOT, fit
 
 CPU = torch.device("cpu")
@@ -20,8 +18,10 @@ INPUTS = torch.tensor([[1.5], [torch.nan]]), torch.tensor([[1, 2], [3, 4]])
 
 
 def new_model(network="dcn", seed=0, size=100_000):
-    model = ClickModel(
-        Schema("y", ("price",), ("user", "item")), architecture_for(network, Shape(), size, 0), seed
+    model = HashedModel(
+        Schema("y", ("price",), ("user", "item")),
+        Architecture.fitting(ModelConfig(model=network), size, 0),
+        seed=seed,
     )
     fit(model.numbers, torch.rand(9, 1))
     return model
@@ -30,7 +30,7 @@ def new_model(network="dcn", seed=0, size=100_000):
 @pytest.mark.parametrize("network", ["dcn", "dlrm"])
 def test_round_trip(tmp_path, network):
     model = new_model(network, seed=5)
-    save_model(model, tmp_path / "a" / "b", {})
+    save_model(model, tmp_path / "a" / "b")
     loaded = load_model(tmp_path / "a" / "b", CPU)
     assert (loaded.schema, loaded.architecture) == (model.schema, model.architecture)
     assert torch.equal(loaded(*INPUTS), model(*INPUTS))
@@ -42,7 +42,7 @@ def test_an_int8_memory_and_a_filter_take_the_bytes_that_are_reported(tmp_path):
     model.embeddings.admission = hw.Admission({"user": [1, 1], "item": range(500)}, 80, min_count=1)
     exact = model(*INPUTS)
     model.load_stored_state(model.stored_state())
-    save_model(model, tmp_path, {})
+    save_model(model, tmp_path)
     loaded = load_model(tmp_path, CPU)
     assert torch.equal(loaded(*INPUTS), model(*INPUTS))
     assert 0 < (loaded(*INPUTS) - exact).abs().max() < 1e-3
@@ -50,15 +50,13 @@ def test_an_int8_memory_and_a_filter_take_the_bytes_that_are_reported(tmp_path):
     assert loaded.model_bytes == bare + 1080 + 6 * 8  # the filter's header
 
 
-@pytest.mark.parametrize(
-    ("version", "network"), [(1, "dcn"), (1, "dlrm"), (2, "dcn"), (3, "dcn"), (3, "linear"), (3, "libsvm")]
-)
+@pytest.mark.parametrize(("version", "network"), [(3, "dcn"), (3, "linear"), (3, "libsvm")])
 def test_folders_of_each_format_give_their_logits(real_device, version, network):
     """The fixtures are tiny models with random weights. They must never be regenerated."""
     fixtures = ROOT / f"tests/fixtures/format-{version}"
     model = load_model(fixtures / network, torch.device(real_device))
     rows = fixtures / ("rows.svm" if network == "libsvm" else "rows.csv")
-    ((logits, _, _),) = score(model, Reader(print).read([rows], model.schema, labelled=False))
+    logits = model(*read(rows, model.schema, labelled=False).inputs(model.device))
     assert logits.ravel().tolist() == pytest.approx(
         json.loads((fixtures / "logits.json").read_text())[network], rel=1e-4
     )
@@ -67,7 +65,7 @@ def test_folders_of_each_format_give_their_logits(real_device, version, network)
 @pytest.mark.parametrize("failing_write", [0, 1])
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing_write):
     old, replace, writes = new_model(), os.replace, []
-    save_model(old, tmp_path, {})
+    save_model(old, tmp_path)
 
     def fill_the_disk(source, target):
         if len(writes) == failing_write:
@@ -76,7 +74,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing_write
 
     monkeypatch.setattr(os, "replace", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
-        save_model(new_model(seed=1), tmp_path, {})
+        save_model(new_model(seed=1), tmp_path)
     assert torch.equal(load_model(tmp_path, CPU)(*INPUTS), old(*INPUTS))
     assert not list(tmp_path.glob(".*"))
 
@@ -84,7 +82,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch, failing_write
 def test_saving_again_drops_the_old_weights_and_nothing_else(tmp_path):
     (tmp_path / "notes.safetensors").touch()
     for seed in (0, 1):
-        save_model(new_model(seed=seed), tmp_path, {})
+        save_model(new_model(seed=seed), tmp_path)
     assert sorted(path.name[:5] for path in tmp_path.iterdir()) == ["model", "notes", "weigh"]
 
 
@@ -101,8 +99,13 @@ def test_saving_again_drops_the_old_weights_and_nothing_else(tmp_path):
             lambda data: data.replace(b'"format_version": 4', b'"format_version": 5'),
             "format version 5",
         ),
-        ("*.json", lambda data: data.replace(b'"dim": 16', b'"dim": 8'), "does not fit its weights"),
-        ("*.json", lambda data: data.replace(b'"float32"', b'"int8"'), "does not fit its weights"),
+        ("*.json", lambda data: data.replace(b'"dim": 16', b'"dim": 8'), "has been changed"),
+        ("*.json", lambda data: data.replace(b'"float32"', b'"int8"'), "has been changed"),
+        (
+            "*.json",
+            lambda data: data.replace(b'"format_version": 4', b'"format_version": 2'),
+            "Train it anew",
+        ),
         (
             "*.json",
             lambda data: data.replace(b'"user"', b'"other"'),
@@ -112,7 +115,7 @@ def test_saving_again_drops_the_old_weights_and_nothing_else(tmp_path):
     ],
 )
 def test_a_damaged_or_newer_model_is_refused(tmp_path, pattern, damage, cause):
-    save_model(new_model(), tmp_path, {})
+    save_model(new_model(), tmp_path)
     (path,) = tmp_path.glob(pattern)
     if damage:
         path.write_bytes(damage(path.read_bytes()))

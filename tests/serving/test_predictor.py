@@ -12,18 +12,15 @@ import scipy.sparse
 import torch
 
 import hashweave as hw
-from hashweave.data.reader import Reader
 from hashweave.data.schema import Schema
 from hashweave.serving.predictor import rows_from_memory
-from hashweave.serving.score import probabilities, score
-from tests.data.support import ids_of
+from tests.data.support import ids_of, read
 from tests.serving.support import random_rows, save_random_model
 from tests.support import run_python
 
 
 def from_file(model, path):
-    rows = Reader(print).read([path], model._model.schema, labelled=False)
-    return np.concatenate([probabilities(batch.logits) for batch in score(model._model, rows)])
+    return model.join(model.predict_batches([read(path, model.model.schema, labelled=False)]))
 
 
 def ids(values, name="item"):

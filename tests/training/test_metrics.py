@@ -1,9 +1,17 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
+from hashweave.data.schema import Schema
 from hashweave.errors import InputError
-from hashweave.training.metrics import measure
+from hashweave.tasks import task_for
+from hashweave.tasks.base import Scored
+
+
+def measure(batches, classes=()):
+    task = task_for(Schema("label", (), (), classes=tuple(classes)))
+    return tuple(task.measure(Scored(*map(torch.as_tensor, batch)) for batch in batches).values())
 
 
 @pytest.mark.parametrize(
@@ -17,7 +25,7 @@ def test_auc_is_within_a_ten_thousandth_of_exact(distort):
     logits, labels = distort(signal).astype(np.float32), generator.logistic(size=20_000) < signal - 1
     weights = generator.exponential(size=20_000)
     batches = zip(*(np.array_split(own, 7) for own in (logits, labels.astype(int), weights)), strict=True)
-    assert measure(batches).auc == pytest.approx(
+    assert measure(batches)[1] == pytest.approx(
         roc_auc_score(labels, logits, sample_weight=weights), abs=1e-4
     )
 

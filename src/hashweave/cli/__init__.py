@@ -11,11 +11,11 @@ from hashweave.cli.doctor import doctor
 from hashweave.cli.evaluate import evaluate
 from hashweave.cli.export import export
 from hashweave.cli.inspect import inspect
-from hashweave.cli.options import StrictCommand
+from hashweave.cli.options import StrictCommand, as_flag
 from hashweave.cli.predict import predict
 from hashweave.cli.sweep import sweep
 from hashweave.cli.train import train
-from hashweave.errors import InputError
+from hashweave.errors import InputError, spelling_settings
 from hashweave.terminal import printable
 from hashweave.version import __version__
 
@@ -41,7 +41,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="hashweave")
+        with spelling_settings(as_flag):
+            app(arguments, prog_name="hashweave")
     except (InputError, OSError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1)

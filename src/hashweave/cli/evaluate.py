@@ -3,11 +3,13 @@ from typing import Annotated
 
 import typer
 
+import hashweave as hw
 from hashweave.cli import options
-from hashweave.cli.progress import progress_bar
+from hashweave.cli.console import counting, reporting
 
 
 def evaluate(
+    context: typer.Context,
     folder: options.ModelFolder,
     files: options.Files,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -15,25 +17,15 @@ def evaluate(
     multi: options.Multi = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
-    skip_bad_rows: options.SkipBadRows = False,
+    skip_bad_rows: options.SkipBadRows = None,
 ) -> None:
     """Measure a model on labelled files: AUC, log loss, accuracy and calibration."""
-    from hashweave.data.inference.flags import ColumnFlags
-    from hashweave.data.reader import Reader
-    from hashweave.serving.folder import load_model
-    from hashweave.serving.score import score
-    from hashweave.serving.unknown_ids import UnknownIds
-    from hashweave.training.metrics import measure
+    from hashweave.data.dataset import Dataset
 
-    model = load_model(folder, options.resolve_device(device))
-    schema = ColumnFlags(multi=multi or (), date_order=date_order).agreeing(model.schema)
-    unknown = UnknownIds(model)
-    with progress_bar() as bar:
-        rows = Reader(bar.note, skip_bad_rows=skip_bad_rows, decimal=decimal).read(files, schema)
-        metrics = measure(score(model, bar.counting("evaluating", unknown.watching(rows))), schema.classes)
-        for message in unknown.strange_columns(model.unknown_in_validation).values():
-            bar.note(f"warning: {message}")
-    report = metrics._asdict() | {"embedding_bytes": model.embedding_bytes, "model_bytes": model.model_bytes}
+    predictor = hw.load(folder, options.resolve_device(device))
+    with reporting() as bar:
+        dataset = Dataset(files, options.config_of(context).data, predictor.model.schema)
+        report = predictor.evaluate(counting(bar, "evaluating", predictor.read(dataset, labelled=True)))
     if as_json:
         print(json.dumps(report))
         return

@@ -22,8 +22,8 @@ def export(
     int8: Annotated[bool, typer.Option("--int8", help="Keep the memory in 8 bits a weight.")] = False,
 ) -> None:
     """Write a model as ONNX or as a torch.export program, which run without hashweave."""
+    from hashweave.io.model_folder import load_model, model_files
     from hashweave.serving import export as exporting
-    from hashweave.serving.folder import load_model, model_files
 
     if form is None and out.suffix[1:].lower() not in list(Form):
         raise InputError(f"{out} does not end in .onnx or .pt2, so name the format with --format")

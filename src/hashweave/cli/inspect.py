@@ -4,37 +4,39 @@ from typing import Annotated
 import typer
 
 from hashweave.cli import options
-from hashweave.cli.progress import progress_bar
+from hashweave.cli.console import reporting
 from hashweave.errors import InputError
 from hashweave.sizes import format_size
 from hashweave.terminal import aligned, printable
 
 
 def _describe_model(folder: Path) -> str:
-    from hashweave.serving.folder import load_model, read_description
+    from hashweave.io.model_folder import load_model, read_description
 
-    model, description = load_model(folder, options.resolve_device("cpu")), read_description(folder)
-    schema, record = model.schema, description.get("training") or {}
-    validation = {f"validation {name}": value for name, value in record.pop("validation", {}).items()}
+    model = load_model(folder)
+    schema = model.schema
+    description = read_description(folder)
+    validation = {f"validation {name}": value for name, value in model.record.get("validation", {}).items()}
     rows = [
         [name, f"{value:.4g}" if isinstance(value, float) else str(value)]
-        for name, value in (description["architecture"] | record | validation).items()
+        for name, value in (description["architecture"] | model.record | validation).items()
         if value is not None
-        and name not in ("files", "unknown_ids")
-        and not name.endswith(("fingerprint", "last_rows"))
+        and name not in ("files", "unknown_ids", "validation")
+        and not name.endswith(("fingerprint", "checksum", "last_rows", "curve"))
     ]
     return "\n\n".join(
         [
             f"{folder}: a {model.architecture.network} model in format {description['format_version']}, with "
             f"{format_size(model.embedding_bytes)} of embeddings and {format_size(model.model_bytes)} in all",
             schema.describe(),
-            *([schema.describe_classes(most=len(schema.classes))] if schema.classes else []),
+            *([schema.describe_classes(max_classes=len(schema.classes))] if schema.classes else []),
             "\n".join(aligned(rows)),
         ]
     )
 
 
 def inspect(
+    context: typer.Context,
     paths: Annotated[
         list[Path], typer.Argument(metavar="FILE...|DIR", help="Input files, or a model's folder.")
     ],
@@ -48,23 +50,24 @@ def inspect(
     date_order: options.DateOrder = None,
 ) -> None:
     """Show how `train` would read each column and why, or what a saved model holds."""
+    from hashweave.data.dataset import Dataset
     from hashweave.data.inference import infer_schema
-    from hashweave.data.inference.flags import ColumnFlags
-    from hashweave.data.reader import Reader
-    from hashweave.serving.folder import DESCRIPTION
+    from hashweave.io.model_folder import DESCRIPTION
 
-    flags = ColumnFlags(label, numeric or (), categorical or (), drop or (), multi or (), weight, date_order)
+    config = options.config_of(context).data
     paths = [path.parent if path.name == DESCRIPTION else path for path in paths]
     if any((path / DESCRIPTION).exists() for path in paths):
-        if len(paths) > 1 or flags != ColumnFlags() or decimal:
+        if len(paths) > 1 or config.given():
             raise InputError("a model's folder is inspected alone, and with no flags")
         print(printable(_describe_model(paths[0])))
         return
-    with progress_bar(visible=False) as bar:
-        reader = Reader(bar.note, decimal=decimal)
-        tables = reader.open(paths, flags.label_name)
-        schema = infer_schema(reader, tables, flags, needs_label=False)
-        if not schema.label:
-            bar.note("no column is named label. Name it with --label, which also helps to judge integers")
-    others = f", and {len(tables) - 1:,} more" if tables[1:] else ""
-    print(printable(f"{tables[0].path}: {tables[0].kind}{others}\n\n{schema.describe()}"))
+    with reporting(bar=False):
+        dataset = Dataset(paths, config)
+        schema = infer_schema(dataset, needs_label=False)
+    if not schema.label:
+        typer.echo(
+            "no column is named label. Name it with --label, which also helps to judge integers", err=True
+        )
+    first, *others = dataset.tables
+    more = f", and {len(others):,} more" if others else ""
+    print(printable(f"{first.path}: {first.kind}{more}\n\n{schema.describe()}"))

@@ -1,7 +1,7 @@
-"""Arguments that several commands take."""
+"""What the commands share: their arguments, and how those are spelled in messages."""
 
 import copy
-import enum
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,10 +9,11 @@ import typer
 from typer.core import TyperCommand
 
 from hashweave.errors import InputError
-from hashweave.sizes import parse_size
 
 if TYPE_CHECKING:
     import torch
+
+    from hashweave.config import Config
 
 
 class StrictCommand(TyperCommand):
@@ -39,21 +40,14 @@ class StrictCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-class Network(enum.StrEnum):
-    dcn = "dcn"
-    dlrm = "dlrm"
-    linear = "linear"
+def as_flag(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return flag if value is None or value is True else f"{flag} {shlex.quote(text)}"
 
 
-class DecimalMark(enum.StrEnum):
-    point = "point"
-    comma = "comma"
-
-
-class Order(enum.StrEnum):
-    dmy = "dmy"
-    mdy = "mdy"
-    ymd = "ymd"
+def option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
 
 
 Files = Annotated[
@@ -64,32 +58,25 @@ Files = Annotated[
 ]
 ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `train` wrote.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
-Model = Annotated[Network | None, typer.Option(help="By default dcn, and linear for libsvm.")]
-Label = Annotated[str | None, typer.Option(metavar="COL", help="The column to predict; by default, label.")]
-Valid = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="Validation rows. By default, a tenth of the input.")
+Model = Annotated[str | None, option("NAME", "dcn, dlrm or linear. By default dcn, and linear for libsvm.")]
+Epochs = Annotated[
+    int | None, option("N", "At most; by default 20. It stops once validation stops improving.")
 ]
-Numeric = Annotated[list[str] | None, typer.Option(metavar="COLS", help="Read as numbers: a,b,c.")]
-Categorical = Annotated[list[str] | None, typer.Option(metavar="COLS", help="Read as ids.")]
-Drop = Annotated[list[str] | None, typer.Option(metavar="COLS", help="Leave out.")]
-Multi = Annotated[list[str] | None, typer.Option(metavar="COL:SEP", help="Read as lists of ids: 'tags:|'.")]
-Weight = Annotated[str | None, typer.Option(metavar="COL", help="The column of row weights.")]
-Decimal = Annotated[
-    DecimalMark | None, typer.Option(help="The decimal mark, if the file leaves it in doubt.")
-]
+Label = Annotated[str | None, option("COL", "The column to predict; by default, label.")]
+Valid = Annotated[list[Path] | None, option("FILE", "Validation rows. By default, a tenth of the input.")]
+Numeric = Annotated[list[str] | None, option("COLS", "Read as numbers: a,b,c.")]
+Categorical = Annotated[list[str] | None, option("COLS", "Read as ids.")]
+Drop = Annotated[list[str] | None, option("COLS", "Leave out.")]
+Multi = Annotated[list[str] | None, option("COL:SEP", "Read as lists of ids: 'tags:|'.")]
+Weight = Annotated[str | None, option("COL", "The column of row weights.")]
+Decimal = Annotated[str | None, option("point|comma", "The decimal mark, if the file leaves it in doubt.")]
 DateOrder = Annotated[
-    Order | None, typer.Option(help="How to read 01/02/03, if the files leave it in doubt.")
+    str | None, option("dmy|mdy|ymd", "How to read 01/02/03, if the files leave it in doubt.")
 ]
 SkipBadRows = Annotated[
-    bool, typer.Option("--skip-bad-rows", help="Count bad rows, and do not stop at them.")
+    bool | None, typer.Option("--skip-bad-rows", help="Count bad rows, and do not stop at them.")
 ]
-
-
-def size_of(text: str, flag: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=flag) from error
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run left in --out.")]
 
 
 def check_out_file(out: Path, inputs: list[Path]) -> None:
@@ -101,15 +88,14 @@ def check_out_file(out: Path, inputs: list[Path]) -> None:
 
 def resolve_device(name: str) -> "torch.device":
     """Return the device that a command works on, and fit its threads to the cores that it may use."""
-    import torch
+    from hashweave import resources
 
-    from hashweave.resources import limit_threads
+    resources.limit_threads()
+    return resources.resolve_device(name)
 
-    limit_threads()
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cpu", *(["cuda"] if gpus else []), *gpus]
-    if name not in known:
-        raise InputError(f"--device {name} is not available. This machine has: {', '.join(known)}")
-    return torch.device(name)
+
+def config_of(context: typer.Context) -> "Config":
+    """Validate a command's flags. One that may be repeated is empty if it is not given."""
+    from hashweave.config import configure
+
+    return configure({name: value for name, value in context.params.items() if value not in ((), [])})

@@ -1,17 +1,20 @@
 import collections
 import contextlib
+import logging
 import sys
 from pathlib import Path
 from typing import IO, Annotated
 
 import typer
 
+import hashweave as hw
 from hashweave.cli import options
-from hashweave.cli.progress import progress_bar
-from hashweave.serving.atomic import replacing
+from hashweave.cli.console import counting, reporting
 
 
 def _destination(out: Path | None, inputs: list[Path]) -> contextlib.AbstractContextManager[IO[bytes]]:
+    from hashweave.io.files import replacing
+
     if out is None or out == Path("/dev/stdout"):
         return contextlib.nullcontext(sys.stdout.buffer)
     options.check_out_file(out, inputs)
@@ -21,6 +24,7 @@ def _destination(out: Path | None, inputs: list[Path]) -> contextlib.AbstractCon
 
 
 def predict(
+    context: typer.Context,
     folder: options.ModelFolder,
     files: options.Files,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, and not to stdout.")] = None,
@@ -29,31 +33,25 @@ def predict(
     multi: options.Multi = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
-    skip_bad_rows: options.SkipBadRows = False,
+    skip_bad_rows: options.SkipBadRows = None,
 ) -> None:
     """Print a line for each row, in order: its probability of label 1, or of each of many classes."""
-    from hashweave.data.inference.flags import ColumnFlags
-    from hashweave.data.reader import Reader
-    from hashweave.serving.folder import load_model, model_files
+    from hashweave.data.dataset import Dataset
+    from hashweave.io.model_folder import model_files
     from hashweave.serving.lines import as_lines
-    from hashweave.serving.score import score
-    from hashweave.serving.unknown_ids import UnknownIds
 
-    model = load_model(folder, options.resolve_device(device))
-    schema = ColumnFlags(multi=multi or (), date_order=date_order).agreeing(model.schema)
-    unknown = UnknownIds(model)
-    with progress_bar(visible=out is not None or not sys.stdout.isatty()) as bar:
-        reader = Reader(bar.note, skip_bad_rows=skip_bad_rows, decimal=decimal)
-        tables, gaps = reader.open(files, schema.label, schema.features), collections.deque[int]()
-        rows = bar.counting("predicting", reader.rows(tables, schema, None, gaps=gaps))
+    predictor = hw.load(folder, options.resolve_device(device))
+    schema = predictor.model.schema
+    gaps = collections.deque[int]()
+    with reporting(bar=out is not None or not sys.stdout.isatty()) as bar:
+        dataset = Dataset(files, options.config_of(context).data, schema)
+        rows = counting(bar, "predicting", predictor.read(dataset, labelled=False, gaps=gaps))
         if schema.classes and not labels:
-            bar.note(schema.describe_classes())
-        with _destination(out, [*(table.path for table in tables), *model_files(folder)]) as file:
-            is_csv = out is not None and out.suffix.lower() == ".csv"
-            for text in as_lines(
-                score(model, unknown.watching(rows)), schema, gaps, labels=labels, is_csv=is_csv
-            ):
-                file.write(text.encode())
+            logging.getLogger(__name__).info(schema.describe_classes())
+        is_csv = out is not None and out.suffix.lower() == ".csv"
+        lines = as_lines(
+            predictor.predict_batches(rows), predictor.classes, gaps, labels=labels, is_csv=is_csv
+        )
+        with _destination(out, [*dataset.paths, *model_files(folder)]) as file:
+            file.writelines(map(str.encode, lines))
             file.flush()
-        for message in unknown.strange_columns(model.unknown_in_validation).values():
-            bar.note(f"warning: {message}")

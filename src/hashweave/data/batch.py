@@ -26,7 +26,9 @@ class Inputs(NamedTuple):
 class Batch:
     def __init__(self, layout: np.dtype, words: Tensor, bags: Bags | None) -> None:
         """`words` is int64 [rows, width], and each of its rows a record of `layout`."""
-        self._layout, self.words, self.bags = layout, words, bags
+        self._layout = layout
+        self.words = words
+        self.bags = bags
 
     def __len__(self) -> int:
         return len(self.words)
@@ -41,7 +43,8 @@ class Batch:
 
     def padded(self, count: int) -> "Batch":
         """To `count` rows, with some that weigh nothing and have empty lists."""
-        lacking, bags = count - len(self), self.bags
+        lacking = count - len(self)
+        bags = self.bags
         if bags is not None:
             lengths = functional.pad(self._field("lengths", torch.int32).T, (0, lacking))
             bags = bags._replace(offsets=functional.pad(lengths.flatten().cumsum(0), (1, 0)))

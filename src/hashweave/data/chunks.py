@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-MOST_IDS_IN_A_ROW = 1_000_000
+MAX_IDS_IN_A_ROW = 1_000_000
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 # Python's values stand in where no one Arrow type holds a column's exactly.

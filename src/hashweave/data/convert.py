@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.buffers import Buffers
-from hashweave.data.chunks import MOST_IDS_IN_A_ROW, Chunk
+from hashweave.data.chunks import MAX_IDS_IN_A_ROW, Chunk
 from hashweave.data.names import KEYS, WEIGHT
+from hashweave.data.prefetch import BufferPool
 from hashweave.data.rows import Rows, runs
 from hashweave.data.schema import Schema
 from hashweave.data.values.canonical import as_boolean_ids, canonical_ids, id_texts, with_boolean_digits
@@ -19,13 +19,16 @@ from hashweave.data.values.numbers import Mark, decimal_mark, read_numbers
 from hashweave.data.values.plain_fields import fill_plain_columns
 from hashweave.data.values.text import as_text
 from hashweave.data.values.vectors import as_matrix, read_vectors, summaries
-from hashweave.errors import InputError
+from hashweave.errors import InputError, setting
 
 LARGEST = float(np.finfo(np.float32).max)  # keeps an infinity from swamping a spread
 _NO_ID = "which is no id: those are text or whole numbers, and a float is exact only below 2^53"
-_IF_IDS = ". If the column holds ids, train with --categorical"
 _SHORTENED = "a list that was printed with ... for some items"
 _BLANK_ID = np.int64(-1205034819632174695)  # XXH64 of no bytes
+
+
+def _if_ids() -> str:
+    return f". If the column holds ids, train with {setting('categorical')}"
 
 
 def _refuse(chunk: Chunk, name: str, in_doubt: np.ndarray, problem: str) -> None:
@@ -41,13 +44,8 @@ def _numbers(chunk: Chunk, name: str, mark: Mark, hint: str, is_boolean: bool = 
     if numbers.in_doubt.any():
         mark = decimal_mark([chunk.columns[name]], mark)
         numbers = read_numbers(chunk.columns[name], mark)
-    problem = "whose mark may set off decimals or thousands. "
-    _refuse(
-        chunk,
-        name,
-        numbers.in_doubt,
-        f"{problem}Pass --decimal point or --decimal comma; in Python, decimal=",
-    )
+    hint_of_mark = f"Pass {setting('decimal', 'point')} or {setting('decimal', 'comma')}"
+    _refuse(chunk, name, numbers.in_doubt, f"whose mark may set off decimals or thousands. {hint_of_mark}")
     example = "1234,5" if mark is Mark.COMMA else "1234.5"
     chunk.reject(name, numbers.wrong, f"which is not a number such as {example}{hint}")
     return numbers.values
@@ -76,10 +74,8 @@ def _seconds(chunk: Chunk, name: str, order: str, placeholders: Sequence[str]) -
         if order
         else "whose day, month and year could be in another order"
     )
-    _refuse(
-        chunk, name, dates.in_doubt, f"{problem}. Pass --date-order dmy, mdy or ymd; in Python, date_order="
-    )
-    chunk.reject(name, dates.wrong, f"which is not a date such as 2024-01-31 18:30{_IF_IDS}")
+    _refuse(chunk, name, dates.in_doubt, f"{problem}. Pass {setting('date_order', 'dmy')}, mdy or ymd")
+    chunk.reject(name, dates.wrong, f"which is not a date such as 2024-01-31 18:30{_if_ids()}")
     return dates.seconds
 
 
@@ -122,8 +118,8 @@ def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
         is_filled = ids != _BLANK_ID
         lengths[:, index] = np.bincount(lists.rows[is_filled], minlength=len(rows))
         keys.append(ids[is_filled])
-    for row in np.flatnonzero(lengths.sum(1) > MOST_IDS_IN_A_ROW):
-        problem = f"and the row has more than the limit of {MOST_IDS_IN_A_ROW:,} ids"
+    for row in np.flatnonzero(lengths.sum(1) > MAX_IDS_IN_A_ROW):
+        problem = f"and the row has more than the limit of {MAX_IDS_IN_A_ROW:,} ids"
         chunk.reject(list(schema.lists)[lengths[row].argmax()], np.arange(len(rows)) == row, problem)
     starts = lengths.cumsum().reshape(lengths.shape) - lengths
     entries = np.empty(lengths.sum(), rows.entries.dtype)
@@ -137,15 +133,14 @@ def _add_pairs(column: pa.ListArray, rows: Rows) -> Rows:
     keys, values = (part.to_numpy() for part in pc.list_flatten(column).flatten())
     values = values.clip(-LARGEST, LARGEST).astype(np.float32)
     is_kept = np.abs(values) > 0
-    rows.records["lengths"][:, 0] = np.diff(
-        np.concatenate([[0], is_kept.cumsum()])[column.offsets.to_numpy()]
-    )
+    offsets = column.offsets.to_numpy()
+    rows.records["lengths"][:, 0] = np.diff(np.concatenate([[0], is_kept.cumsum()])[offsets - offsets[0]])
     entries = np.empty(np.count_nonzero(is_kept), rows.entries.dtype)
     entries["key"], entries["value"] = keys.view(np.int64)[is_kept], values[is_kept]
     return Rows(rows.records, entries)
 
 
-def _started(chunk: Chunk, schema: Schema, mark: Mark, buffers: Buffers | None) -> tuple[Rows, set[str]]:
+def _started(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None) -> tuple[Rows, set[str]]:
     """With the names of the columns that are filled already. Other numbers and ids may hold anything."""
     if buffers is None:
         return Rows.blank(schema, len(chunk.lines)), set()
@@ -164,12 +159,12 @@ def _fill(table: np.ndarray, columns: dict[int, np.ndarray]) -> None:
         table[:, chosen] = np.stack(list(columns.values())).T
 
 
-def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: Buffers | None = None) -> Rows:
+def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None = None) -> Rows:
     """All but the labels. Rows weigh 1 if the chunk has no weights."""
     rows, done = _started(chunk, schema, mark, buffers)
     records = rows.records
     numbers = {
-        index: _numbers(chunk, name, mark, _IF_IDS, name in schema.booleans).clip(-LARGEST, LARGEST)
+        index: _numbers(chunk, name, mark, _if_ids(), name in schema.booleans).clip(-LARGEST, LARGEST)
         for index, name in enumerate(schema.numeric)
         if name not in done
     }

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import glob
 import gzip
+import logging
 import lzma
 import os
 import re
@@ -18,7 +19,7 @@ from hashweave.data.lake_tables import live_files
 from hashweave.data.names import some
 from hashweave.errors import InputError
 
-Note = Callable[[str], None]
+logger = logging.getLogger(__name__)
 
 _COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {  # by their first bytes
     "gzip": (rb"\x1f\x8b", gzip.open),
@@ -29,7 +30,7 @@ _COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {  # by the
     "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
     "xz": (rb"\xfd7zXZ\0", lzma.open),
 }
-_GLIMPSE_BYTES = 2**16
+_FINGERPRINT_BYTES = 2**16
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _RECORD_NAME = re.compile(
     r"_(temporary|SUCCESS|(common_|spark_)?metadata|delta_log|change_data|_MACOSX)"
@@ -47,11 +48,11 @@ def suffix_of(path: Path) -> str:
     return Path(_COMPRESSED_SUFFIX.sub("", path.name.lower()) or "_").suffix
 
 
-def glimpse(path: Path) -> str:
+def file_fingerprint(path: Path) -> str:
     """Tells most files apart without reading them: the size, and a checksum of both ends."""
     with path.open("rb") as file:
-        head, size = file.read(_GLIMPSE_BYTES), path.stat().st_size
-        file.seek(max(0, size - _GLIMPSE_BYTES))
+        head, size = file.read(_FINGERPRINT_BYTES), path.stat().st_size
+        file.seek(max(0, size - _FINGERPRINT_BYTES))
         return f"{size}-{zlib.crc32(head + file.read()):08x}"
 
 
@@ -70,7 +71,7 @@ def _is_record_folder(name: str) -> bool:
     return name[0] == "." or (name[0] == "_" and "=" not in name)
 
 
-def _data_among(paths: Sequence[Path], origin: Path, note: Note) -> list[Path]:
+def _data_among(paths: Sequence[Path], origin: Path) -> list[Path]:
     found: list[Path] = []
     others: list[Path] = []
     for path in paths:
@@ -80,13 +81,13 @@ def _data_among(paths: Sequence[Path], origin: Path, note: Note) -> list[Path]:
             is_data = not path.name.startswith(("_", "~$")) and not _NOT_DATA.search(path.name.lower())
             (found if is_data else others).append(path)
     if others:
-        note(f"{origin}: passing over {some(sorted(path.name for path in others), 5)}")
+        logger.info(f"{origin}: passing over {some(sorted(path.name for path in others), 5)}")
     if not found:
         raise InputError(f"{origin} holds no data files")
     return sorted(found, key=_in_counting_order)
 
 
-def _files_in(folder: Path, note: Note) -> list[Path]:
+def _files_in(folder: Path) -> list[Path]:
     paths, entered = [], set()
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         entered.add(Path(parent).resolve())
@@ -96,10 +97,10 @@ def _files_in(folder: Path, note: Note) -> list[Path]:
             if not _is_record_folder(name) and Path(parent, name).resolve() not in entered
         ]
         paths += [Path(parent, name) for name in names if not name.startswith(".")]
-    return _data_among(paths, folder, note)
+    return _data_among(paths, folder)
 
 
-def _matches(pattern: Path, note: Note) -> list[Path]:
+def _matches(pattern: Path) -> list[Path]:
     spelled_out = set(pattern.parts)
     matches = [
         path
@@ -112,27 +113,27 @@ def _matches(pattern: Path, note: Note) -> list[Path]:
         raise InputError(
             f"{pattern} {'matches no file' if re.search(r'[*?[]', str(pattern)) else 'does not exist'}"
         )
-    return _data_among(matches, pattern, note)
+    return _data_among(matches, pattern)
 
 
-def _without_records(paths: Sequence[Path], note: Note) -> list[Path]:
+def _without_records(paths: Sequence[Path]) -> list[Path]:
     """The shell turns logs/* into paths, Spark's own among them. Any that stand alone are meant."""
     shared = set.intersection(*(set(path.parts) for path in paths)) if paths else set()
     records = [path for path in paths if any(map(_RECORD_NAME.fullmatch, set(path.parts) - shared))]
     if records:
-        note(f"passing over {some(map(str, records), 5)}")
+        logger.info(f"passing over {some(map(str, records), 5)}")
     return [path for path in paths if path not in records] if records else list(paths)
 
 
-def find_files(paths: Sequence[Path], note: Note) -> list[Path]:
+def find_files(paths: Sequence[Path]) -> list[Path]:
     files = []
-    for given in _without_records(paths, note):
-        for path in [given] if given.exists() else _matches(given, note):
+    for given in _without_records(paths):
+        for path in [given] if given.exists() else _matches(given):
             if not path.is_dir() and not path.is_file():
                 raise InputError(f"{path} is not a regular file, and must be read twice")
-            files += _files_in(path, note) if path.is_dir() else [path]
+            files += _files_in(path) if path.is_dir() else [path]
     is_one_file = len(paths) == 1 and paths[0].is_file()
-    return files if is_one_file else live_files(files, note)
+    return files if is_one_file else live_files(files)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from hashweave.backends.cpu.jit import Kernel, compile_kernel
 def _source_digest() -> str:
     """These kernels inline helpers from each other's files."""
     paths = [
-        path for name in ("readers", "values") for path in sorted(Path(__file__).with_name(name).glob("*.py"))
+        path for name in ("sources", "values") for path in sorted(Path(__file__).with_name(name).glob("*.py"))
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 

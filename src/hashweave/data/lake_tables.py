@@ -1,11 +1,12 @@
 """Which files count in a folder that has a log: a Delta, Iceberg or Hudi table, or a Spark stream's."""
 
 import json
+import logging
 import os
 import re
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from hashweave.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _DELTA_LOG, _STREAM_LOG = "_delta_log", "_spark_metadata"
 _COMMIT = re.compile(r"(\d{20})\.json")
@@ -97,7 +100,7 @@ def _refuse_other_tables(folder: Path) -> None:
         raise InputError(f"{folder} is an Iceberg table, which hashweave does not read. {_REMEDY}")
 
 
-def live_files(files: Sequence[Path], note: Callable[[str], None]) -> list[Path]:
+def live_files(files: Sequence[Path]) -> list[Path]:
     """Without those that a folder's log has removed, or has never had."""
     whole_paths = list(map(_whole_path, files))
     stale: set[Path] = set()
@@ -111,7 +114,9 @@ def live_files(files: Sequence[Path], note: Callable[[str], None]) -> list[Path]
         else:
             continue
         if others:
-            note(f"{folder}: passing over {len(others):,} files that are not live in its Delta or Spark log")
+            logger.info(
+                f"{folder}: passing over {len(others):,} files that are not live in its Delta or Spark log"
+            )
         stale |= others
     if files and stale.issuperset(whole_paths):
         raise InputError(

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-DEFAULT_LABEL = "label"
 CRITEO_NUMERIC = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
 KEYS, WEIGHT = "features", "weight"  # the columns of a libsvm file beside its label

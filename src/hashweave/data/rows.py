@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hashweave.backends.cpu.jit import compile_kernel
 from hashweave.data.batch import Bags, Batch, Inputs
 from hashweave.data.schema import Schema
+from hashweave.schemes.hashing import mix_all
 
 BATCH_ENTRIES = 2**20
 
@@ -42,13 +44,27 @@ def as_words(records: np.ndarray) -> np.ndarray:
     return records.view(np.int64).reshape(len(records), records.itemsize // 8)
 
 
+@compile_kernel
+def _hash_words(words: np.ndarray, width: int) -> np.ndarray:
+    """Hash the first `width` words of each row."""
+    hashes = np.zeros(len(words), np.uint64)
+    for row in range(len(words)):
+        state = np.uint64(0)
+        for column in range(width):
+            state = (state ^ np.uint64(words[row, column])) * np.uint64(0x9E3779B97F4A7C15)
+            state ^= state >> np.uint64(32)
+        hashes[row] = state
+    return hashes
+
+
 class Rows:
     """A record for each row, and the entries of its lists. Two arrays are all that a shuffle need move."""
 
     def __init__(self, records: np.ndarray, entries: np.ndarray) -> None:
-        self.records, self.entries = records, entries
+        self.records = records
+        self.entries = entries
         self._offsets: np.ndarray | None = None
-        self._class_counts: np.ndarray | None = None
+        self._tally: tuple[np.ndarray, int] | None = None
 
     @classmethod
     def blank(cls, schema: Schema, count: int) -> Self:
@@ -60,11 +76,10 @@ class Rows:
     def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        records, entries = (  # as bytes, for speed
-            np.concatenate([array.view(np.uint8) for array in arrays]).view(arrays[0].dtype)
-            for arrays in ([part.records for part in parts], [part.entries for part in parts])
-        )
-        return cls(records, entries)
+        # As bytes, for speed.
+        records = np.concatenate([part.records.view(np.uint8) for part in parts])
+        entries = np.concatenate([part.entries.view(np.uint8) for part in parts])
+        return cls(records.view(parts[0].records.dtype), entries.view(parts[0].entries.dtype))
 
     def __len__(self) -> int:
         return len(self.records)
@@ -79,11 +94,25 @@ class Rows:
             self._offsets = offsets  # only now, as another thread may look
         return self._offsets
 
-    def count_classes(self) -> np.ndarray:
-        """The result is kept, so the labels must be final."""
-        if self._class_counts is None:
-            self._class_counts = np.bincount(self.records["label"])
-        return self._class_counts
+    def hashes(self, *, labelled: bool = False) -> np.ndarray:
+        """Return a uint64 for each row. Unless `labelled`, its label and its weight do not count."""
+        records = self.records
+        hashes = _hash_words(as_words(records), records["ids"].shape[1] + records["numbers"].shape[1])
+        if len(self.entries):
+            keys = mix_all(self.entries["key"].view(np.uint64) + np.uint64(1))
+            if "value" in (self.entries.dtype.names or ()):
+                keys = mix_all(keys + self.entries["value"].view(np.uint32))
+            hashes += np.diff(np.append(np.uint64(0), keys.cumsum())[self.offsets])
+        if labelled:
+            weights = records["weight"].view(np.uint32).astype(np.uint64) << np.uint64(32)
+            hashes = mix_all(hashes + weights + records["label"].view(np.uint32))
+        return hashes
+
+    def tally(self) -> tuple[np.ndarray, int]:
+        """Return each class's count, and the sum of the hashes. It is kept, so the labels must be final."""
+        if self._tally is None:
+            self._tally = np.bincount(self.records["label"]), int(self.hashes(labelled=True).sum())
+        return self._tally
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "Rows":
         """By a slice, a mask or indices."""
@@ -120,9 +149,9 @@ class Rows:
 
     def as_batch(self) -> Batch:
         """On the CPU, where it shares these records."""
-        words = torch.from_numpy(as_words(self.records)).as_strided(
-            (len(self), width := self.records.itemsize // 8), (width, 1)
-        )  # NumPy gives an empty array any strides
+        width = self.records.itemsize // 8
+        # NumPy gives an empty array any strides.
+        words = torch.from_numpy(as_words(self.records)).as_strided((len(self), width), (width, 1))
         return Batch(self.records.dtype, words, self._bags())
 
     def id_columns(self) -> list[np.ndarray]:
@@ -146,11 +175,13 @@ class Selection:
         return cls([(rows, np.arange(len(rows)))])
 
     def as_batch(self, *, pinned: bool = False) -> Batch:
-        layout, start = self._parts[0][0].records.dtype, 0
+        layout = self._parts[0][0].records.dtype
+        start = 0
         words = torch.empty(len(self), layout.itemsize // 8, dtype=torch.int64, pin_memory=pinned)
         for rows, indices in self._parts:
-            room, start = words.numpy()[start : start + len(indices)], start + len(indices)
-            as_words(rows.records).take(indices, 0, room, "clip")  # any other mode writes to a buffer first
+            target = words.numpy()[start : start + len(indices)]
+            as_words(rows.records).take(indices, 0, target, "clip")  # any other mode writes to a buffer first
+            start += len(indices)
         entries = np.concatenate([rows._entries_of(indices) for rows, indices in self._parts])
         batch = Batch(layout, words, Rows(words.numpy().reshape(-1).view(layout), entries)._bags())
         return batch.map(Tensor.pin_memory) if pinned else batch
@@ -164,10 +195,14 @@ def in_batches(stream: Iterable[Rows], size: int) -> Iterator[Rows]:
         start = 0
         while start < len(rows):
             full = int(np.searchsorted(rows.offsets, rows.offsets[start] + BATCH_ENTRIES - entries))
-            held.append(part := rows[start : min(start + size - count, full)])
-            start, count, entries = start + len(part), count + len(part), entries + len(part.entries)
+            part = rows[start : min(start + size - count, full)]
+            held.append(part)
+            start += len(part)
+            count += len(part)
+            entries += len(part.entries)
             if count == size or entries >= BATCH_ENTRIES:
                 yield Rows.joined(held)
-                held, count, entries = [], 0, 0
+                held = []
+                count = entries = 0
     if held:
         yield Rows.joined(held)

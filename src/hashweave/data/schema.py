@@ -16,9 +16,7 @@ class Schema:
     label: str
     numeric: tuple[str, ...]
     categorical: tuple[str, ...]
-    lists: dict[str, str] = field(
-        default_factory=dict
-    )  # each with its separator, or "" for a vector's places
+    lists: dict[str, str] = field(default_factory=dict)  # each with its separator, or "" for a vector's
     weight: str | None = None
     sparse: bool = False  # whether the features are libsvm's keys and values
     classes: tuple[str, ...] = ()  # none for the usual spellings of two
@@ -32,6 +30,7 @@ class Schema:
     time: str | None = None  # the date or number that tells which rows are the latest
     keys_by_field: bool = False  # whether libffm's fields each count their indices anew
     verbatim_ids: bool = False  # whether an id is the hash of its text as it stands, as in format 3
+    task: str = "classify"
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -94,16 +93,16 @@ class Schema:
             notes.append("blank in the files that lack it")
         return "; ".join(filter(None, notes))
 
-    def describe(self, most: int | None = None) -> str:
-        """Past `most` columns, only the dropped ones are listed."""
+    def describe(self, max_columns: int | None = None) -> str:
+        """Return a table of the columns. Past `max_columns`, only the dropped ones are listed."""
         rows = [[name, role, self._note_on(name)] for name, role in self.roles.items() if name]
-        shown = rows[:most] + [row for row in rows[most or len(rows) :] if row[1] == "dropped"]
+        shown = rows[:max_columns] + [row for row in rows[max_columns or len(rows) :] if row[1] == "dropped"]
         lines = aligned([["column", "read as", "why"], *shown])
         if len(rows) > len(shown):
             lines.append(f"and {len(rows) - len(shown):,} more, which `hashweave inspect` lists")
         return "\n".join(lines)
 
-    def describe_classes(self, most: int = 30) -> str:
+    def describe_classes(self, max_classes: int = 30) -> str:
         if len(self.classes) == 2:
             return f"the probabilities are of class {self.classes[1]!r}, against {self.classes[0]!r}"
-        return f"{len(self.classes):,} classes, in this order: {some(self.classes, most)}"
+        return f"{len(self.classes):,} classes, in this order: {some(self.classes, max_classes)}"

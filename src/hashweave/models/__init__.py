@@ -1,1 +1,27 @@
-"""Click models on a hashed collection, and a sparse linear model."""
+"""The models: a network on hashed embeddings, or a sparse linear model."""
+
+from typing import Any
+
+from hashweave.data.schema import Schema
+from hashweave.errors import InputError, setting
+from hashweave.models.base import Model
+from hashweave.models.hashed import HashedModel
+from hashweave.models.linear import LinearModel
+from hashweave.models.networks import network_names
+
+
+def model_class(name: str) -> type[Model]:
+    names = [*network_names(), "linear"]
+    if name not in names:
+        raise InputError(f"{setting('model')} must be one of {', '.join(names)}, not {name!r}")
+    return LinearModel if name == "linear" else HashedModel
+
+
+def default_model(schema: Schema) -> str:
+    return "linear" if schema.sparse else "dcn"
+
+
+def settings_of(architecture: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that a saved architecture was built with."""
+    dim = {"dim": architecture["dim"]} if "dim" in architecture else {}
+    return {"model": architecture["network"]} | dim | architecture.get("sizes", {})

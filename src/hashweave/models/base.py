@@ -1,34 +1,152 @@
-"""What training and serving need of any model: it maps `Inputs` to logits, [rows] or [rows, classes]."""
+"""What training and serving need of any model."""
 
+import abc
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from hashweave.config import ModelConfig
+from hashweave.data.batch import Inputs
+from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
+from hashweave.data.splits import DatasetStats
+from hashweave.errors import InputError, setting
+from hashweave.resources import memory_limit
+from hashweave.sizes import format_size
+
+# Takes the logits of some rows of a batch, and those rows' slice. Runs their backward and returns their loss.
+Backward = Callable[[Tensor, slice], Tensor]
+
+# The weights, their average and the best average; or the weights, Adagrad's sums and the best weights.
+# An earlier model's weights, or the optimizer's state for each row, make up the rest.
+TRAINING_COPIES = 4
+_RANDOM_FUNCTIONS = ("uniform_", "normal_", "kaiming_uniform_", "rand", "randn", "randint", "randperm")
 
 
-class Model(torch.nn.Module):
-    def __init__(self, schema: Schema) -> None:
+class SeededInit(TorchFunctionMode):
+    """Inside it, new layers draw their weights from a generator of their own. Torch's is left as it was."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        seeded = {"generator": self._generator} if func.__name__ in _RANDOM_FUNCTIONS else {}
+        return func(*args, **(kwargs or {}) | seeded)
+
+
+def check_capacity(numel: int, device: torch.device) -> None:
+    """Raise unless the device can hold what training needs for so many weights."""
+    is_gpu = device.type == "cuda"
+    capacity = torch.cuda.get_device_properties(device).total_memory if is_gpu else memory_limit()
+    if capacity is not None and TRAINING_COPIES * 4 * numel > capacity:
+        raise InputError(
+            f"training holds {TRAINING_COPIES} copies of {format_size(4 * numel)} of weights, "
+            f"and {device} has {format_size(capacity)}. Lower {setting('budget')}"
+        )
+
+
+def places_among(old: Iterable[str], new: Iterable[str], blocks: int = 1) -> Tensor:
+    """Return where the old names stand among the new, in each of several blocks of those."""
+    places = {name: place for place, name in enumerate(new)}
+    first = torch.tensor([places[name] for name in old], dtype=torch.int64)
+    return torch.cat([first + block * len(places) for block in range(blocks)])
+
+
+class Model(torch.nn.Module, abc.ABC):
+    """Maps `Inputs` to [rows] for one output, or else to [rows, outputs].
+
+    `architecture` is a dataclass with all that rebuilding the model needs.
+    """
+
+    architecture_class: ClassVar[Any]
+    min_batch_size: ClassVar[int]
+    max_numbered_classes: ClassVar[int]  # with more, the label is taken for an amount
+    overfits_quickly: ClassVar[bool]  # on a few rows that it sees again and again
+
+    def __init__(self, schema: Schema, architecture: Any, outputs: int) -> None:
         super().__init__()
         self.schema = schema
-        self.unknown_in_validation: dict[str, float] = {}  # each column's share of ids, once it is loaded
+        self.architecture = architecture
+        self.outputs = outputs
+        self.record: dict[str, Any] = {}  # of its training
+
+    @classmethod
+    @abc.abstractmethod
+    def check(cls, config: ModelConfig, schema: Schema) -> None:
+        """Raise if the settings do not suit the model or the columns."""
+
+    @classmethod
+    @abc.abstractmethod
+    def build(cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int) -> "Model":
+        """Return a new model on the CPU, sized to the data and the budget."""
+
+    @classmethod
+    @abc.abstractmethod
+    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
+        """Return fields of TrainConfig, given a row's list entries and the steps between evaluations."""
+
+    @abc.abstractmethod
+    def extend(self, budget: int, stats: DatasetStats, seed: int) -> "Model":
+        """Return this model, grown for the new columns and ids as far as the budget allows."""
+
+    def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
+        """Make room for the ids of the held-out rows, before those are learned."""
+
+    @property
+    @abc.abstractmethod
+    def embedding_weight(self) -> Tensor:
+        """The parameter that ids read. Its gradient is sparse."""
+
+    @property
+    @abc.abstractmethod
+    def bias(self) -> Tensor:
+        """Of the outputs."""
+
+    @property
+    @abc.abstractmethod
+    def embedding_bytes(self) -> int:
+        """Every stored byte that depends on ids."""
+
+    @property
+    @abc.abstractmethod
+    def widest_activation(self) -> int:
+        """In elements for each row."""
+
+    @abc.abstractmethod
+    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
+        """For each id and its table's index, tell whether nothing was learned of it. All are on the CPU."""
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    def training_precision(self) -> AbstractContextManager[None]:
-        """In which the forward of a training step runs."""
-        return nullcontext()
+        return self.embedding_weight.device
 
     @property
-    def embedding_bytes(self) -> int:
-        """Every stored byte that depends on ids."""
-        raise NotImplementedError
+    def is_capturable(self) -> bool:
+        """Whether a CUDA graph can hold its forward and backward."""
+        return False
 
-    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
-        """For each id and its table's index, whether it has learned nothing of it. All are on the CPU."""
+    @property
+    def is_crowded(self) -> bool:
+        """Whether ids have too few weights to keep out of each other's way."""
+        return False
+
+    def training_precision(self) -> AbstractContextManager[None]:
+        """Return the context in which the forward of a training step runs."""
+        return nullcontext()
+
+    def backpropagate(self, inputs: Inputs, backward: Backward) -> Tensor:
+        """Add a batch's gradients, and return its loss."""
+        with self.training_precision():
+            logits = self(*inputs)
+        return backward(logits, slice(None))
+
+    def squared_inputs(self, stream: Iterable[Rows]) -> Tensor:
+        """For Adagrad: sum the squares of the values that each row of `embedding_weight` is multiplied by."""
         raise NotImplementedError
 
     @property

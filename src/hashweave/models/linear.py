@@ -1,22 +1,40 @@
 """A sparse linear model: a weight for each key or id, and class."""
 
-from dataclasses import dataclass
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hashweave.backends.reference.addresses import robe_key
+from hashweave.config import ModelConfig
 from hashweave.data.batch import Bags
+from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
-from hashweave.models.base import Model
-from hashweave.models.numbers import NumberTransform
-from hashweave.models.precision import powers_of_two
+from hashweave.data.sharding import GatheredRows
+from hashweave.data.splits import DatasetStats
+from hashweave.data.values.labels import MAX_CLASSES
+from hashweave.errors import InputError, setting, using_temp_files
+from hashweave.models.base import Model, SeededInit, check_capacity, places_among
+from hashweave.models.numbers import NumberTransform, fit_transforms
+from hashweave.models.precision import MIN_EXPONENT, powers_of_two
 from hashweave.nn import IndexLinear
-from hashweave.schemes.hashing import UNNAMED_TABLE, table_salts
+from hashweave.schemes.counting import count_keys
+from hashweave.schemes.hashing import UNNAMED_TABLE, mix_all, table_salts
 
-MOST_SLOTS = 2**31 - 1
-BYTES_PER_CENTRE = 12
+logger = logging.getLogger(__name__)
+
+_MAX_SLOTS = 2**31 - 1
+_SLOTS_PER_KEY = 32  # more than this spares few collisions
+_SPARE_KEYS = 100
+_BYTES_PER_CENTRE = 12
+_ROWS_FOR_CENTRES = 5000
 _LARGEST_VALUE = 32.0  # in a key's own usual values, so that one outlier cannot swamp a row
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -28,25 +46,79 @@ class LinearArchitecture:
     centred: int  # libsvm keys that nearly every row has, far from 0
     network: str = "linear"
     first_hashed: int = (
-        0  # slot. Once a hashing model has grown, libsvm's low keys have those before it alone
+        0  # once a hashing model has grown, the slots before this are libsvm's low keys' alone
     )
     keys: int | None = None  # about how many have been hashed, if that is known
 
-    def __post_init__(self) -> None:
-        if not 0 < self.slots <= MOST_SLOTS:
-            raise ValueError(f"a linear model has from 1 to {MOST_SLOTS:,} slots, not {self.slots}")
+
+def _bytes_per_slot(schema: Schema, outputs: int) -> int:
+    return 4 * outputs + schema.sparse
 
 
-def output_count(schema: Schema) -> int:
-    return schema.class_count if schema.class_count > 2 else 1
+def _count_distinct(source: GatheredRows) -> int:
+    batches = (
+        mix_all(ids.view(np.uint64) + np.uint64(index))
+        for rows in source.in_order()
+        for index, ids in enumerate(rows.id_columns())
+    )
+    with using_temp_files("count the ids"):
+        return sum(map(len, count_keys(batches)))
 
 
-def bytes_per_slot(schema: Schema) -> int:
-    return 4 * output_count(schema) + schema.sparse
+def _key_range(source: GatheredRows) -> tuple[int, bool]:
+    """Return libsvm's highest key, and whether its values are counts."""
+    highest = ones = 0
+    are_whole = True
+    for rows in source.in_order():
+        values = rows.entries["value"]
+        highest = max(highest, int(rows.entries["key"].view(np.uint64).max(initial=0)))
+        are_whole = are_whole and bool(((values > 0) & (values == np.floor(values))).all())
+        ones += int(np.count_nonzero(values == 1))
+    return highest, are_whole and bool(ones >= 0.3 * source.entry_count)
+
+
+def _centres(source: GatheredRows, takes_logs: bool, max_count: int) -> dict[int, float]:
+    """Find keys to centre. One such as a year would act as a second bias, and hardly be learned."""
+    generator = np.random.default_rng(0)
+    share = _ROWS_FOR_CENTRES / source.count
+    rows = Rows.joined([rows[generator.random(len(rows)) < share] for rows in source.in_order()])
+    entries = rows.entries[np.argsort(rows.entries["key"], kind="stable")]
+    values = np.log1p(entries["value"]) if takes_logs else entries["value"].astype(np.float64)
+    keys, starts, counts = np.unique(entries["key"], return_index=True, return_counts=True)
+    centres = {}
+    for index in np.flatnonzero(counts >= 0.99 * len(rows))[:max_count]:
+        sample = values[starts[index] : starts[index] + counts[index]]
+        sample = sample.clip(*np.quantile(sample, [0.01, 0.99]))
+        if sample.min() < sample.max() and abs(sample.mean()) > sample.std():
+            centres[int(keys[index])] = float(sample.mean())
+    return centres
+
+
+def _with_slots(
+    old: LinearArchitecture, highest: int, budget: int, stats: DatasetStats, outputs: int
+) -> LinearArchitecture:
+    """Give each key up to `highest` a slot if the budget allows, and else add slots to hash the keys into."""
+    size = _bytes_per_slot(stats.schema, outputs)
+    capacity = min((budget - old.centred * _BYTES_PER_CENTRE) // size, _MAX_SLOTS)
+    if not capacity:
+        raise InputError(f"a budget of {budget} bytes is too small: one key takes {size}")
+    if stats.schema.sparse and highest < capacity:
+        logger.info(f"keys 0 to {highest:,} have weights of their own")
+        return replace(old, slots=highest + 1)
+    distinct = _count_distinct(stats.all_rows)
+    slots = min(capacity, old.slots + _SLOTS_PER_KEY * (distinct + _SPARE_KEYS))
+    if stats.schema.sparse:
+        logger.info(
+            f"keys reach {highest:,}, which is more than the budget holds. "
+            f"Those from {slots:,} on are hashed into the same {slots:,} slots"
+        )
+    else:
+        logger.info(f"{distinct:,} ids are hashed into {slots:,} slots")
+    return replace(old, slots=slots, hashes=True, keys=distinct)
 
 
 def _places(rising: Tensor, keys: Tensor) -> Tensor:
-    """Where each key stands, if it does."""
+    """Return where each key stands among the rising ones, if it does."""
     last = len(rising) - 1
     if not torch.compiler.is_exporting():
         return torch.searchsorted(rising, keys).clamp(max=last)
@@ -58,35 +130,170 @@ def _places(rising: Tensor, keys: Tensor) -> Tensor:
 
 
 class LinearModel(Model):
+    architecture: LinearArchitecture
+    architecture_class = LinearArchitecture
+    min_batch_size = 32
+    max_numbered_classes = MAX_CLASSES
+    overfits_quickly = False
     salts: Tensor
     exponents: Tensor  # libsvm's values are divided by 2 to the power of their slot's
     centred_keys: Tensor  # in rising order
     centres: Tensor
 
-    def __init__(self, schema: Schema, architecture: LinearArchitecture) -> None:
-        super().__init__(schema)
-        self.architecture = architecture
-        self.numbers = NumberTransform(len(schema.number_inputs))
-        self.plain_numbers = NumberTransform(len(schema.number_inputs), takes_logs=False)
-        self.keys = IndexLinear(architecture.slots, output_count(schema))
-        self.number_weights = torch.nn.Parameter(
-            torch.zeros(3 * len(schema.number_inputs), output_count(schema))
-        )
+    def __init__(self, schema: Schema, architecture: LinearArchitecture, outputs: int = 1) -> None:
+        super().__init__(schema, architecture, outputs)
+        count = len(schema.number_inputs)
+        tables = tuple(schema.id_tables.values()) or UNNAMED_TABLE
+        self.numbers = NumberTransform(count)
+        self.plain_numbers = NumberTransform(count, takes_logs=False)
+        with SeededInit(architecture.seed):
+            self.keys = IndexLinear(architecture.slots, outputs)
+        self.number_weights = torch.nn.Parameter(torch.zeros(3 * count, outputs))
         for parameter in self.keys.parameters():
             torch.nn.init.zeros_(parameter)
-        self.register_buffer(
-            "salts", table_salts(architecture.seed, tuple(schema.id_tables.values()) or UNNAMED_TABLE)
-        )
+        self.register_buffer("salts", table_salts(architecture.seed, tables))
         self.register_buffer("exponents", torch.zeros(architecture.slots * schema.sparse, dtype=torch.int8))
         self.register_buffer("centred_keys", torch.zeros(architecture.centred, dtype=torch.int64))
         self.register_buffer("centres", torch.zeros(architecture.centred))
 
+    @classmethod
+    def check(cls, config: ModelConfig, schema: Schema) -> None:
+        for name in config.sizes():
+            model = setting("model", "linear")
+            raise InputError(f"{setting(name)} does not apply to {model}, which has no vectors and no layers")
+
+    @classmethod
+    def build(cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int) -> "LinearModel":
+        """The held-out rows' keys get slots too, which count for nothing until those are learned."""
+        is_sparse = stats.schema.sparse
+        highest, are_counts = _key_range(stats.all_rows) if is_sparse else (0, False)
+        if are_counts:
+            logger.info("the values are counts, so the model takes their logarithms")
+        max_centres = config.budget // (2 * _BYTES_PER_CENTRE)
+        centres = _centres(stats.training, are_counts, max_centres) if is_sparse else {}
+        empty = LinearArchitecture(
+            slots=0, hashes=False, takes_logs=are_counts, seed=seed, centred=len(centres)
+        )
+        architecture = _with_slots(empty, highest, config.budget, stats, outputs)
+        check_capacity(architecture.slots * outputs, stats.device)
+        model = cls(stats.schema, architecture, outputs)
+        model.centred_keys = torch.tensor(list(centres), dtype=torch.int64)
+        model.centres = torch.tensor(list(centres.values()), dtype=torch.float32)
+        model._scale_untrained_keys(stats.all_rows)
+        fit_transforms(stats, model.numbers, model.plain_numbers)
+        return model
+
+    @classmethod
+    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
+        # Each key's values are near 1, so a step moves a logit the more, the more keys a row has.
+        keys = max(1, entries if schema.sparse else len(schema.id_tables))
+        rates = {"learning_rate": 0.1, "embedding_learning_rate": 0.5 / math.sqrt(keys)}
+        return rates | {"optimizer": "adagrad", "l2": 0.0, "initial_accumulator": 0.1 * keys / batch_size**2}
+
+    def _scale_untrained_keys(self, source: GatheredRows) -> None:
+        """Divide libsvm's values by each key's geometric mean, which an outlier hardly moves."""
+        if not self.schema.sparse:
+            return
+        sums, counts = torch.zeros(2, self.architecture.slots, dtype=torch.float64)
+        for rows in source.in_order():
+            bags = rows.inputs(_CPU).bags
+            assert bags is not None and bags.values is not None
+            slots, values = self._unscaled_pairs(bags.keys, bags.values)
+            sums.index_add_(0, slots, values.double().abs().log2().nan_to_num(neginf=0))
+            counts.index_add_(0, slots, (values != 0).double())
+        exponents = sums.div_(counts).nan_to_num_(0).round_().clamp_(MIN_EXPONENT, 127).to(torch.int8)
+        self.exponents = torch.where(self.keys.weight.any(1), self.exponents, exponents)
+
+    def _count_new_keys(self, source: GatheredRows) -> int:
+        """Estimate them from the share of the untrained slots that the rows read."""
+        is_read = torch.zeros(self.architecture.slots, dtype=torch.bool)
+        for rows in source.in_order():
+            is_read[self.entries(*rows.inputs(_CPU)[1:])[0]] = True
+        first = self.architecture.first_hashed
+        of_untrained = is_read[first:][~self.keys.weight[first:].any(1)]
+        if len(of_untrained) < _SPARE_KEYS or of_untrained.all():
+            return _count_distinct(source)
+        return round(-(len(is_read) - first) * math.log1p(-float(of_untrained.double().mean())))
+
+    def _with_more_hashed_slots(self, budget: int, stats: DatasetStats) -> tuple[LinearArchitecture, Tensor]:
+        """Return an architecture, and the old slot that each of its slots starts from.
+
+        A key's slot is a fraction of their count, so each slot becomes a run of its copies.
+        """
+        old = self.architecture
+        hashed = old.slots - old.first_hashed
+        keys = self._count_new_keys(stats.all_rows) + (
+            hashed // _SLOTS_PER_KEY if old.keys is None else old.keys
+        )
+        first = (old.first_hashed or old.slots) if self.schema.sparse else 0
+        size = _bytes_per_slot(self.schema, self.outputs)
+        capacity = min((budget - old.centred * _BYTES_PER_CENTRE) // size, _MAX_SLOTS)
+        factor = min(round(_SLOTS_PER_KEY * (keys + _SPARE_KEYS) / hashed), (capacity - first) // hashed)
+        if factor <= 1:
+            return replace(old, keys=keys), torch.arange(old.slots)
+        origins = torch.cat(
+            [torch.arange(first), torch.arange(old.first_hashed, old.slots).repeat_interleave(factor)]
+        )
+        return replace(old, slots=len(origins), first_hashed=first, keys=keys), origins
+
+    def _add_columns(self, stats: DatasetStats) -> "LinearModel":
+        model = LinearModel(stats.schema, self.architecture, self.outputs)
+        names = (self.schema.number_inputs, stats.schema.number_inputs)
+        fit_transforms(stats, model.numbers, model.plain_numbers)
+        model.numbers.take_over(self.numbers, places_among(*names))
+        model.plain_numbers.take_over(self.plain_numbers, places_among(*names))
+        model.number_weights[places_among(*names, blocks=3)] = self.number_weights
+        model.keys = self.keys
+        return model
+
+    @torch.no_grad()
+    def extend(self, budget: int, stats: DatasetStats, seed: int) -> "LinearModel":
+        if stats.schema.features != self.schema.features:
+            return self._add_columns(stats).extend(budget, stats, seed)
+        architecture = old = self.architecture
+        origins = torch.arange(old.slots)
+        if old.hashes:
+            architecture, origins = self._with_more_hashed_slots(budget, stats)
+            logger.info(f"keys are hashed into {architecture.slots:,} slots, and were into {old.slots:,}")
+        else:
+            highest = _key_range(stats.all_rows)[0]
+            if highest >= old.slots:
+                architecture = _with_slots(old, highest, budget, stats, self.outputs)
+        check_capacity(architecture.slots * self.outputs, stats.device)
+        model = LinearModel(stats.schema, architecture, self.outputs)
+        state = self.state_dict()
+        for name, tensor in model.state_dict().items():
+            values = (
+                state[name][origins] if name in ("keys.weight", "exponents") and len(tensor) else state[name]
+            )
+            tensor[: len(values)] = values
+        model._scale_untrained_keys(stats.all_rows)
+        return model
+
+    @property
+    def embedding_weight(self) -> Tensor:
+        return self.keys.weight
+
+    @property
+    def bias(self) -> Tensor:
+        assert self.keys.bias is not None
+        return self.keys.bias
+
     @property
     def embedding_bytes(self) -> int:
-        return (
-            self.architecture.slots * bytes_per_slot(self.schema)
-            + self.architecture.centred * BYTES_PER_CENTRE
-        )
+        slots = self.architecture.slots * _bytes_per_slot(self.schema, self.outputs)
+        return slots + self.architecture.centred * _BYTES_PER_CENTRE
+
+    @property
+    def widest_activation(self) -> int:
+        return self.outputs + len(self.schema.number_inputs) + len(self.schema.id_tables) + 2
+
+    def squared_inputs(self, stream: Iterable[Rows]) -> Tensor:
+        squares = torch.zeros(self.architecture.slots, device=self.device)
+        for rows in stream:
+            slots, values, _ = self.entries(*rows.inputs(self.device)[1:])
+            squares.index_add_(0, slots, values.square())
+        return squares
 
     def slots_of(self, ids: Tensor, tables: Tensor) -> Tensor:
         high_half = (robe_key(ids, tables, self.salts) >> 32) & (2**32 - 1)
@@ -98,8 +305,8 @@ class LinearModel(Model):
         slots = self.slots_of(ids.to(self.device), features.to(self.device))
         return ~self.keys.weight[slots].any(1).cpu()
 
-    def unscaled_pairs(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The slot and the value of each libsvm entry."""
+    def _unscaled_pairs(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the slot and the value of each libsvm entry."""
         if self.architecture.takes_logs:
             values = values.sign() * values.abs().log1p()
         if self.architecture.centred:
@@ -111,11 +318,12 @@ class LinearModel(Model):
         return keys * fits, values * fits
 
     def scaled_pairs(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        slots, values = self.unscaled_pairs(keys, values)
+        slots, values = self._unscaled_pairs(keys, values)
         return slots, (values / powers_of_two(self.exponents[slots])).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
 
     def _ids(self, ids: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor, Tensor]:
-        (count, width), device = ids.shape, ids.device
+        count, width = ids.shape
+        device = ids.device
         slots = self.slots_of(ids, torch.arange(width, device=device)).flatten()
         offsets = torch.arange(count, device=device) * width
         values = torch.ones_like(slots, dtype=torch.float32)
@@ -130,7 +338,7 @@ class LinearModel(Model):
         return slots, values, torch.searchsorted(rows, torch.arange(count, device=device))
 
     def entries(self, ids: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Slots, values, and each row's offset."""
+        """Return the slots, the values, and each row's offset."""
         if bags is not None and bags.values is not None:
             return *self.scaled_pairs(bags.keys, bags.values), bags.offsets[:-1]
         return self._ids(ids, bags)
@@ -139,7 +347,7 @@ class LinearModel(Model):
         if self.schema.number_inputs:
             plain = self.plain_numbers(numbers)[:, : len(self.schema.number_inputs)]
             logits = logits + torch.cat([self.numbers(numbers), plain], 1) @ self.number_weights
-        return logits if self.schema.class_count > 2 else logits.squeeze(1)
+        return logits.squeeze(1)
 
     def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
         return self.with_numbers(self.keys(*self.entries(ids, bags)), numbers)

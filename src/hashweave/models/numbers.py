@@ -6,50 +6,60 @@ import torch
 from torch import Tensor
 
 from hashweave.data.batch import Batch
+from hashweave.data.loader import batches_in_order
+from hashweave.data.splits import DatasetStats
 
-_MOST_DEVIATIONS = 6.0
-_LEAST_SPREAD = 1e-13
-
-
-def _signed_log(numbers: Tensor) -> Tensor:
-    return numbers.sign() * numbers.double().abs().log1p()
-
-
-def _as_they_are(numbers: Tensor) -> Tensor:
-    return numbers.double()
+_MAX_DEVIATIONS = 6.0
+_MIN_STD = 1e-13
 
 
 class NumberTransform(torch.nn.Module):
     """[rows, n] to [rows, 2n]: each number's standardised logarithm, then whether it is missing (NaN)."""
 
     mean: Tensor
-    spread: Tensor
+    std: Tensor
 
     def __init__(self, count: int, *, takes_logs: bool = True) -> None:
         super().__init__()
-        self._reshape = _signed_log if takes_logs else _as_they_are
+        self.takes_logs = takes_logs
         self.register_buffer("mean", torch.zeros(count, dtype=torch.float64))
-        self.register_buffer("spread", torch.ones(count, dtype=torch.float64))
+        self.register_buffer("std", torch.ones(count, dtype=torch.float64))
+
+    def _reshaped(self, numbers: Tensor) -> Tensor:
+        return numbers.sign() * numbers.double().abs().log1p() if self.takes_logs else numbers.double()
 
     def fitting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Hands the batches on, so that one pass can serve other ends too. After the last, it is fitted."""
-        sums, origin = self.mean.new_zeros(3, len(self.mean)), torch.full_like(self.mean, torch.nan)
+        """Hand the batches on, so that one pass can serve other ends too. After the last, it is fitted."""
+        sums = self.mean.new_zeros(3, len(self.mean))
+        origin = torch.full_like(self.mean, torch.nan)  # near the mean, so that the squares do not cancel
         for batch in batches:
-            values = self._reshape(batch.numbers.contiguous())
-            sums, origin = sums.to(values.device), origin.to(values.device)
-            # Near the mean, so that the squares do not cancel.
+            values = self._reshaped(batch.numbers.contiguous())
+            origin = origin.to(values.device)
             origin = torch.where(origin.isnan(), values.nanmean(0), origin)
             values = values - origin
-            sums += torch.stack([(~values.isnan()).sum(0), values.nansum(0), values.square().nansum(0)])
+            moments = [(~values.isnan()).sum(0), values.nansum(0), values.square().nansum(0)]
+            sums = sums.to(values.device) + torch.stack(moments)
             yield batch
         count, total, squares = sums
-        spread = (squares / count - (total / count).square()).sqrt()
+        std = (squares / count - (total / count).square()).sqrt()
         self.mean.copy_((origin + total / count).nan_to_num(0))
-        self.spread.copy_(torch.where(spread > _LEAST_SPREAD, spread, 1))
+        self.std.copy_(torch.where(std > _MIN_STD, std, 1))
+
+    def take_over(self, old: "NumberTransform", places: Tensor) -> None:
+        """Scale the numbers at these places as the old transform did."""
+        self.mean[places] = old.mean
+        self.std[places] = old.std
 
     def forward(self, numbers: Tensor) -> Tensor:
-        standard = ((self._reshape(numbers) - self.mean) / self.spread).clamp(
-            -_MOST_DEVIATIONS, _MOST_DEVIATIONS
-        )
+        standard = ((self._reshaped(numbers) - self.mean) / self.std).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         missing = numbers.isnan()
         return torch.cat([standard.masked_fill(missing, 0), missing.to(standard.dtype)], 1).float()
+
+
+def fit_transforms(stats: DatasetStats, *transforms: NumberTransform) -> None:
+    """Fit all in one pass over the training rows."""
+    batches = batches_in_order(stats.training, stats.device) if stats.schema.number_inputs else iter(())
+    for transform in transforms:
+        batches = transform.fitting(batches)
+    for _ in batches:
+        pass

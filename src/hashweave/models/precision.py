@@ -5,14 +5,14 @@ from torch import Tensor
 
 BLOCK = 64
 _LARGEST = 127
-LEAST_EXPONENT = -126
+MIN_EXPONENT = -126
 
 
 def stored_bytes(numel: int, precision: str) -> int:
     return 4 * numel if precision == "float32" else numel + -(-numel // BLOCK)
 
 
-def most_int8_weights(size: int) -> int:
+def max_int8_weights(size: int) -> int:
     return size - -(-size // (BLOCK + 1))
 
 
@@ -23,8 +23,8 @@ def _in_blocks(values: Tensor) -> Tensor:
 def powers_of_two(exponents: Tensor) -> Tensor:
     """From their bits, since `pow` need not be exact."""
     if torch.compiler.is_exporting():  # ONNX cannot view bits as a float
-        return torch.tensor([2.0**exponent for exponent in range(LEAST_EXPONENT, 128)])[
-            exponents.long() - LEAST_EXPONENT
+        return torch.tensor([2.0**exponent for exponent in range(MIN_EXPONENT, 128)])[
+            exponents.long() - MIN_EXPONENT
         ]
     return ((exponents.int() + 127) << 23).view(torch.float32)
 
@@ -33,7 +33,7 @@ def to_int8(weights: Tensor) -> tuple[Tensor, Tensor]:
     """The whole numbers and the exponents. Weights that came from `from_int8` lose nothing."""
     blocks = _in_blocks(weights.detach())
     fractions, exponents = torch.frexp(blocks.abs().amax(1))
-    exponents = (exponents - 7 + (fractions * 128 > _LARGEST).int()).clamp(min=LEAST_EXPONENT)
+    exponents = (exponents - 7 + (fractions * 128 > _LARGEST).int()).clamp(min=MIN_EXPONENT)
     numbers = (blocks / powers_of_two(exponents)[:, None]).round_().view(-1)[: len(weights)]
     return numbers.to(torch.int8), exponents.to(torch.int8)
 

@@ -16,13 +16,12 @@ import torch
 from hashweave.backends import backend
 from hashweave.data.rows import Rows, entry_dtype
 from hashweave.data.schema import Schema
-from hashweave.errors import InputError
-from hashweave.models.linear import LinearModel
-from hashweave.serving.atomic import replacing
-from hashweave.serving.folder import AnyModel
+from hashweave.errors import InputError, setting
+from hashweave.io.files import replacing
+from hashweave.models.base import Model
 from hashweave.serving.graph import Graph, graph_inputs, round_to_int8
-from hashweave.serving.score import probabilities
 from hashweave.sizes import format_size
+from hashweave.tasks import task_for
 from hashweave.version import __version__
 
 OUTPUT, LAYOUT = "probabilities", "hashweave.json"
@@ -50,16 +49,16 @@ def layout_of(schema: Schema) -> dict[str, Any]:
     }
 
 
-def _random_rows(model: AnyModel, count: int, width: int) -> Rows:
+def _random_rows(model: Any, count: int, width: int) -> Rows:
     generator, records = np.random.default_rng(count), Rows.blank(model.schema, count).records
     records["ids"] = generator.integers(-(2**63), 2**63, records["ids"].shape)
     deviations = generator.normal(size=records["numbers"].shape)
-    logs = (model.numbers.mean.numpy() + deviations * model.numbers.spread.numpy()).clip(-80, 80)
+    logs = (model.numbers.mean.numpy() + deviations * model.numbers.std.numpy()).clip(-80, 80)
     records["numbers"] = np.where(deviations < -1, np.nan, np.sign(logs) * np.expm1(np.abs(logs)))
     records["lengths"] = width - np.arange(count)[:, None] % (width + 1)
     entries = np.zeros(records["lengths"].sum(), entry_dtype(model.schema))
     entries["key"] = generator.integers(-(2**63), 2**63, len(entries))
-    if isinstance(model, LinearModel) and model.schema.sparse:
+    if model.schema.sparse:
         entries["key"][::2] %= model.architecture.slots
         entries["value"] = generator.normal(size=len(entries))
     return Rows(records, entries)
@@ -144,7 +143,7 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
     tensors = (value.const_value for value in program.model.graph.initializers.values())
     size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
     if size > _LARGEST_ONNX:
-        remedy = "--int8 or pt2" if graph.weights.exponents is None else "pt2"
+        remedy = f"{setting('int8', True)} or pt2" if graph.weights.exponents is None else "pt2"
         raise InputError(f"an ONNX file holds 2 GB, and the weights take {format_size(size)}. Try {remedy}")
     for node in program.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine
@@ -154,14 +153,14 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
     return content, lambda own: session.run(None, own)[0]
 
 
-def export(model: AnyModel, form: str, out: Path, int8: bool) -> None:
+def export(model: Model, form: str, out: Path, int8: bool) -> None:
     """The model must be on the CPU, and is of no use afterwards."""
     if int8:
         round_to_int8(model)
     schema, trials = model.schema, [_random_rows(model, 1, 1), _random_rows(model, 40, 7)]
     example, layout = graph_inputs(_random_rows(model, 5, 3), schema), json.dumps(layout_of(schema))
     with backend("reference"), torch.no_grad(), _quiet_exporters():
-        expected = [probabilities(model(*rows.inputs(model.device)).numpy()) for rows in trials]
+        expected = [task_for(schema).link(model(*rows.inputs(model.device))).numpy() for rows in trials]
         graph = Graph(model, list(example), int8).eval()
         content, run = (_as_onnx if form == "onnx" else _as_pt2)(graph, example, layout)
         error = np.abs(

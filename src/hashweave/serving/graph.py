@@ -10,10 +10,10 @@ from hashweave.backends.reference.addresses import locate
 from hashweave.data.convert import LARGEST
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
-from hashweave.models.click import ClickModel
+from hashweave.models.base import Model
+from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearModel
 from hashweave.models.precision import BLOCK, from_int8, powers_of_two, to_int8
-from hashweave.serving.folder import AnyModel
 
 
 def graph_inputs(rows: Rows, schema: Schema) -> dict[str, np.ndarray]:
@@ -34,13 +34,13 @@ def graph_inputs(rows: Rows, schema: Schema) -> dict[str, np.ndarray]:
     return {name: array.copy() for name, array in inputs.items() if array.shape[1]}
 
 
-def _holder(model: AnyModel) -> Any:
+def _holder(model: Any) -> Any:
     return model.keys if isinstance(model, LinearModel) else model.embeddings.memory
 
 
-def round_to_int8(model: AnyModel) -> None:
+def round_to_int8(model: Model) -> None:
     """Gives a model the values that its int8 graph has."""
-    weight = _holder(model).weight.detach()
+    weight = model.embedding_weight.detach()
     weight.copy_(from_int8(*to_int8(weight.flatten())).view_as(weight))
 
 
@@ -76,21 +76,21 @@ class Graph(torch.nn.Module):
 
     constants: Tensor
 
-    def __init__(self, model: AnyModel, names: list[str], int8: bool) -> None:
+    def __init__(self, model: Model, names: list[str], int8: bool) -> None:
         super().__init__()
         self.model, self._names = model.requires_grad_(False), names
         holder = _holder(model)
         self.weights = _Weights(holder.weight, int8)
-        if isinstance(model, ClickModel):
+        if isinstance(model, HashedModel):
             self.register_buffer("constants", model.embeddings._constants.clone())
         holder.weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)  # or it would be saved twice
 
-    def _vectors(self, model: ClickModel, ids: Tensor, features: Tensor) -> Tensor:
+    def _vectors(self, model: HashedModel, ids: Tensor, features: Tensor) -> Tensor:
         lookup = model.embeddings._lookup
         addresses, signs = locate(ids, features, self.constants, lookup, model.architecture.memory_numel)
         return self.weights(addresses) * signs * lookup.scale
 
-    def _click_logits(self, model: ClickModel, inputs: dict[str, Tensor]) -> Tensor:
+    def _hashed_logits(self, model: HashedModel, inputs: dict[str, Tensor]) -> Tensor:
         ids, features = inputs["ids"], torch.arange(len(model.embeddings.features))
         if not model.schema.id_tables:
             ids = ids.new_zeros(ids.shape[0], 1)
@@ -130,9 +130,7 @@ class Graph(torch.nn.Module):
         inputs.setdefault("ids", torch.zeros(count, 0, dtype=torch.int64))
         numbers = inputs.get("numbers")
         inputs["numbers"] = torch.zeros(count, 0) if numbers is None else numbers.clamp(-LARGEST, LARGEST)
-        if isinstance(self.model, LinearModel):
-            logits = self._linear_logits(self.model, inputs)
-        else:
-            logits = self._click_logits(self.model, inputs)
+        logits_of: Any = self._linear_logits if isinstance(self.model, LinearModel) else self._hashed_logits
+        logits = logits_of(self.model, inputs)
         # onnxruntime's own sigmoid is a polynomial, which loses the digits of a small probability.
         return 1 / (1 + (-logits).exp()) if logits.dim() == 1 else logits.softmax(1)

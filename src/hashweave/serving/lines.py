@@ -2,13 +2,10 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from hashweave.data.schema import Schema
-from hashweave.models.linear import output_count
-from hashweave.serving.score import Scored, probabilities
 from hashweave.terminal import printable
 
 _FORMULA = r"[\s\"]*[-+=@]"  # as a spreadsheet takes the start of a cell
@@ -26,29 +23,30 @@ def _as_cell(name: str, is_csv: bool) -> str:
     return text
 
 
-def _lines(logits: np.ndarray, names: list[str] | None) -> list[str]:
+def _lines(probabilities: np.ndarray, names: list[str] | None) -> list[str]:
     if names is not None:
-        return [
-            f"{names[best]}\n" for best in (logits > 0 if logits.ndim == 1 else logits.argmax(1)).tolist()
-        ]
-    if logits.ndim == 1:
-        return [f"{value:.9g}\n" for value in probabilities(logits).tolist()]
-    return ["\t".join(f"{value:.9g}" for value in row) + "\n" for row in probabilities(logits).tolist()]
+        likeliest = probabilities > 0.5 if probabilities.ndim == 1 else probabilities.argmax(1)
+        return [f"{names[best]}\n" for best in likeliest.tolist()]
+    if probabilities.ndim == 1:
+        return [f"{value:.9g}\n" for value in probabilities.tolist()]
+    return ["\t".join(f"{value:.9g}" for value in row) + "\n" for row in probabilities.tolist()]
 
 
 def as_lines(
-    batches: Iterable[Scored],
-    schema: Schema,
+    batches: Iterable[np.ndarray],
+    classes: Sequence[str],
     gaps: collections.deque[int],
     *,
     labels: bool,
-    is_csv: bool = False,
+    is_csv: bool,
 ) -> Iterator[str]:
-    """`gaps` is the reader's record of skipped rows. Each gets `nan`, so that the lines match the input's."""
-    gap, done = "\t".join(["nan"] * (1 if labels else output_count(schema))) + "\n", 0
-    names = [_as_cell(name, is_csv) for name in schema.class_names] if labels else None
+    """`gaps` records the dataset's skipped rows. Each gets `nan`, so that the lines match the input's."""
+    gap = "\t".join(["nan"] * (1 if labels or len(classes) == 2 else len(classes))) + "\n"
+    names = [_as_cell(name, is_csv) for name in classes] if labels else None
+    done = 0
     for batch in batches:
-        lines, start = _lines(batch.logits, names), 0
+        lines = _lines(batch, names)
+        start = 0
         while gaps and gaps[0] < done + len(lines):
             end = gaps.popleft() - done
             yield "".join([*lines[start:end], gap])

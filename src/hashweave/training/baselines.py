@@ -1,44 +1,51 @@
 """The two usual ways to fit ids into a budget, for `sweep` to compare with. Both keep float32 rows."""
 
+import functools
+import logging
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hashweave.errors import InputError, on_scratch
+from hashweave.config import Config
+from hashweave.data.schema import Schema
+from hashweave.data.splits import DatasetStats
+from hashweave.errors import InputError, using_temp_files
 from hashweave.memory import Memory
-from hashweave.models.click import Architecture, ClickModel, collection_for
+from hashweave.models import model_class
+from hashweave.models.base import Model, check_capacity
+from hashweave.models.hashed import Architecture, HashedModel
+from hashweave.models.networks import default_sizes
+from hashweave.models.numbers import fit_transforms
 from hashweave.schemes import Robe
 from hashweave.schemes.counting import Ranking, count_keys, scratch_file
 from hashweave.schemes.hashing import table_salts
-from hashweave.training.caching import Survey
-from hashweave.training.recipe import Run
-from hashweave.training.sizing import check_room
-from hashweave.training.starting import fit_numbers_and_bias
+from hashweave.tasks import task_for
+
+logger = logging.getLogger(__name__)
 
 _MIN_COUNT = 2
+_DIMS = (16, 4)  # at tight budgets, more and shorter rows do better
 
 
-def check_budget(budget: int, dim: int, columns: int) -> None:
-    if budget < (least := 4 * dim * (columns + 1)):
-        raise InputError(f"a budget of {budget} bytes is too small for the baselines, which need {least}")
-
-
-def _model_with_rows(run: Run, data: Survey, dim: int, rows: int) -> ClickModel:
-    check_room(rows * dim, run.device)
-    torch.manual_seed(run.seed)
-    model = ClickModel(
-        data.schema, Architecture(run.network, run.shape.sizes(run.network), dim, dim, rows * dim, "float32")
-    )
-    fit_numbers_and_bias(model, data)
+def _model_with_rows(config: Config, stats: DatasetStats, dim: int, rows: int) -> HashedModel:
+    check_capacity(rows * dim, stats.device)
+    network = str(config.model.model)
+    architecture = Architecture(network, default_sizes(network), dim, dim, rows * dim, "float32")
+    model = HashedModel(stats.schema, architecture, seed=config.train.seed)
+    fit_transforms(stats, model.numbers)
+    model.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
     return model
 
 
-def hashing_trick(run: Run, data: Survey, dim: int) -> ClickModel:
+def hashing_trick(config: Config, stats: DatasetStats, dim: int) -> HashedModel:
     """All columns share one table, and each id reads one whole row."""
-    model = _model_with_rows(run, data, dim, run.budget // (4 * dim))
-    scheme = Robe(dim, signed=False, seed=run.seed)
-    model.embeddings = collection_for(data.schema, model.embeddings.memory, dim, scheme)
+    model = _model_with_rows(config, stats, dim, config.model.budget // (4 * dim))
+    model.embeddings = model.collection(
+        model.embeddings.memory, Robe(dim, signed=False, seed=config.train.seed)
+    )
     return model
 
 
@@ -51,18 +58,21 @@ class FrequentRows(torch.nn.Module):
 
     def __init__(self, memory: Memory, dim: int, keys: Tensor, salts: Tensor) -> None:
         super().__init__()
-        self.memory, self.dim = memory, dim
+        self.memory = memory
+        self.dim = dim
         self.register_buffer("keys", torch.cat([keys.sort().values, keys.new_full((1,), 2**63 - 1)]))
         self.register_buffer("salts", salts)
 
     def _rows(self, ids: Tensor, columns: Tensor) -> Tensor:
-        keys, count = ids ^ self.salts[columns], len(self.keys) - 1
+        keys = ids ^ self.salts[columns]
+        count = len(self.keys) - 1
         places = torch.searchsorted(self.keys, keys)
         return torch.where((places < count) & (self.keys[places] == keys), places, count + columns)
 
     def forward(self, ids: Tensor, offsets: Tensor | None = None) -> Tensor:
         """As a collection's, with mean pooling."""
-        table, width = self.memory.weight.view(-1, self.dim), len(self.salts)
+        table = self.memory.weight.view(-1, self.dim)
+        width = len(self.salts)
         if offsets is None:
             return functional.embedding(self._rows(ids, torch.arange(width, device=ids.device)), table)
         columns = torch.repeat_interleave(offsets[:: (len(offsets) - 1) // width].diff())
@@ -70,21 +80,36 @@ class FrequentRows(torch.nn.Module):
         return vectors.view(width, -1, self.dim).transpose(0, 1).contiguous()
 
 
-def frequency_cut_off(run: Run, data: Survey, dim: int) -> ClickModel:
+def frequency_cut_off(config: Config, stats: DatasetStats, dim: int) -> HashedModel:
     """The most frequent ids have rows of their own. The list of those ids is not counted in its bytes."""
-    salts = table_salts(0, tuple(data.schema.id_tables.values()))
+    salts = table_salts(0, tuple(stats.schema.id_tables.values()))
     batches = (
         (ids ^ salt).view(np.uint64)
-        for rows in data.training.in_order()
+        for rows in stats.training.in_order()
         for ids, salt in zip(rows.id_columns(), salts.numpy(), strict=True)
     )
-    with on_scratch("count the ids"), scratch_file() as file:
+    with using_temp_files("count the ids"), scratch_file() as file:
         ranking = Ranking(file)
         for tallies in count_keys(batches):
             ranking.add(tallies[tallies["count"] >= _MIN_COUNT])
-        keys = np.concatenate([np.empty(0, np.uint64), *ranking.top(run.budget // (4 * dim) - len(salts))])
-    model = _model_with_rows(run, data, dim, len(keys) + len(salts))
-    model.embeddings = FrequentRows(
-        model.embeddings.memory, dim, torch.from_numpy(keys.view(np.int64)), salts
-    )  # type: ignore[assignment]
+        keys = np.concatenate(
+            [np.empty(0, np.uint64), *ranking.top(config.model.budget // (4 * dim) - len(salts))]
+        )
+    model = _model_with_rows(config, stats, dim, len(keys) + len(salts))
+    rows = FrequentRows(model.embeddings.memory, dim, torch.from_numpy(keys.view(np.int64)), salts)
+    model.add_module("embeddings", rows)
     return model
+
+
+def for_model(
+    config: Config, schema: Schema, budget: int
+) -> dict[str, Callable[[Config, DatasetStats], Model]]:
+    """Return the baselines' builders by their names. `budget` is the smallest that they will get."""
+    if model_class(str(config.model.model)) is not HashedModel:
+        logger.info("the baselines are ways to embed, so a linear model has none")
+        return {}
+    needed = 4 * max(_DIMS) * (len(schema.id_tables) + 1)
+    if budget < needed:
+        raise InputError(f"a budget of {budget} bytes is too small for the baselines, which need {needed}")
+    kinds = {"hashing trick": hashing_trick, "frequency cut-off": frequency_cut_off}
+    return {f"{name}, dim {dim}": functools.partial(kinds[name], dim=dim) for name in kinds for dim in _DIMS}

@@ -1,78 +1,101 @@
 """Trains `train`'s own model and the baselines on the same rows, at each budget and seed."""
 
-import dataclasses
 import functools
+import itertools
+import logging
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from hashweave.data.schema import Schema
+from hashweave.config import Config, configure
+from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError
-from hashweave.serving.folder import AnyModel
+from hashweave.io.files import check_outputs, write_plot, write_table
+from hashweave.models.base import Model
 from hashweave.sizes import format_size
-from hashweave.training import baselines, sweep_report
-from hashweave.training.caching import Survey, cached
-from hashweave.training.loop import Training
-from hashweave.training.outputs import check_outputs, write_plot, write_table
-from hashweave.training.plan import network_for
-from hashweave.training.recipe import Run, recipe_for
-from hashweave.training.sizing import check_budget
-from hashweave.training.source import Source, open_source
-from hashweave.training.starting import new_model
-from hashweave.training.sweep_report import Result
-from hashweave.training.watcher import Watcher, WithoutNotes
+from hashweave.terminal import aligned
+from hashweave.training import baselines
+from hashweave.training.callbacks import EarlyStopping
+from hashweave.training.fit import Job, new_model, open_datasets, read_splits, train_config_for
+from hashweave.training.trainer import Trainer
 
-_TABLE, _PLOT = "sweep.csv", "sweep.png"
-_BASELINE_DIMS = (16, 4)  # at tight budgets, more and shorter rows do better
+logger = logging.getLogger(__name__)
+
+_TABLE = "sweep.csv"
+_PLOT = "sweep.png"
 
 
-def _methods(network: str, watcher: Watcher) -> dict[str, Callable[[Run, Survey], AnyModel]]:
-    kinds = {"hashing trick": baselines.hashing_trick, "frequency cut-off": baselines.frequency_cut_off}
-    others = {
-        f"{name}, dim {dim}": functools.partial(build, dim=dim)
-        for name, build in kinds.items()
-        for dim in _BASELINE_DIMS
-        if network != "linear"
-    }
-    return {"hashweave": functools.partial(new_model, watcher=watcher), **others}
+class Result(NamedTuple):
+    method: str
+    budget: int
+    seed: int
+    embedding_bytes: int
+    auc: float
+    logloss: float
 
 
-def _check(schema: Schema, network: str, budget: int) -> None:
-    check_budget(budget)
+def _aucs(results: list[Result]) -> dict[str, dict[int, list[float]]]:
+    """Group them by method, and then by budget."""
+    aucs: dict[str, dict[int, list[float]]] = {}
+    for result in results:
+        aucs.setdefault(result.method, {}).setdefault(result.budget, []).append(result.auc)
+    return aucs
+
+
+def _cell(aucs: list[float]) -> str:
+    return f"{statistics.mean(aucs):.4f}" + (f" ({statistics.stdev(aucs):.4f})" if len(aucs) > 1 else "")
+
+
+def as_table(results: list[Result]) -> str:
+    aucs = _aucs(results)
+    seeds = len({result.seed for result in results})
+    table = [["", *map(format_size, aucs[results[0].method])]]
+    table += [[method, *map(_cell, by_budget.values())] for method, by_budget in aucs.items()]
+    title = "Validation AUC" + f": the mean of {seeds} seeds, and their standard deviation" * (seeds > 1)
+    return "\n".join([title, *aligned(table)])
+
+
+def draw(results: list[Result], figure: Any) -> None:
+    axes = figure.subplots()
+    for index, (method, by_budget) in enumerate(_aucs(results).items()):
+        means, lows, highs = (list(map(how, by_budget.values())) for how in (statistics.mean, min, max))
+        axes.plot(list(by_budget), means, "o-" if index == 0 else ".--", label=method, color=f"C{index}")
+        axes.vlines(list(by_budget), lows, highs, f"C{index}")
+    budgets = sorted({result.budget for result in results})
+    axes.set(xscale="log", xlabel="budget for the embeddings", ylabel="validation AUC, with the seeds' range")
+    axes.set_xticks(budgets, list(map(format_size, budgets)))
+    axes.minorticks_off()
+    axes.legend()
+
+
+def run_sweep(job: Job, budgets: Sequence[int], seeds: int, out: Path, overwrite: bool) -> list[Result]:
+    dataset, valid, schema = open_datasets(job)
+    check_outputs(out, (_TABLE, _PLOT), overwrite, dataset.paths + (valid.paths if valid else []))
     if not schema.id_tables and not schema.sparse:
         raise InputError("the input has no column of ids, so the budget makes no difference")
-    if network != "linear":
-        baselines.check_budget(budget, max(_BASELINE_DIMS), len(schema.id_tables))
-
-
-def run_sweep(
-    source: Source, runs: Sequence[Run], out: Path, overwrite: bool, watcher: Watcher
-) -> list[Result]:
-    """The runs share one network, which is blank for the files' default."""
-    opened, quiet, results = open_source(source, watcher), WithoutNotes(watcher), []
-    check_outputs(out, (_TABLE, _PLOT), overwrite, opened.paths)
-    network = network_for(opened.schema, runs[0].network or None)
-    runs = [dataclasses.replace(run, network=network) for run in runs]
-    _check(opened.schema, network, min(run.budget for run in runs))
-    with cached(opened, watcher, gather_classes=network == "linear") as data:
+    methods: dict[str, Callable[[Config, DatasetStats], Model]] = {"hashweave": new_model}
+    methods |= baselines.for_model(job.config, schema, min(budgets))
+    results = []
+    with read_splits(job, dataset, valid, schema) as data:
         if data.schema.class_count > 2:
             raise InputError(
                 f"sweep compares AUC, which needs two classes, and not {data.schema.class_count}"
             )
-        if network == "linear":
-            watcher.note("the baselines are ways to embed, so a linear model has none")
         out.mkdir(parents=True, exist_ok=True)
-        for run in runs:
-            for method, build in _methods(network, quiet).items():
-                model = build(run, data.survey(run.device)).to(run.device)
-                metrics = Training(model, data, recipe_for(run, data), quiet).run().validation
-                assert metrics.auc is not None
-                results.append(
-                    Result(method, run.budget, run.seed, model.embedding_bytes, metrics.auc, metrics.logloss)
-                )
-                del model  # before the next is built
-                watcher.note(f"{format_size(run.budget)}, seed {run.seed}, {method}: AUC {metrics.auc:.4f}")
-                # After each run, so that an interruption loses little.
-                (out / _PLOT).unlink(missing_ok=True)
-                write_table(out / _TABLE, Result._fields, results)
-    write_plot(out / _PLOT, functools.partial(sweep_report.draw, results), watcher)
+        for seed, budget, method in itertools.product(range(seeds), budgets, methods):
+            config = configure(job.config.given() | {"budget": budget, "seed": seed})
+            model = methods[method](config, data.stats(job.device)).to(job.device)
+            trainer = Trainer(model, data, train_config_for(config, data), [EarlyStopping(), *job.callbacks])
+            trainer.fit()
+            metrics = trainer.measure()
+            results.append(
+                Result(method, budget, seed, model.embedding_bytes, metrics["auc"], metrics["logloss"])
+            )
+            del model, trainer  # before the next is built
+            logger.info(f"{format_size(budget)}, seed {seed}, {method}: AUC {metrics['auc']:.4f}")
+            # After each run, so that an interruption loses little.
+            (out / _PLOT).unlink(missing_ok=True)
+            write_table(out / _TABLE, [result._asdict() for result in results])
+    write_plot(out / _PLOT, functools.partial(draw, results))
     return results

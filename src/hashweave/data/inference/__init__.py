@@ -1,44 +1,48 @@
-"""Infers a schema: flags first, and then each column's name and values."""
+"""Infers a schema: the settings first, and then each column's name and values."""
 
+import copy
 import dataclasses
+import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.inference.flags import ColumnFlags, with_date_order
+from hashweave.config import DEFAULT_LABEL
+from hashweave.data.dataset import Dataset
 from hashweave.data.inference.judge import Judgement, judge_columns
+from hashweave.data.inference.overrides import find_overrides, revived_columns, with_date_order
 from hashweave.data.inference.roles import Role, Verdict
 from hashweave.data.inference.sample import chunks_of
 from hashweave.data.inference.texts import present_texts
 from hashweave.data.inference.words import is_of_an_edit, may_date_the_row
-from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, DEFAULT_LABEL, KEYS, fold
-from hashweave.data.reader import Reader
-from hashweave.data.readers.libsvm import LibsvmTable
-from hashweave.data.readers.table import Table, all_columns
+from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, KEYS, NameIndex, fold, some
 from hashweave.data.schema import CALENDAR, Schema
+from hashweave.data.sources.table import Table, all_columns
 from hashweave.data.values.date_spellings import DAY
 from hashweave.data.values.dates import TO_THE_HOUR, date_order, read_dates
 from hashweave.data.values.numbers import Mark, read_numbers
 from hashweave.data.values.vectors import SPARK_FIELDS
-from hashweave.errors import InputError
+from hashweave.errors import InputError, setting
 
-_ROLES: dict[str, Role] = {
-    "--numeric": "number",
-    "--categorical": "id",
-    "--multi": "list",
-    "--drop": "dropped",
-}
+logger = logging.getLogger(__name__)
+
+_ROLES: dict[str, Role] = {"numeric": "number", "categorical": "id", "multi": "list"}
 
 
-def _libsvm_schema(table: LibsvmTable, flags: ColumnFlags) -> Schema:
-    if dataclasses.replace(flags, label=None) != ColumnFlags() or flags.label_name != DEFAULT_LABEL:
-        raise InputError(f"{table.path} is libsvm, which has no columns for a flag to name")
+def _sparse_schema(dataset: Dataset) -> Schema:
+    table = dataset.tables[0]
+    config = dataset.config
+    named = (config.numeric, config.categorical, config.multi, config.drop, config.weight, config.date_order)
+    if any(named) or config.label_name != DEFAULT_LABEL:
+        raise InputError(f"{table.path} is {table.kind}, which has no columns for a setting to name")
     reasons = {DEFAULT_LABEL: "libsvm's first word", KEYS: "libsvm's index:value pairs"}
+    by_field = table.fields_share_indices
     return Schema(
-        DEFAULT_LABEL, (), (), sparse=True, reasons=reasons, keys_by_field=table.fields_share_indices
+        DEFAULT_LABEL, (), (), sparse=True, reasons=reasons, keys_by_field=by_field, task=config.task
     )
 
 
@@ -50,13 +54,13 @@ def _by_criteos_names(table: Table) -> dict[str, Verdict]:
     return {own: Verdict(roles[name], "Criteo's layout") for name, own in table.require(list(roles)).items()}
 
 
-def _read_spark_vectors_once(verdicts: dict[str, Verdict], flagged: Sequence[str]) -> None:
+def _read_spark_vectors_once(verdicts: dict[str, Verdict], overridden: Sequence[str]) -> None:
     """Each is there whole, and by its fields."""
     for name in list(verdicts):
         fields = [f"{name}.{part}" for part in SPARK_FIELDS if f"{name}.{part}" in verdicts]
         if f"{name}.values" in fields and f"{name}.type" in fields:
             verdicts |= {
-                field: Verdict("dropped", f"part of {name}") for field in fields if field not in flagged
+                field: Verdict("dropped", f"part of {name}") for field in fields if field not in overridden
             }
 
 
@@ -116,29 +120,30 @@ def _tables(names: Sequence[str]) -> dict[str, str]:
     return {name: fold(name) for name in names if fold(name) != name and counts[fold(name)] == 1}
 
 
-def infer_schema(
-    reader: Reader, tables: Sequence[Table], flags: ColumnFlags, *, needs_label: bool = True
-) -> Schema:
-    """Without a label, the schema's is blank."""
-    if isinstance(tables[0], LibsvmTable):
-        return _libsvm_schema(tables[0], flags)
-    tables = [table for table in tables if not isinstance(table, LibsvmTable)]  # which the reading refuses
-    named = flags.resolve(tables, needs_label=needs_label)
-    by_flag = {flag: name for name, flag in named.flags.items()}
-    flagged = {name: Verdict(_ROLES.get(flag, "dropped"), flag) for name, flag in named.flags.items()}
-    verdicts = _by_criteos_names(tables[0]) | flagged
+def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
+    """Choose a role for each column. Without a label, the schema's is blank."""
+    config = dataset.config
+    if dataset.tables[0].is_sparse:
+        return _sparse_schema(dataset)
+    tables = [table for table in dataset.tables if not table.is_sparse]  # which the reading refuses
+    named = find_overrides(config, tables, needs_label=needs_label)
+    by_setting = {key: name for name, key in named.settings.items()}
+    overridden = {
+        name: Verdict(_ROLES.get(key, "dropped"), setting(key)) for name, key in named.settings.items()
+    }
+    verdicts = _by_criteos_names(tables[0]) | overridden
     open_names = [name for name in all_columns(tables) if name not in verdicts]
     judgement = Judgement({}, {}, [])
-    if open_names or "--label" in by_flag:
+    if open_names or "label" in by_setting:
         single_values = {
-            name: verdict for name, verdict in flagged.items() if verdict.role in ("number", "id")
+            name: verdict for name, verdict in overridden.items() if verdict.role in ("number", "id")
         }
-        judgement = judge_columns(reader, tables, open_names, single_values, by_flag.get("--label"))
+        judgement = judge_columns(dataset, tables, open_names, single_values, by_setting.get("label"))
     verdicts |= judgement.verdicts
-    _read_spark_vectors_once(verdicts, list(flagged))
+    _read_spark_vectors_once(verdicts, list(overridden))
     verdicts = {name: verdicts[name] for name in all_columns(tables, list(verdicts))}
-    if flags.label is None and "--label" in by_flag:
-        verdicts[by_flag["--label"]] = Verdict("dropped", "its name")
+    if config.label is None and "label" in by_setting:
+        verdicts[by_setting["label"]] = Verdict("dropped", "its name")
 
     def having(role: Role) -> tuple[str, ...]:
         return tuple(name for name, verdict in verdicts.items() if verdict.role == role)
@@ -149,11 +154,11 @@ def infer_schema(
     placeholders = {name: _placeholders(samples[name]) for name in dates}
     calendar = [f"{name}[{part}]" for name in dates for part in CALENDAR]
     schema = Schema(
-        label=by_flag.get("--label", ""),
+        label=by_setting.get("label", ""),
         numeric=having("number"),
         categorical=having("id"),
         lists={name: named.separators.get(name, verdicts[name].separator) for name in having("list")},
-        weight=by_flag.get("--weight"),
+        weight=by_setting.get("weight"),
         tables=_tables([*having("id"), *having("list"), *calendar]),
         reasons={name: verdict.reason for name, verdict in verdicts.items()},
         dates=dates,
@@ -161,6 +166,33 @@ def infer_schema(
         vectors={name: verdicts[name].length for name in having("vector")},
         booleans=tuple(name for name in judgement.booleans if verdicts[name].role != "dropped"),
         time=_time_column(dates, having("number"), samples),
+        task=config.task,
     )
     schema = dataclasses.replace(schema, optional=_optional(schema.features, tables))
-    return with_date_order(schema, flags.date_order)
+    return with_date_order(schema, config.date_order)
+
+
+def with_new_columns(schema: Schema, dataset: Dataset) -> Schema:
+    """Add the columns that a trained model has not met. Earlier inputs lack them, so they are optional."""
+    known = NameIndex(schema.roles)
+    new = [name for name in all_columns(dataset.tables) if not known.matches(name)]
+    wanted = NameIndex([*new, *revived_columns(schema, dataset.config)])
+    if schema.sparse or not any(map(wanted.matches, all_columns(dataset.tables))):
+        return schema
+    judged = copy.copy(dataset)
+    judged.config = dataset.config.model_copy(update={"label": schema.label})
+    inferred = infer_schema(judged)
+    added = tuple(filter(wanted.matches, inferred.features))
+    if added:
+        logger.warning(f"the model gains the columns {some(added)}. {setting('drop')} would leave them out")
+    old_ids = NameIndex(schema.id_tables)
+    tables = {name: table for name, table in inferred.tables.items() if not old_ids.matches(name)}
+    changes: dict[str, Any] = {"optional": schema.optional + added, "tables": tables | schema.tables}
+    for field in ("numeric", "categorical", "booleans"):
+        changes[field] = getattr(schema, field) + tuple(filter(wanted.matches, getattr(inferred, field)))
+    for field in ("lists", "dates", "placeholders", "vectors", "reasons"):
+        values = getattr(inferred, field)
+        changes[field] = getattr(schema, field) | {
+            name: values[name] for name in filter(wanted.matches, values)
+        }
+    return dataclasses.replace(schema, **changes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hashweave.data.ahead import run_ahead
+from hashweave.data.dataset import Dataset
 from hashweave.data.inference.roles import (
     FRACTIONS,
     Verdict,
@@ -19,8 +19,8 @@ from hashweave.data.inference.roles import (
 )
 from hashweave.data.inference.sample import first_rows, is_unique, later_values, spread_rows
 from hashweave.data.inference.texts import few_distinct, present_texts
-from hashweave.data.reader import Reader
-from hashweave.data.readers.table import Table, all_columns
+from hashweave.data.prefetch import prefetch_map
+from hashweave.data.sources.table import Table, all_columns
 from hashweave.data.values.labels import class_name
 from hashweave.data.values.text import distinct_texts
 
@@ -41,19 +41,19 @@ def _is_of_the_first_class(labels: pa.Array) -> np.ndarray:
 
 
 def _judge_sample(
-    reader: Reader, table: Table, sample: dict[str, pa.Array], names: Sequence[str], label: str | None
+    dataset: Dataset, table: Table, sample: dict[str, pa.Array], names: Sequence[str], label: str | None
 ) -> dict[str, Verdict]:
     if not names:
         return {}
     is_positive = (
         np.zeros(len(sample[names[0]]), bool) if label is None else _is_of_the_first_class(sample[label])
     )
-    marks = {name: reader.mark_of(table, [sample[name]]) for name in names}
+    marks = {name: dataset.mark_of(table, [sample[name]]) for name in names}
     tasks = (functools.partial(judge, name, sample[name], marks[name], is_positive) for name in names)
-    verdicts = dict(zip(names, run_ahead(tasks), strict=True))
+    verdicts = dict(zip(names, prefetch_map(tasks), strict=True))
     # A column such as 1.234 and 17 needs the others to tell its decimal mark.
     numeric = [name for name in names if verdicts[name].role == "number"]
-    mark = reader.mark_of(table, [sample[name] for name in numeric])
+    mark = dataset.mark_of(table, [sample[name] for name in numeric])
     for name in numeric:
         if mark != marks[name]:
             again = judge(name, sample[name], mark, is_positive)
@@ -76,7 +76,7 @@ def _for_the_whole(first: Verdict, first_texts: pa.Array, spread: Verdict, sprea
 
 
 def judge_columns(
-    reader: Reader,
+    dataset: Dataset,
     tables: Sequence[Table],
     names: Sequence[str],
     flagged: dict[str, Verdict],
@@ -85,12 +85,12 @@ def judge_columns(
     """`names` are to be judged. Of the `flagged` numbers and ids, only the form of the values is open."""
     sampled = [*filter(None, [label]), *names, *flagged]
     first = first_rows(tables, sampled)
-    verdicts = _judge_sample(reader, tables[0], first.columns, names, label)
+    verdicts = _judge_sample(dataset, tables[0], first.columns, names, label)
     unique = [name for name in names if verdicts[name].needs_repeats and is_unique(first.columns[name])]
     whole = first
     if not first.is_all and (names or flagged):
-        whole, unique = spread_rows(tables, first, unique, reader.ranks)
-        for name, spread in _judge_sample(reader, tables[0], whole.columns, names, label).items():
+        whole, unique = spread_rows(tables, first, unique, dataset.ranks)
+        for name, spread in _judge_sample(dataset, tables[0], whole.columns, names, label).items():
             verdicts[name] = _for_the_whole(verdicts[name], first.columns[name], spread, whole.columns[name])
     for name in unique:
         if verdicts[name].needs_repeats:
@@ -101,7 +101,7 @@ def judge_columns(
     blank = [name for name in names if not first.is_all and not is_unnamed(name) and _is_blank(samples[name])]
     for name, texts in later_values(tables, [*blank, *new_columns]).items():
         samples[name] = texts
-        verdicts |= _judge_sample(reader, tables[0], {name: texts}, [name], None)
+        verdicts |= _judge_sample(dataset, tables[0], {name: texts}, [name], None)
 
     for name, verdict in flagged.items():
         texts = present_texts(samples[name])

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hashweave.data.ahead import run_ahead
 from hashweave.data.chunks import Chunk
 from hashweave.data.inference.texts import are_present, sample_texts
-from hashweave.data.readers.fields import some_rows
-from hashweave.data.readers.table import PendingChunk, Table, with_blanks
-from hashweave.data.shares import file_owners
+from hashweave.data.prefetch import prefetch_map
+from hashweave.data.sharding import file_owners
+from hashweave.data.sources.fields import some_rows
+from hashweave.data.sources.table import PendingChunk, Table, with_blanks
 from hashweave.data.values.ids import hash_ids
 from hashweave.data.values.text import as_text
+from hashweave.distributed import Ranks
 from hashweave.errors import InputError
-from hashweave.ranks import Ranks
 
 _MOST_ROWS, _MOST_VALUES, _LEAST_ROWS = 100_000, 2_000_000, 1000
 _MOST_BYTES, _MOST_ROWS_FOR_LATER_VALUES = 2**27, 10_000_000
@@ -69,7 +69,7 @@ def _chosen_chunks(
     tables: Sequence[Table], names: Sequence[str], ranks: Ranks
 ) -> Iterator[tuple[PendingChunk, int]]:
     """Some of this rank's, with its last. Each comes with the count of chunks that it stands for."""
-    owners = file_owners([table.path.stat().st_size for table in tables], ranks.size)
+    owners = file_owners([table.nbytes for table in tables], ranks.size)
     pendings = (
         pending
         for table, owner in zip(tables, owners, strict=True)
@@ -127,9 +127,9 @@ class _Reservoir:
         if ranks.size > 1:
             for name, (column,) in self._parts.items():
                 self._parts[name] = [
-                    pa.array(share, pa.string()) for share in ranks.values(column.to_pylist())
+                    pa.array(share, pa.string()) for share in ranks.all_gather_object(column.to_pylist())
                 ]
-            self._keys = np.concatenate(ranks.arrays(self._keys))
+            self._keys = ranks.concatenate(self._keys)
             self._bound = np.inf
             self._tighten(self._keys)
             self._compact()
@@ -165,13 +165,13 @@ def spread_rows(
     hashes = dict.fromkeys(unique, np.empty(0, np.int64))
     new_columns: list[str] = []
     tasks = (functools.partial(_parsed, *chosen) for chosen in _chosen_chunks(tables, names, ranks))
-    for chunk, weight in run_ahead(tasks):
+    for chunk, weight in prefetch_map(tasks):
         reservoir.add(chunk, weight)
         new_columns += chunk.new_columns
         for name, ids in hashes.items():
             hashes[name] = _lowest(np.append(ids, _filled_ids(as_text(chunk.columns[name])[0])))
-    joined = {name: np.concatenate(ranks.arrays(ids)) for name, ids in hashes.items()}
-    new_columns = [name for share in ranks.values(new_columns) for name in share]
+    joined = {name: ranks.concatenate(ids) for name, ids in hashes.items()}
+    new_columns = [name for share in ranks.all_gather_object(new_columns) for name in share]
     still_unique = [name for name, ids in joined.items() if len(np.unique(ids)) == len(ids)]
     return Sample(reservoir.columns(ranks), new_columns, is_all=False), still_unique
 

@@ -14,10 +14,10 @@ from hashweave.data.values.canonical import canonical_spaces
 from hashweave.data.values.numbers import MISSING
 from hashweave.data.values.plain_fields import fill_plain_labels, plain_labels
 from hashweave.data.values.text import as_text, distinct_texts
+from hashweave.distributed import Ranks
 from hashweave.errors import InputError
-from hashweave.ranks import Ranks
 
-MOST_CLASSES = 10_000
+MAX_CLASSES = 10_000
 _BINARY = {"0": 0, "-1": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 _LETTERS = ({"f": 0, "t": 1}, {"n": 0, "y": 1})  # which are also classes like any other
 _SPELLINGS = _BINARY | _LETTERS[0] | _LETTERS[1]
@@ -25,7 +25,9 @@ _OTHER_NEGATIVE = {"0": "-1", "-1": "0"}
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,30}([.,][0-9]{0,30})?(e[-+]?0*[0-9]{1,2})?")
 _WHOLE = re.compile(r"-?[0-9]+")
 _FRACTIONAL = re.compile(r"[-+]?[0-9]*[.,][0-9][0-9,]*(e[-+]?[0-9]+)?|[-+]?[0-9]+e-[0-9]+|[-+]?inf")
-_STRAY_ROWS, _STRAY_SHARE = 10, 0.01
+_STRAY_ROWS = 10
+_STRAY_SHARE = 0.01
+_STRAY_SHARE_BESIDE_BINARY = 0.1  # a third label beside 0 and 1 is likelier a mistake
 
 
 def class_name(text: str) -> str:
@@ -60,9 +62,14 @@ class Labels:
         self._accepted: dict[str, dict[str, int]] = {}  # by file and text
         self._plain: dict[str, np.ndarray] = {}  # some of the same, for a kernel
 
-    def files_with_both_negatives(self, ranks: Ranks) -> list[str]:
-        pairs = {(origin, name) for own in ranks.values(list(self._negatives)) for origin, name in own}
+    def _files_with_both_negatives(self, ranks: Ranks) -> list[str]:
+        pairs = set().union(*ranks.all_gather_object(self._negatives))
         return sorted(origin for origin, name in pairs if name == "0" and (origin, "-1") in pairs)
+
+    def refuse_both_negatives(self, ranks: Ranks) -> None:
+        """Raise if a file has both 0 and -1 for two classes, though no one rank has seen that."""
+        for origin in self._files_with_both_negatives(ranks):
+            raise InputError(f"{origin.rpartition(',')[0]} has both 0 and -1 as labels")
 
     def _number(self, name: str, origin: str) -> int | str:
         """Or what is wrong with it."""
@@ -128,6 +135,8 @@ def _without_strays(counts: Counter[str]) -> list[str]:
     others = {
         name: count for name, count in counts.most_common()[2:] if name not in ("true", "false", "yes", "no")
     }
+    if all(name in _BINARY for name, _ in counts.most_common(2)):
+        most = _STRAY_SHARE_BESIDE_BINARY * counts.total()
     are_strays = sum(others.values()) < most and max(others.values(), default=0) < _STRAY_ROWS
     return [name for name in counts if not (are_strays and name in others)]
 
@@ -138,45 +147,78 @@ def _spell_two_classes(names: Sequence[str]) -> bool:
     return not others or (len(others) < len(names) and any(others == set(pair) for pair in _LETTERS))
 
 
+def _in_order(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(sorted(names, key=int if all(map(_is_number, names)) else str.casefold))
+
+
+def named_classes(labels: Sequence[str]) -> tuple[str, ...]:
+    """Return a schema's classes for labels that are known to be distinct ones."""
+    names = list(map(class_name, labels))
+    if len({name.casefold() for name in names}) < len(names):
+        raise InputError(
+            f"the classes {some(labels)} must differ by more than case, spaces or a number's form"
+        )
+    if _spell_two_classes(names) and len({_SPELLINGS[name.lower()] for name in names}) == len(names):
+        return ()
+    return _in_order(names)
+
+
+def class_number(label: str, classes: Sequence[str]) -> int | None:
+    """Return the place of a label among a schema's classes, if it has one."""
+    number = Labels("", classes)._number(class_name(label), "")
+    return None if isinstance(number, str) else number
+
+
+def require_two_classes(what: str, counts: np.ndarray, classes: Sequence[str] = (), hint: str = "") -> None:
+    if not counts.any():
+        raise InputError(f"there are no {what}. {hint}".strip())
+    if np.count_nonzero(counts) == 1:
+        label = (classes or "01")[int(counts.argmax())]
+        problem = f"all {counts.sum():,} {what} have label {label}: that is one class, and two are needed"
+        raise InputError(f"{problem}. {hint}".strip())
+
+
 class GatheredLabels(Labels):
     """Takes each new label for a class."""
 
     def __init__(self, column: str) -> None:
         super().__init__(column, ())
+        # 0 and 1 are kept for their usual spellings, so that such rows need no second pass to renumber them.
+        self._classes = ["", ""]
 
     def _number(self, name: str, origin: str) -> int | str:
+        key = name.casefold()
         if name in _OTHER_NEGATIVE:
             self._negatives.add((origin, name))
-        if (key := name.casefold()) not in self._numbers:
+        if key not in self._numbers:
             if key in MISSING or _FRACTIONAL.fullmatch(key):
                 return "but a label must be one class: a whole number or a word"
-            if len(self._classes) == MOST_CLASSES:
-                return f"but there are already {MOST_CLASSES:,} classes, which is the limit"
-            self._numbers[key] = len(self._classes)
-            self._classes.append(name)
+            if len(self._numbers) == MAX_CLASSES:
+                return f"but there are already {MAX_CLASSES:,} classes, which is the limit"
+            is_free = key in _SPELLINGS and not self._classes[_SPELLINGS[key]]
+            self._numbers[key] = _SPELLINGS[key] if is_free else len(self._classes)
+            self._classes += [] if is_free else [""]
         number = self._numbers[key]
-        self._classes[number] = max(
-            self._classes[number], name
-        )  # so that the order of the rows does not choose
+        self._classes[number] = max(self._classes[number], name)  # so that the rows' order does not choose
         return number
 
     def settled(self, counts: np.ndarray, ranks: Ranks) -> Settled:
-        """`counts` are of the rows that got each number, but for those of weight 0."""
-        own = list(zip(self._classes, np.pad(counts, (0, len(self._classes))).tolist(), strict=False))
-        pairs = sorted(pair for share in ranks.values(own) for pair in share)
+        """Choose the classes. `counts` are of the rows that got each number, but for those of weight 0."""
+        counts = np.pad(counts, (0, len(self._classes)))
+        local = [(self._classes[number], int(counts[number])) for number in self._numbers.values()]
+        pairs = sorted(pair for share in ranks.all_gather_object(local) for pair in share)
         spellings = {name.casefold(): name for name, _ in pairs}
-        if len(spellings) > MOST_CLASSES:
-            raise InputError(f"there are {len(spellings):,} classes, and the limit is {MOST_CLASSES:,}")
+        if len(spellings) > MAX_CLASSES:
+            raise InputError(f"there are {len(spellings):,} classes, and the limit is {MAX_CLASSES:,}")
         totals: Counter[str] = Counter()
         for name, count in pairs:
             totals[spellings[name.casefold()]] += count
-        names, is_mixed = _without_strays(totals), self.files_with_both_negatives(ranks)
-        if _spell_two_classes(names) and not (is_mixed and {"0", "-1"} <= set(names)):
-            classes: tuple[str, ...] = ()
-            places = _SPELLINGS
-        else:
-            classes = tuple(sorted(names, key=int if all(map(_is_number, names)) else str.casefold))
-            places = {name.casefold(): index for index, name in enumerate(classes)}
+        names = _without_strays(totals)
+        is_mixed = self._files_with_both_negatives(ranks) and {"0", "-1"} <= set(names)
+        classes = () if _spell_two_classes(names) and not is_mixed else _in_order(names)
         if len(names) < len(totals):
             return Settled(classes, None)
-        return Settled(classes, np.array([places[key] for key in self._numbers], np.int32))
+        places = {name.casefold(): index for index, name in enumerate(classes)} or _SPELLINGS
+        numbers = np.arange(len(self._classes), dtype=np.int32)
+        numbers[list(self._numbers.values())] = [places[key] for key in self._numbers]
+        return Settled(classes, numbers)

@@ -1,0 +1,271 @@
+"""Files or rows in memory, as a stream of parsed rows. Bad rows are refused or counted."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hashweave.config import DataConfig
+from hashweave.data.chunks import Chunk
+from hashweave.data.convert import convert
+from hashweave.data.files import find_files
+from hashweave.data.names import WEIGHT, some
+from hashweave.data.prefetch import BufferPool, prefetch_map
+from hashweave.data.rows import Rows
+from hashweave.data.schema import Schema
+from hashweave.data.sharding import Place, file_owners
+from hashweave.data.sources import open_table
+from hashweave.data.sources.fields import some_rows
+from hashweave.data.sources.partitions import with_partitions
+from hashweave.data.sources.table import PendingChunk, Table, with_blanks
+from hashweave.data.values.dates import date_order, read_dates
+from hashweave.data.values.labels import Labels, LabelTexts
+from hashweave.data.values.numbers import Mark, decimal_mark
+from hashweave.data.values.text import as_text
+from hashweave.distributed import ALONE, Ranks
+from hashweave.errors import InputError, setting
+
+logger = logging.getLogger(__name__)
+
+Source: TypeAlias = Table | Sequence[str | os.PathLike[str]]  # rows in memory, or files, folders and patterns
+
+_MAX_SHOWN = 5
+_DOUBTED_ROWS = 1000
+_ROUNDED_ID = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
+_OTHER_LIST = r"^[^\[{].*[,;| ]"
+
+
+class _Converted(NamedTuple):
+    place: Place
+    chunk: Chunk
+    rows: Rows
+    new_labels: LabelTexts | None
+
+
+_Task = Callable[[], _Converted]
+
+
+def _converted(
+    place: Place,
+    source: Chunk | PendingChunk,
+    schema: Schema,
+    mark: Mark,
+    labels: Labels | None,
+    buffers: BufferPool,
+) -> _Converted:
+    chunk = source if isinstance(source, Chunk) else source()
+    rows = convert(chunk, schema, mark, buffers)
+    new_labels = labels.fill_if_known(chunk, rows.records["label"]) if labels else None
+    if labels and not new_labels:
+        rows.tally()  # here, on one of many threads
+    return _Converted(place, chunk, rows, new_labels)
+
+
+def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
+    for name in names:
+        texts = as_text(some_rows(chunk, name, np.arange(min(len(chunk.lines), _DOUBTED_ROWS))))[0].view(
+            pa.binary()
+        )
+        if (matches := pc.match_substring_regex(texts, pattern)).true_count:
+            row = pc.index(matches, True).as_py()
+            chunk.notices[chunk.describe(name, row, doubt)] = int(chunk.lines[row])
+            return
+
+
+def _notice_doubtful_ids(chunk: Chunk, schema: Schema) -> None:
+    _notice_first(chunk, schema.categorical, _ROUNDED_ID, "as if a spreadsheet had rounded its long ids")
+    if schema.verbatim_ids:
+        _notice_first(chunk, schema.categorical, r"^ +[^ ]|[^ ] +$", "whose outer spaces are part of the id")
+    for name, separator in schema.lists.items():
+        if separator and not pc.any(pc.match_substring(as_text(chunk.columns[name])[0], separator)).as_py():
+            doubt = f"which is read as one id. If it is a list, name its separator with {setting('multi')}"
+            _notice_first(chunk, [name], _OTHER_LIST, doubt)
+
+
+def _with_date_orders(schema: Schema, table: Table, spellings: dict[str, str], first: Chunk) -> Schema:
+    """For a model that has met no date such as 01/02/2024, the file's other dates must tell the order."""
+    dates = dict(schema.dates)
+    for name in dates:
+        if not dates[name] and read_dates(first.columns[name], "").in_doubt.any():
+            dates[name] = date_order(
+                pending().columns[name] for pending in table.read({name: spellings[name]})
+            )
+    return schema if dates == schema.dates else dataclasses.replace(schema, dates=dates)
+
+
+class Dataset:
+    """The tables of an input, of which this rank reads its share.
+
+    A trained model's `schema` helps to tell a file's header from a title above it.
+    """
+
+    def __init__(
+        self, source: Source, config: DataConfig, schema: Schema | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.config = config
+        self.ranks = ranks
+        self.skipped = 0  # by all ranks, in the last reading that was finished
+        self._said: dict[str, str] = {}
+        self._shown = self._given = self._skipped = 0
+        if isinstance(source, Table):
+            self.tables = [source]
+            return
+        names = (config.label_name, ()) if schema is None else (schema.label, schema.features)
+        paths = find_files(list(map(Path, source)))
+        self.tables = with_partitions([open_table(path, *names) for path in paths])
+        for table in self.tables:
+            if table.is_sparse and config.decimal == "comma":
+                comma = setting("decimal", "comma")
+                raise InputError(f"{comma} does not apply to {table.path}: libsvm has decimal points")
+            for notice in table.notices:
+                self._say_once(f"{table.path}: {notice}", f"{table.path}: {notice}")
+
+    @property
+    def paths(self) -> list[Path]:
+        return [table.path for table in self.tables]
+
+    def leave_out_repeats(self, valid: "Dataset | None") -> None:
+        """Keep each file once, and none of `valid`: a row on both sides of the split would flatter."""
+        held_out = {table.identity for table in valid.tables} if valid else set()
+        kept: dict[object, Table] = {}
+        for table in self.tables:
+            if table.identity in held_out:
+                logger.info(f"{table.path} is {setting('valid')}, so it is not trained on")
+            elif kept.setdefault(table.identity, table) is not table:
+                logger.info(f"{table.path} is given twice, and is read once")
+        if not kept:
+            hint = "Leave it out, and a tenth of their rows validates"
+            raise InputError(f"{setting('valid')} names all the training files. {hint}")
+        self.tables = list(kept.values())
+
+    def _say_once(self, subject: str, message: str) -> None:
+        if subject not in self._said:
+            self._said[subject] = message
+            logger.info(message)
+
+    def mark_of(self, table: Table, columns: Iterable[object]) -> Mark:
+        return Mark(self.config.decimal) if self.config.decimal else decimal_mark(columns, table.usual_mark)
+
+    def _tasks(
+        self, schema: Schema, wanted: list[tuple[Table, dict[str, str]]], labels: Labels | None
+    ) -> Iterator[_Task]:
+        rank = self.ranks.rank
+        buffers = BufferPool()
+        owners = file_owners([table.nbytes for table, _ in wanted], self.ranks.size)
+        for file, ((table, spellings), owner) in enumerate(zip(wanted, owners, strict=True)):
+            if owner not in (None, rank):
+                continue
+            pendings = with_blanks(
+                table.read(spellings), [name for name in schema.optional if name not in spellings]
+            )
+            pending = next(pendings, None)
+            if pending is None:
+                continue
+            first = pending()
+            file_schema = _with_date_orders(schema, table, spellings, first)
+            _notice_doubtful_ids(first, schema)
+            numeric = (name for name in (*schema.numeric, schema.weight) if name in first.columns)
+            mark = self.mark_of(table, [first.columns[name] for name in numeric if name is not None])
+            for index, source in enumerate(itertools.chain[Chunk | PendingChunk]([first], pendings)):
+                if owner is not None or (file + index) % self.ranks.size == rank:
+                    yield functools.partial(
+                        _converted, Place(file, index), source, file_schema, mark, labels, buffers
+                    )
+
+    def _spellings(self, table: Table, schema: Schema, labelled: bool, needs_weights: bool) -> dict[str, str]:
+        if schema.sparse != table.is_sparse:
+            needed = "libsvm" if schema.sparse else "named columns"
+            raise InputError(f"{table.path} is {table.kind}, but the model reads {needed}")
+        names = [name for name in schema.features if name not in schema.optional]
+        if labelled:
+            names.append(schema.label)
+        if table.is_sparse:
+            table.keys_by_field = schema.keys_by_field
+            if not labelled:
+                table.expect_unlabelled(schema.classes, was_weighted=schema.weight is not None)
+            return table.require([*names, WEIGHT] if labelled and table.has_weights else names)
+        if labelled and schema.weight is not None:
+            if needs_weights or table.find(schema.weight):
+                names.append(schema.weight)
+            else:
+                logger.info(f"{table.path} has no column {schema.weight!r}, so each of its rows weighs 1")
+        optional = table.locate(schema.optional)
+        lacking = [name for name in schema.optional if name not in optional]
+        if lacking:
+            self._say_once(
+                str(lacking), f"{table.path} has no column {some(lacking)}, which is read as blank"
+            )
+        return table.require(names) | optional
+
+    def _bad_lines(self, chunk: Chunk) -> np.ndarray:
+        if not self.config.skip_bad_rows:
+            raise InputError(f"{chunk.first_fault()}. {setting('skip_bad_rows', True)} passes over such rows")
+        for fault in sorted(chunk.faults, key=lambda fault: fault.lines[0])[: _MAX_SHOWN - self._shown]:
+            message = f"skipping {chunk.origin} {fault.lines[0]}: {fault.message}"
+            self._say_once(message, message)
+            self._shown += 1
+        return chunk.bad_lines()
+
+    def _stream(
+        self, tasks: Iterable[_Task], labels: Labels | None, gaps: collections.deque[int] | None
+    ) -> Iterator[tuple[Place, Rows]]:
+        """Each NumPy call on a large array would wait for the GIL anew, so a sound chunk needs none here."""
+        for place, chunk, rows, new_labels in prefetch_map(tasks):
+            for notice, line in chunk.notices.items():
+                self._say_once(chunk.origin + notice, f"{chunk.origin} {line}: {notice}")
+            if labels and new_labels:
+                labels.fill(chunk, new_labels, rows.records["label"])
+            if chunk.faults:
+                bad = self._bad_lines(chunk)
+                is_good = chunk.are_good()
+                rows = rows[is_good]
+                self._skipped += len(bad)
+                if gaps is not None:
+                    gaps += (self._given + np.searchsorted(chunk.lines[is_good], bad)).tolist()
+            self._given += len(rows)
+            if len(rows):
+                yield place, rows
+
+    def chunks(
+        self,
+        schema: Schema,
+        labels: Labels | None,
+        *,
+        needs_weights: bool = False,
+        gaps: collections.deque[int] | None = None,
+    ) -> Iterator[tuple[Place, Rows]]:
+        """Return this rank's good rows, in order. `finish` must follow. The columns are checked at the call.
+
+        For each row that is skipped, `gaps` gets the count of good rows before it.
+        """
+        labelled = labels is not None
+        wanted = [(table, self._spellings(table, schema, labelled, needs_weights)) for table in self.tables]
+        return self._stream(self._tasks(schema, wanted, labels), labels, gaps)
+
+    def finish(self) -> None:
+        """Report what all ranks have met."""
+        for said in self.ranks.all_gather_object(self._said):
+            for subject, message in said.items():
+                self._say_once(subject, message)
+        given, self.skipped = self.ranks.sum([self._given, self._skipped]).tolist()
+        self._given = self._skipped = 0
+        if self.config.skip_bad_rows:
+            rows = "row" if self.skipped == 1 else "rows"
+            logger.info(f"skipped {self.skipped:,} bad {rows} of {given + self.skipped:,}")
+
+    def rows(
+        self, schema: Schema, *, labelled: bool = True, gaps: collections.deque[int] | None = None
+    ) -> Iterator[Rows]:
+        """Yield the rows for a model that is already trained."""
+        labels = Labels(schema.label, schema.classes) if labelled else None
+        yield from (rows for _, rows in self.chunks(schema, labels, gaps=gaps))
+        self.finish()

@@ -1,0 +1,135 @@
+"""What the user's settings say of the columns."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hashweave.config import DEFAULT_LABEL, DataConfig
+from hashweave.data.names import NameIndex, some
+from hashweave.data.schema import Schema
+from hashweave.data.sources.table import Table, all_columns
+from hashweave.data.values.date_spellings import ORDERS
+from hashweave.data.values.dates import TO_THE_HOUR
+from hashweave.errors import InputError, setting
+
+_ESCAPES = {"\\t": "\t", "tab": "\t", "space": " "}
+
+
+_ROLES = {
+    "label": "label",
+    "numeric": "number",
+    "categorical": "id",
+    "drop": "dropped",
+    "multi": "list of ids",
+    "weight": "weight",
+}
+
+
+class Overrides(NamedTuple):
+    """By column, in a file's own spelling."""
+
+    settings: dict[str, str]  # the one that names it
+    separators: dict[str, str]
+
+
+def _named_columns(config: DataConfig, index: NameIndex) -> list[tuple[str, str]]:
+    """Return each column that the config names, with the setting that does."""
+    names: dict[str, Sequence[str | None]] = {
+        "label": [config.label],
+        "numeric": _split(index, config.numeric),
+        "categorical": _split(index, config.categorical),
+        "drop": _split(index, config.drop),
+        "multi": [_list_and_separator(index, value)[0] for value in config.multi],
+        "weight": [config.weight],
+    }
+    return [(name, key) for key in names for name in names[key] if name is not None]
+
+
+def find_overrides(config: DataConfig, tables: Sequence[Table], *, needs_label: bool) -> Overrides:
+    """The first file must have the label and the weights. Any file may bring a feature."""
+    first = tables[0]
+    index = NameIndex(all_columns(tables))
+
+    def spelled(name: str) -> str:
+        later = index.matches(name)
+        return later[0] if len(later) == 1 and not first.find(name) else first.require([name])[name]
+
+    pairs = []
+    if needs_label or config.label is not None or first.find(DEFAULT_LABEL):
+        hint = f"Name the label's column with {setting('label')}."
+        pairs.append((first.require([config.label_name], hint)[config.label_name], "label"))
+    pairs += [(spelled(name), key) for name, key in _named_columns(config, index) if key != "label"]
+    _refuse_repeats(name for name, _ in pairs)
+    lists = (_list_and_separator(index, value) for value in config.multi)
+    return Overrides(dict(pairs), {spelled(name): separator for name, separator in lists})
+
+
+def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = ()) -> Schema:
+    """Return a trained model's schema, with any new separators, weights and order of dates.
+
+    No other setting may change it. `present` are the columns of the new files.
+    """
+    known = NameIndex(schema.roles)
+    roles = schema.roles | {name: "dropped" for name in present if not known.matches(name)}
+    index = NameIndex(roles)
+    weight = schema.weight
+    for name, key in _named_columns(config, index):
+        if not index.matches(name):
+            raise InputError(f"there is no column {name!r} among {some(roles)}")
+        column = index.matches(name)[0]
+        old = roles[column]
+        new = _ROLES[key]
+        if {old, new} == {"dropped", "weight"}:
+            weight = column if new == "weight" else None
+        elif old != new and (old, new) != ("list of numbers", "number"):
+            raise InputError(f"to the trained model, column {name!r} is {old!r}, and cannot become {new!r}")
+    lists = [_list_and_separator(index, value) for value in config.multi]
+    _refuse_repeats(index.matches(name)[0] for name, _ in lists)
+    separators = {index.matches(name)[0]: separator for name, separator in lists}
+    schema = dataclasses.replace(schema, lists=schema.lists | separators, weight=weight)
+    return with_date_order(schema, config.date_order)
+
+
+def revived_columns(schema: Schema, config: DataConfig) -> list[str]:
+    """Return the columns that a trained model has dropped, and that the config names as features."""
+    index = NameIndex(schema.roles)
+    names = [
+        name for name, key in _named_columns(config, index) if key in ("numeric", "categorical", "multi")
+    ]
+    return [column for name in names for column in index.matches(name) if schema.roles[column] == "dropped"]
+
+
+def with_date_order(schema: Schema, order: str | None) -> Schema:
+    if order is None:
+        return schema
+    if order not in ORDERS:
+        raise InputError(f"the order of dates must be one of {some(ORDERS)}, not {order!r}")
+    dates = {name: saved if saved == TO_THE_HOUR else order for name, saved in schema.dates.items()}
+    return dataclasses.replace(schema, dates=dates)
+
+
+def _refuse_repeats(names: Iterable[str]) -> None:
+    twice = [name for name, count in Counter(names).items() if count > 1]
+    if twice:
+        raise InputError(
+            f"{some(twice)} may stand only once among the label and the settings that name columns"
+        )
+
+
+def _split(index: NameIndex, values: Sequence[str]) -> list[str]:
+    """Each is a list with commas, unless a column has that very name."""
+    return [
+        name.strip() for value in values for name in ([value] if index.matches(value) else value.split(","))
+    ]
+
+
+def _list_and_separator(index: NameIndex, value: str) -> tuple[str, str]:
+    """Either half may hold a colon."""
+    halves = [(value[:at], value[at + 1 :]) for at, mark in enumerate(value[:-1]) if mark == ":"]
+    if not halves:
+        raise InputError(
+            f"{setting('multi')} takes a column and its separator, as in 'tags:|', not {value!r}"
+        )
+    name, separator = next((half for half in halves if index.matches(half[0])), halves[0])
+    return name, _ESCAPES.get(separator, separator)

@@ -1,0 +1,468 @@
+"""`hashweave train`, as a scikit-learn classifier."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from rich.console import Console
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.validation import check_is_fitted
+
+from hashweave.config import Config, configure
+from hashweave.data.dataset import Dataset, Source
+from hashweave.data.sources.memory import MemoryTable
+from hashweave.data.values.labels import class_number
+from hashweave.errors import InputError
+from hashweave.estimators import inputs
+from hashweave.estimators.importance import MAX_COLUMNS, PermutationImportance
+from hashweave.forks import limit_threads_if_forked
+from hashweave.io import learning_curve
+from hashweave.io.files import check_outputs, locked
+from hashweave.io.model_folder import (
+    CHECKPOINT,
+    DESCRIPTION,
+    deserialize,
+    load_model,
+    read_description,
+    save_model,
+    serialize,
+)
+from hashweave.models.base import Model
+from hashweave.resources import resolve_device
+from hashweave.serving.predictor import Predictor
+from hashweave.training.callbacks import Callback, EvalResult, TensorBoard
+from hashweave.training.fit import Job, fit
+from hashweave.training.progress import progress_bar
+
+_Names = str | Sequence[str | int] | None
+_Callbacks = Iterable[Callback | Callable[[EvalResult], object]] | None
+_READING = ("multi", "decimal", "date_order", "encoding", "skip_bad_rows")  # which apply to predicting too
+
+
+class _Function(Callback):
+    def __init__(self, function: Callable[[EvalResult], object]) -> None:
+        self._function = function
+
+    def on_evaluation(self, trainer: Any, result: EvalResult) -> None:
+        trainer.should_stop |= bool(self._function(result))
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class Classifier(ClassifierMixin, BaseEstimator):
+    """Predicts one of two or more classes from raw columns, with embeddings that fit a budget.
+
+    The keywords are the flags of `hashweave train`, which gives the same model from the same rows and seed.
+    None stands for a value that follows from the data and the model.
+
+    Args:
+        budget: bytes for all embeddings, as a count or as text such as "16MB". By default 64 MB.
+        model: "dcn", "dlrm" or "linear". By default "dcn", and "linear" for sparse rows.
+        dim: the length of an id's vector, by default 16.
+        top: the widths of the hidden layers, by default [256, 128].
+        bottom: those of DLRM's layers for the numbers, by default [64].
+        cross_layers: DCNv2's count of them, by default 2.
+        cross_rank: their rank, by default 64.
+        epochs: the most passes over the rows.
+        patience: training stops after so many evaluations without a better validation loss.
+        batch_size: rows in a step.
+        learning_rate: of all weights but the embeddings. By default 0.002, and 0.1 for a linear model.
+        embedding_learning_rate: that of the embeddings, or of a linear model's keys.
+        l2: half of this times the embeddings' squared norm joins the summed loss of an epoch.
+        numeric: columns to read as numbers. The others' kinds are inferred, but a matrix holds numbers.
+        categorical: columns to read as ids. A matrix's are named by their positions.
+        multi: columns to read as lists of ids, with their separators, as in {"tags": "|"}.
+        drop: columns to leave out.
+        classes: all classes, where `y` is a column's name and some are too rare to be taken for one.
+        decimal: "point" or "comma", for numbers that come as text and leave it in doubt.
+        date_order: "dmy", "mdy" or "ymd", for dates that leave it in doubt.
+        skip_bad_rows: whether to pass over a row with a bad value. `predict_proba` gives it NaN.
+        random_state: for the weights, the hashes and the shuffle. On a CPU, a number fixes the model.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        log_dir: a folder in which to write each evaluation for TensorBoard.
+        verbose: whether to show a progress bar in a terminal or a notebook. Details go to `logging`.
+
+    Attributes:
+        classes_: sorted, as are the columns of `predict_proba`.
+        columns_: how each column is read, such as "number", "id" or "dropped".
+        history_: a dict for each evaluation of the last `fit` or `partial_fit`.
+        validation_: the best weights' metrics on the validation rows, before those were learned.
+        feature_importances_: each column's share of the rise in validation loss when it is shuffled.
+        feature_names_in_: the columns' names, if they had any.
+        n_features_in_: their count.
+
+    Example:
+        >>> rows = {"city": ["Oslo", "Rome"] * 200, "price": [2.5, 4.0, 1.0, 9.5] * 100, "sold": [0, 1] * 200}
+        >>> model = hw.Classifier(budget="100kB", epochs=3).fit(rows, "sold")
+        >>> model.predict({"city": ["Rome", "Oslo"], "price": [4.0, None]})
+        array([1, 0])
+        >>> model.evaluate(rows, "sold")["auc"]
+        1.0
+        >>> model.partial_fit(rows | {"shop": ["a", "b", "c", "d", "e"] * 80}, "sold").save("model")
+        >>> hw.Classifier.load("model").columns_
+        {'city': 'id', 'price': 'number', 'sold': 'label', 'shop': 'id'}
+    """
+
+    budget: int | str | None = None
+    model: str | None = None
+    dim: int | None = None
+    top: Sequence[int] | None = None
+    bottom: Sequence[int] | None = None
+    cross_layers: int | None = None
+    cross_rank: int | None = None
+    epochs: int = 20
+    patience: int = 4
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    embedding_learning_rate: float | None = None
+    l2: float | None = None
+    numeric: _Names = None
+    categorical: _Names = None
+    multi: Mapping[str, str] | _Names = None
+    drop: _Names = None
+    classes: Sequence[Any] | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    skip_bad_rows: bool = False
+    random_state: int | np.random.RandomState | None = 0
+    device: torch.device | str | None = None
+    log_dir: str | os.PathLike[str] | None = None
+    verbose: bool = True
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = self.model in (None, "linear")
+        return tags
+
+    def _named(self, X: Any, trained: Model | None) -> Any:
+        """Give a matrix the form that the model reads: names for its columns, or sparse rows."""
+        if not inputs.is_matrix(X):
+            return X
+        X = inputs.checked_matrix(X, has_ids=self.categorical is not None)
+        if trained is not None and X.shape[1] != getattr(self, "n_features_in_", X.shape[1]):
+            expected = f"Classifier is expecting {self.n_features_in_} features as input"
+            raise InputError(f"X has {X.shape[1]} features, but {expected}")
+        is_sparse = scipy.sparse.issparse(X)
+        if is_sparse if trained is None else trained.schema.sparse:
+            return scipy.sparse.csr_matrix(X)
+        names = map(str, range(X.shape[1])) if trained is None else inputs.input_columns(trained.schema)
+        return dict(zip(names, (X.toarray() if is_sparse else X).T, strict=True))
+
+    def _source(
+        self, X: Any, y: Any, weights: Any, trained: Model | None, **names: Any
+    ) -> tuple[Source, dict[str, Any]]:
+        if y is None and inputs.is_matrix(X):
+            raise InputError("Classifier requires y to be passed, but the target y is None")
+        if trained is not None:
+            names = {"label": trained.schema.label, "weight": trained.schema.weight} | names
+        return inputs.as_source(self._named(X, trained), y, weights, names)
+
+    def _config(self, settings: dict[str, Any], X: Any, source: Source) -> Config:
+        """Read a numeric matrix's columns as numbers, and pandas' categories of numbers as ids."""
+        seed = self.random_state
+        settings = self.get_params() | settings
+        settings["seed"] = (
+            seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
+        )
+        data = configure(settings).data
+        named = {*data.numeric, *data.categorical, *data.drop, data.label_name, data.weight}
+        if hasattr(X, "select_dtypes"):
+            codes = (
+                name
+                for name, column in X.select_dtypes("category").items()
+                if column.cat.categories.dtype.kind in "iu"
+            )
+            settings["categorical"] = [*data.categorical, *(name for name in codes if str(name) not in named)]
+        elif inputs.is_matrix(X) and isinstance(source, MemoryTable) and not source.is_sparse:
+            columns = [name for name in source.columns if name not in named]
+            settings["numeric"] = [*data.numeric, *(name for name in columns if source.is_numeric(name))]
+        return configure(settings)
+
+    def _validation_source(self, eval_set: Any, config: Config, parent: Model | None) -> Source | None:
+        if isinstance(eval_set, list) and len(eval_set) == 1 and isinstance(eval_set[0], tuple):
+            eval_set = eval_set[0]  # as LightGBM takes it
+        if eval_set is None:
+            return None
+        X, y = eval_set if isinstance(eval_set, tuple) else (eval_set, config.data.label)
+        if isinstance(y, str) and y != config.data.label_name:
+            raise InputError(
+                f"the label's column of eval_set must be {config.data.label_name!r}, and not {y!r}"
+            )
+        return self._source(X, y, None, parent, label=config.data.label_name)[0]
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        weights: Any,
+        eval_set: Any,
+        callbacks: _Callbacks,
+        parent: Model | None,
+        classes: Any = None,
+    ) -> Self:
+        limit_threads_if_forked()
+        source, settings = self._source(X, y, weights, parent)
+        values = settings.pop("classes", None)
+        values = next((known for known in (classes, self.classes) if known is not None), values)
+        config = self._config(settings | {"classes": values if parent is None else classes}, X, source)
+        valid = self._validation_source(eval_set, config, parent)
+        with progress_bar(Console(stderr=True), visible=self.verbose) as bar, contextlib.ExitStack() as stack:
+            listeners = [bar, PermutationImportance()]
+            listeners += [each if isinstance(each, Callback) else _Function(each) for each in callbacks or ()]
+            if self.log_dir is not None:
+                listeners.append(stack.enter_context(contextlib.closing(TensorBoard(self.log_dir))))
+            job = Job(source, valid, config, resolve_device(self.device), listeners)
+            if parent is not None:
+                job.start_from(copy.deepcopy(parent).cpu())  # so that a failure loses nothing
+            model, history, _ = fit(job)
+        if parent is None and isinstance(source, MemoryTable):
+            values = (
+                inputs.distinct_values(source, model.schema.label)
+                if values is None
+                else np.asarray(values).tolist()
+            )
+            places = {
+                class_number(str(value), model.schema.classes): value for value in sorted(values, key=str)
+            }
+            model.record["class_values"] = [places[number] for number in range(model.schema.class_count)]
+        if scipy.sparse.issparse(X):
+            model.record["n_features"] = X.shape[1]
+        return self._adopt(model, history)
+
+    def _adopt(self, model: Model, history: list[EvalResult]) -> Self:
+        names = model.schema.class_names
+        numbers = [int(name) for name in names if name.removeprefix("-").isdecimal()]
+        values = model.record.get("class_values") or (numbers if len(numbers) == len(names) else names)
+        self.model_ = model.eval()
+        self.history_ = history
+        self.classes_, self._order = np.unique(values, return_index=True)
+        self.columns_ = model.schema.roles
+        self.validation_ = model.record.get("validation")
+        columns = inputs.input_columns(model.schema)
+        for name in vars(self).keys() & {"feature_names_in_", "n_features_in_"}:
+            delattr(self, name)
+        if not model.schema.sparse or "n_features" in model.record:
+            self.n_features_in_ = model.record.get("n_features", len(columns))
+        if not model.schema.sparse and columns != list(map(str, range(len(columns)))):
+            self.feature_names_in_ = np.array(columns, object)
+        return self
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        eval_set: Any = None,
+        callbacks: _Callbacks = None,
+    ) -> Self:
+        """Train a new model, until its loss on the validation rows stops falling.
+
+        Args:
+            X: a pandas or Polars frame, an Arrow table, a dict of columns, a list of dicts, a NumPy or SciPy
+                matrix, or the paths or URLs of files.
+            y: the labels, or the name of their column in `X`. By default the column `label`.
+            sample_weight: the rows' weights, or the name of their column.
+            eval_set: validation rows, as `(X, y)`, or as an `X` with the label's column. They are never
+                learned. By default a tenth of `X` is held out, and is learned at the end.
+            callbacks: instances of `Callback`, or functions that get each evaluation as a dict. One that
+                returns True stops the training.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: a setting, a column or a value cannot be used. The message names it.
+        """
+        return self._fit(X, y, sample_weight, eval_set, callbacks, None)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        eval_set: Any = None,
+        callbacks: _Callbacks = None,
+    ) -> Self:
+        """Train further on new rows, as `--init-from` does. An estimator that is not fitted starts anew.
+
+        The model keeps its sizes and classes, and grows for new ids. A column that it has not met is added,
+        unless `drop` names it. Rows without that column can still be predicted, as if it were blank.
+
+        Args:
+            X: as for `fit`.
+            y: as for `fit`.
+            classes: all that will ever come, if the first rows lack some.
+            sample_weight: as for `fit`.
+            eval_set: as for `fit`.
+            callbacks: as for `fit`.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: as `fit` does, or for a new class or other sizes. The model then stays as it was.
+        """
+        return self._fit(X, y, sample_weight, eval_set, callbacks, getattr(self, "model_", None), classes)
+
+    def _dataset(self, source: Source, settings: dict[str, Any]) -> Dataset:
+        config = configure({name: getattr(self, name, None) for name in _READING} | settings)
+        return Dataset(source, config.data, self.model_.schema)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Compute each class's probability.
+
+        Args:
+            X: as for `fit`. Columns are matched by name, and others are ignored.
+
+        Returns:
+            Float64 [rows, classes], in the order of `classes_`.
+
+        Raises:
+            ValueError: a column is missing, or a value is bad.
+        """
+        check_is_fitted(self)
+        predictor = Predictor(self.model_)
+        rows = self._named(X, self.model_)
+        if inputs.as_paths(X) or self.skip_bad_rows:
+            gaps = collections.deque[int]()
+            stream = predictor.read(
+                self._dataset(*inputs.as_source(rows, None, None, {})), labelled=False, gaps=gaps
+            )
+            chances = np.insert(predictor.join(predictor.predict_batches(stream)), list(gaps), np.nan, 0)
+        else:
+            chances = predictor.predict(rows, decimal=self.decimal, date_order=self.date_order)  # type: ignore[arg-type]
+        return (np.stack([1 - chances, chances], 1) if chances.ndim == 1 else chances)[:, self._order]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Find each row's likeliest class.
+
+        Args:
+            X: as for `predict_proba`.
+
+        Returns:
+            [rows] of `classes_`.
+
+        Raises:
+            ValueError: a column is missing, or a value is bad.
+        """
+        chances = self.predict_proba(X)
+        for row in np.flatnonzero(np.isnan(chances[:, 0])):
+            raise InputError(f"row {row} is bad, so it has no class. predict_proba gives such rows NaN")
+        return self.classes_[chances.argmax(1)]
+
+    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Any]:
+        """Measure the model on labelled rows, as `hashweave evaluate` does.
+
+        Args:
+            X: as for `fit`.
+            y: as for `fit`. By default the column that the model was trained on.
+            sample_weight: as for `fit`.
+
+        Returns:
+            `rows`, `auc` (None for more than two classes), `logloss`, `accuracy`, `calibration`,
+            `embedding_bytes` and `model_bytes`.
+
+        Raises:
+            ValueError: a value is bad, a label is no class of the model's, or one of two classes is absent.
+        """
+        check_is_fitted(self)
+        source, settings = self._source(X, y, sample_weight, self.model_)
+        schema = self.model_.schema
+        weight = "weight" if schema.sparse else settings.get("weight", schema.weight)
+        schema = dataclasses.replace(schema, label=settings.get("label", schema.label), weight=weight)
+        predictor = Predictor(self.model_)
+        return predictor.evaluate(predictor.read(self._dataset(source, {}), schema, labelled=True))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Measure the accuracy.
+
+        Args:
+            X: as for `fit`.
+            y: as for `evaluate`.
+            sample_weight: as for `fit`.
+
+        Returns:
+            The weighted share of the rows whose likeliest class is their label.
+        """
+        if y is None or isinstance(y, str) or isinstance(sample_weight, str):
+            return self.evaluate(X, y, sample_weight)["accuracy"]
+        predicted = self._order[np.searchsorted(self.classes_, self.predict(X))]
+        values, codes = np.unique(column_or_1d(y), return_inverse=True)
+        numbers = np.array([class_number(str(value), self.model_.schema.classes) for value in values])
+        check_consistent_length(predicted, codes)
+        return float(np.average(numbers[codes] == predicted, weights=sample_weight))
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        check_is_fitted(self)
+        rises = self.model_.record.get("importances")
+        if rises is None:
+            raise AttributeError(
+                f"only an estimator's fit on up to {MAX_COLUMNS:,} dense columns has importances"
+            )
+        shares = np.array(
+            [max(rises.get(name, 0), 0) for name in inputs.input_columns(self.model_.schema)], float
+        )
+        return shares / (shares.sum() or 1)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a model folder, which the command line and `hashweave.load` open too.
+
+        Args:
+            folder: a path or URL. A model that is there already is replaced, whole or not at all.
+
+        Raises:
+            ValueError: the folder cannot be written, or holds an unfinished training.
+        """
+        check_is_fitted(self)
+        path = Path(folder)
+        with locked(path, ()):
+            has_model = (path / DESCRIPTION).exists() and bool(
+                read_description(path)
+            )  # and not another's file
+            if (path / CHECKPOINT).exists():
+                raise InputError(f"{path} holds an unfinished training. Choose another folder")
+            check_outputs(path, (learning_curve.TABLE, learning_curve.PLOT), has_model, ())
+            save_model(self.model_, path)
+            learning_curve.write_history(path, self.model_, self.history_)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], device: torch.device | str | None = None) -> Self:
+        """Open a folder that `save` or `hashweave train` wrote.
+
+        Args:
+            folder: a path or URL.
+            device: as the constructor's.
+
+        Returns:
+            A fitted estimator, with the settings that the model was trained with.
+
+        Raises:
+            ValueError: the folder holds no whole model of a known format.
+        """
+        model = load_model(Path(folder), resolve_device(device))
+        settings = model.record.get("settings", {})
+        estimator = cls(device=device, random_state=settings.get("seed", 0))
+        estimator.set_params(**{name: settings[name] for name in settings.keys() & estimator.get_params()})
+        return estimator._adopt(model, learning_curve.read_history(Path(folder)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the model as its folder would, so that it opens on any device."""
+        state = dict(super().__getstate__())
+        return state | {"model_": serialize(self.model_)} if "model_" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "model_" in state:
+            device = resolve_device(self.device if torch.cuda.is_available() else "cpu")
+            self.model_ = deserialize(*state["model_"]).to(device)

@@ -1,0 +1,166 @@
+"""What hears of a training's progress, and may stop it."""
+
+import logging
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hashweave.errors import InputError, setting
+from hashweave.io.checkpoint import write_checkpoint
+from hashweave.io.model_folder import outline_of
+
+if TYPE_CHECKING:
+    from hashweave.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+EvalResult = dict[str, Any]  # `epoch`, the training loss since the last evaluation, and the task's metrics
+
+_MIN_SECONDS = 60  # between checkpoints
+_SECONDS_PER_SECOND_OF_WRITING = 20
+_STEPS_BETWEEN_VOTES = 16  # ranks must agree, and that costs them a round trip
+
+
+class Callback:
+    """Hears of a training's progress. Override the methods that you need.
+
+    A `trainer` has the `model`, the count of steps as `step`, and `should_stop`, which a callback may set.
+
+    Example:
+        >>> class StopAtTarget(hw.Callback):
+        ...     def on_evaluation(self, trainer, result):
+        ...         trainer.should_stop |= result["auc"] > 0.9
+        >>> rows = {"city": ["Oslo", "Rome"] * 200, "label": [0, 1] * 200}
+        >>> len(hw.Classifier(model="linear").fit(rows, "label", callbacks=[StopAtTarget()]).history_)
+        1
+    """
+
+    def on_stage(self, name: str, rows: int | None) -> None:
+        """Hear that a stage begins.
+
+        Args:
+            name: such as "reading" or "training".
+            rows: the most that the stage will take, if that is known.
+        """
+
+    def on_rows(self, count: int) -> None:
+        """Hear of progress in the stage.
+
+        Args:
+            count: how many more rows are done.
+        """
+
+    def on_step(self, trainer: "Trainer") -> None:
+        """Hear of a step that is not the stage's last.
+
+        Args:
+            trainer: the one that took it.
+        """
+
+    def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
+        """Hear of an evaluation on the validation rows. Meanwhile the model has the weights that it judged.
+
+        Args:
+            trainer: the one that evaluated.
+            result: `epoch`, `training_logloss`, and the validation rows' `auc`, `logloss`, `accuracy` and
+                `calibration`.
+        """
+
+    def on_best_model(self, trainer: "Trainer") -> None:
+        """Hear that the model has its best weights, and has not yet learned the held-out rows.
+
+        Args:
+            trainer: the one that has stopped.
+        """
+
+
+class EarlyStopping(Callback):
+    """Keeps the best weights, and stops after `patience` evaluations without better ones."""
+
+    def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
+        state = trainer.state
+        loss = result[trainer.task.loss_name]
+        is_better = state.best_loss is None or loss < state.best_loss
+        state.stale_evals = 0 if is_better else state.stale_evals + 1
+        # Until the first epoch's end, each evaluation has learned rows that the one before had not.
+        if is_better or (trainer.data.is_held_out and state.best_epoch < 1):
+            state.best_loss = loss
+            state.best_epoch = result["epoch"]
+            trainer.keep_best_weights()
+        # Every row is seen once before a lull can end the run.
+        trainer.should_stop |= state.stale_evals >= trainer.config.patience and result["epoch"] >= 1
+
+
+class LogEvaluations(Callback):
+    def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
+        logger.info(f"epoch {result['epoch']:5.2f}  validation {trainer.task.summary(result)}")
+
+
+class TensorBoard(Callback):
+    """Writes each evaluation as TensorBoard's scalars, by the step."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        from tensorboardX import SummaryWriter  # which brings protobuf
+
+        self.writer = SummaryWriter(os.fspath(folder))
+
+    def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
+        for name, value in result.items():
+            if value is not None:
+                tag = (
+                    name.replace("_", "/")
+                    if name.startswith(("training_", "epoch"))
+                    else f"validation/{name}"
+                )
+                self.writer.add_scalar(tag, value, trainer.step)
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class Interrupted(Exception):
+    """A training has stopped on request, and its checkpoint is written."""
+
+
+class CheckpointManager(Callback):
+    """Writes a checkpoint now and then, and when a callback sets the trainer's `should_interrupt`."""
+
+    def __init__(self, path: Path, every: int | None, notes: dict[str, Any]) -> None:
+        self.path = path
+        self.notes = notes  # which go into each checkpoint
+        self._every = every
+        self._due = 0.0
+
+    def on_stage(self, name: str, rows: int | None) -> None:
+        self._due = self._due or time.monotonic() + _MIN_SECONDS
+
+    def _write(self, trainer: "Trainer") -> None:
+        began = time.monotonic()
+        progress, groups = trainer.checkpoint()
+        record = (
+            outline_of(trainer.model) | self.notes | {"training": trainer.model.record, "progress": progress}
+        )
+        try:
+            if trainer.data.ranks.is_first:
+                write_checkpoint(self.path, record, groups)
+        except OSError as error:
+            kept = "The last one is whole" if self.path.exists() else "There is no earlier one"
+            hint = f"Mend that, and run again with {setting('resume', True)}"
+            raise InputError(
+                f"cannot write {self.path}: {error.strerror or error}. {kept}. {hint}"
+            ) from error
+        trainer.data.ranks.barrier()  # if one rank left now, torchrun would end the writer
+        now = time.monotonic()
+        self._due = now + max(_MIN_SECONDS, _SECONDS_PER_SECOND_OF_WRITING * (now - began))
+
+    def on_step(self, trainer: "Trainer") -> None:
+        ranks = trainer.data.ranks
+        stops = is_late = False
+        if ranks.size == 1 or trainer.step % _STEPS_BETWEEN_VOTES == 0:
+            stops, is_late = ranks.sum([int(trainer.should_interrupt), time.monotonic() > self._due])
+        if stops or (is_late if self._every is None else trainer.step % self._every == 0):
+            self._write(trainer)
+        if stops:
+            raise Interrupted(f"stopped after step {trainer.step:,}")
