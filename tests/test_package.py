@@ -25,6 +25,7 @@ RANKS = [
     {"schemes"},
     {"memory"},
     {"sizes", "pages", "terminal", "arguments", "version", "forks", "resources"},
+    {"_compat"},
 ]
 
 

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hashweave._compat import is_traced, never_compiled
 from hashweave.backends.lookup import Lookup
 from hashweave.memory import Memory
 from hashweave.ops.checks import check_tensor
-from hashweave.ops.eager import never_compiled
 from hashweave.ops.interaction import dot_interaction
 from hashweave.ops.lookup import look_up
-from hashweave.ops.modes import is_traced
 from hashweave.ops.prepare import (
     check_memory_suits,
     lasting_copy,

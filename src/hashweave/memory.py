@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hashweave._compat import parameter_of
 from hashweave.arguments import check_float_dtype, positive
 from hashweave.pages import on_huge_pages
 from hashweave.sizes import format_size, parse_size
@@ -91,7 +92,7 @@ def _layouts_on(parameter: torch.Tensor) -> set[tuple[int, int]] | None:
     """The (chunk, align) of each layer that reads the parameter, or None if it is no memory's."""
     for reference in _memories.valuerefs():
         memory = reference()
-        if memory is not None and memory._parameters.get("weight") is parameter:
+        if memory is not None and parameter_of(memory, "weight") is parameter:
             return set(memory._layouts.values())
     return None
 

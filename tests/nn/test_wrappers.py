@@ -55,6 +55,27 @@ def test_functional_call_on_a_layer_with_two_names_and_with_a_damaged_state():
     assert torch.equal(model(inputs), expected)
 
 
+@pytest.mark.parametrize("form", [lambda parameter: parameter, torch.Tensor.detach])
+def test_functional_call_refuses_the_parameters_alone_of_a_model_with_other_addressing(form):
+    model = EveryKind(0)
+    other = EveryKind(1)
+    expected = model(IDS)
+    parameters = {name: form(parameter) for name, parameter in other.named_parameters()}
+    with pytest.raises(ValueError, match="another scheme"):
+        functional_call(model, parameters, IDS)
+    with pytest.raises(ValueError, match="another scheme"), hw.backend("reference"):
+        torch.func.grad(lambda given: functional_call(model, given, IDS).sum())(parameters)
+    assert torch.equal(model(IDS), expected)
+
+
+def test_functional_call_takes_the_parameters_alone_of_a_model_with_the_same_addressing():
+    model = EveryKind(0)
+    twin = copy.deepcopy(model)
+    twin.single.memory.reset_parameters()
+    assert_close(functional_call(model, dict(twin.named_parameters()), IDS), twin(IDS))
+    assert_close(functional_call(model, dict(model.named_parameters()), IDS), model(IDS))
+
+
 def test_functional_call_inside_a_transform():
     memory = hw.Memory("2kB")
     layer = hw.nn.HashedEmbedding(memory, 8)

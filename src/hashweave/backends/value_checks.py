@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hashweave._compat import assert_on_device
+
 MUST_START_AT_ZERO = "offsets must start at 0"
 MUST_NOT_FALL = "offsets must not decrease"
 MUST_STAY_INSIDE = "offsets must not pass the end of the ids"
@@ -13,9 +15,9 @@ def check_offsets(offsets: Tensor, id_count: int) -> None:
     """Raises ValueError where the values can be read for free, and asserts on the device elsewhere."""
     falls = offsets[1:] < offsets[:-1]
     if offsets.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async((offsets[:1] == 0).all(), MUST_START_AT_ZERO)
-        torch._assert_async(~falls.any(), MUST_NOT_FALL)
-        torch._assert_async((offsets[-1:] <= id_count).all(), MUST_STAY_INSIDE)
+        assert_on_device((offsets[:1] == 0).all(), MUST_START_AT_ZERO)
+        assert_on_device(~falls.any(), MUST_NOT_FALL)
+        assert_on_device((offsets[-1:] <= id_count).all(), MUST_STAY_INSIDE)
     elif len(offsets) and offsets[0] != 0:
         raise ValueError(f"{MUST_START_AT_ZERO}, but the first is {int(offsets[0])}")
     elif falls.any():
@@ -31,7 +33,7 @@ def check_ids(ids: Tensor, rows: int, first_id: int = 0) -> None:
     numbers = ids.long() - first_id
     outside = (numbers < 0) | (numbers >= rows)
     if ids.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async(~outside.any(), MUST_NAME_A_ROW)
+        assert_on_device(~outside.any(), MUST_NAME_A_ROW)
     elif outside.any():
         raise IndexError(
             f"{MUST_NAME_A_ROW}: {int(ids[outside][0])} is not among the table's {rows} ids, "

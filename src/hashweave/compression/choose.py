@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hashweave._compat import gradient_hooks
 from hashweave.arguments import FLOAT_DTYPES
 from hashweave.memory import Memory
 from hashweave.nn import Embedding, EmbeddingBag, LinearReLU
@@ -72,8 +73,12 @@ class Holder(NamedTuple):
         methods = {
             name for name in added if not name.startswith("__") or callable(getattr(module, name, None))
         }
-        attributes = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-        return methods | (attributes & _TAKEN_NAMES)
+        attributes = {
+            name
+            for name in _TAKEN_NAMES
+            if name in vars(module) or (not hasattr(type(module), name) and hasattr(module, name))
+        }
+        return methods | attributes
 
     def obstacle(self) -> str | None:
         module = self.module
@@ -148,7 +153,7 @@ def _obstacle(weight: Weight, included: set[nn.Module], excluded: set[nn.Module]
         or parameter.dim() != 2
     ):
         return "its weight is no plain matrix of floats"
-    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+    if gradient_hooks(parameter):
         return "its weight has gradient hooks, which would be lost"
     if not parameter.requires_grad:
         return "frozen, and the shared memory would train it"
@@ -158,7 +163,7 @@ def _obstacle(weight: Weight, included: set[nn.Module], excluded: set[nn.Module]
 def _place(parameter: nn.Parameter) -> object:
     if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or not parameter.numel():
         return id(parameter)
-    return parameter.untyped_storage()._cdata, parameter.storage_offset()
+    return parameter.untyped_storage(), parameter.storage_offset()
 
 
 def _keep_the_odd_ones(weights: list[Weight], home: torch.device) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hashweave._compat import caller_variables
 from hashweave.backends.lookup import Lookup
 from hashweave.backends.matrix import Matrix
 from hashweave.compression.weight import weight_of
@@ -13,7 +14,6 @@ from hashweave.nn.base import HashedTables
 from hashweave.nn.embedding import HashedEmbedding, HashedEmbeddingBag
 from hashweave.nn.hashed import AddressedLayer
 from hashweave.nn.linear import HashedLinear
-from hashweave.nn.wrappers import caller_variables
 from hashweave.ops.matrix import linear, materialize
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hashweave.compression.spreads import watch_spreads
+from hashweave._compat import replace_tensor, watch_initializers
+from hashweave.compression.spreads import StdTracker
 
 
 class Start(NamedTuple):
@@ -19,10 +20,9 @@ class Start(NamedTuple):
     spreads: dict[Tensor, float]  # of each meta weight that is hashed, where its initialiser showed one
 
 
-def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(
-        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    )
+def _named_tensors(model: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
+    parameters = model.named_parameters(recurse=recurse, remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(recurse=recurse, remove_duplicate=False)])
 
 
 def _unset_mark(dtype: torch.dtype) -> float | int:
@@ -74,7 +74,8 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
         stand_ins[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
     twin = copy.deepcopy(model, stand_ins)
     _move_noted_devices(twin, device)
-    with torch.no_grad(), device, watch_spreads() as watcher:
+    tracker = StdTracker()
+    with torch.no_grad(), device, watch_initializers(tracker.record):
         _initialise(twin)
 
     drawn, start = _named_tensors(twin), Start({}, {})
@@ -88,7 +89,7 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
         if tensor.is_meta and tensor not in hashed:
             start.values[tensor] = drawn[name]
             unset += [name] * _is_unset(drawn[name])
-        elif tensor.is_meta and (spread := watcher.spread_of(drawn[name])):
+        elif tensor.is_meta and (spread := tracker.std_of(drawn[name])):
             start.spreads[tensor] = spread
     if unset:
         raise ValueError(
@@ -102,6 +103,6 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
 def adopt(model: nn.Module, values: dict[Tensor, Tensor], device: torch.device) -> None:
     _move_noted_devices(model, device)
     for module in model.modules():
-        tensors: Any
-        for tensors in (module._parameters, module._buffers):
-            tensors.update({name: values[old] for name, old in tensors.items() if old in values})
+        for name, old in _named_tensors(module, recurse=False).items():
+            if old in values:
+                replace_tensor(module, name, values[old])

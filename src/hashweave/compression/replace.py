@@ -60,7 +60,7 @@ def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = Non
 def install(holder: Holder, layer: Any) -> None:
     """The module itself changes class, so that its bias, its hooks and every reference to it stay good."""
     module = holder.module
-    del module._parameters[holder.attribute]
+    delattr(module, holder.attribute)
     if holder.kind == "MultiheadAttention":
         module.__class__ = layers.CompressedAttention
         module.in_proj = layer.train(module.training)

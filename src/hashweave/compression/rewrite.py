@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hashweave._compat import is_fsdp_managed
 from hashweave.compression.choose import LEFT_OUT, Patterns, Weight, find_weights
 from hashweave.compression.fit import Target, fit, fit_error, root_mean_square
 from hashweave.compression.hugging_face import extend_save_pretrained
@@ -143,7 +144,7 @@ def compress(
         raise TypeError(
             "compress a model before DistributedDataParallel or TorchScript takes hold of its parameters"
         )
-    if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
+    if any(map(is_fsdp_managed, model.modules())):
         raise TypeError("compress a model before FSDP2's fully_shard takes hold of its parameters")
     limit, home = parse_size(budget), _home(model)
     weights = find_weights(model, limit, include, exclude, home)

@@ -1,13 +1,11 @@
 """Learns how far a meta tensor's values would spread, by watching its initialiser."""
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
 
@@ -23,38 +21,23 @@ def _spread_after(func: Any, numbers: list[Any], before: float | None) -> float 
     return None
 
 
-class SpreadWatcher(TorchDispatchMode):
+class StdTracker:
+    """Follows the root mean square that each meta tensor would have, through the operators that write it."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self._by_storage: dict[int, float | None] = {}
+        self._by_storage: dict[torch.UntypedStorage, float | None] = {}
 
-    def spread_of(self, tensor: Tensor) -> float | None:
-        """The root mean square, or None if the last write to the whole tensor does not show it."""
-        return self._by_storage.get(tensor.untyped_storage()._cdata)
+    def std_of(self, tensor: Tensor) -> float | None:
+        """Return the root mean square, or None if the last write to the whole tensor does not show it."""
+        return self._by_storage.get(tensor.untyped_storage())
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target = args[0] if func._schema.is_mutable and args and isinstance(args[0], Tensor) else None
-        if target is not None and target.is_meta and target.nbytes == target.untyped_storage().nbytes():
-            spread = _spread_after(func, list(args[1:]), self.spread_of(target))
-            self._by_storage[target.untyped_storage()._cdata] = spread
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def watch_spreads() -> Iterator[SpreadWatcher]:
-    init: Any = torch.nn.init
-    truncated = init._no_grad_trunc_normal_
-
-    def visibly(tensor: Tensor, mean: float, std: float, low: float, high: float, **others: Any) -> Tensor:
-        """Torch's returns at once for a meta tensor."""
-        if not tensor.is_meta:
-            return truncated(tensor, mean, std, low, high, **others)
-        sample = truncated(torch.empty(2**14, device="cpu"), mean, std, low, high)
-        return tensor.normal_(0, float(sample.square().mean().sqrt()))
-
-    init._no_grad_trunc_normal_ = visibly
-    try:
-        with SpreadWatcher() as watcher:
-            yield watcher
-    finally:
-        init._no_grad_trunc_normal_ = truncated
+    def record(self, operator: Any, args: Sequence[Any]) -> None:
+        """Take note of an operator that writes in place."""
+        target = args[0] if args else None
+        if (
+            isinstance(target, Tensor)
+            and target.is_meta
+            and target.nbytes == target.untyped_storage().nbytes()
+        ):
+            std = _spread_after(operator, list(args[1:]), self.std_of(target))
+            self._by_storage[target.untyped_storage()] = std

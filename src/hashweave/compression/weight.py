@@ -7,11 +7,22 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from hashweave._compat import (
+    CAN_SEE_DISPATCH_MODES,
+    CAN_WRAP_TENSORS,
+    are_transforms_active,
+    is_mutating,
+    is_traced,
+    make_wrapper_subclass,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+    without_subclass_overrides,
+)
+from hashweave.backends import warn_once
 from hashweave.memory import Memory
-from hashweave.ops.modes import is_traced
 
 _READ_ONLY = (
     "a compressed layer's weight is computed from layer.memory.weight, and cannot be changed or hooked"
@@ -129,7 +140,7 @@ class LazyWeight(Tensor):
     @staticmethod
     def __new__(cls: Any, recipe: Recipe) -> "LazyWeight":
         outline = recipe.outline()
-        weight: Any = Tensor._make_wrapper_subclass(
+        weight: Any = make_wrapper_subclass(
             cls, outline.shape, dtype=outline.dtype, device=recipe.memory.device
         )
         weight._recipe = recipe
@@ -160,7 +171,7 @@ class LazyWeight(Tensor):
             ):
                 return _lazy_view(func, args[0]._recipe, args[1:], kwargs)
         if name in _DESCRIPTIONS or is_property:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_overrides():
                 return func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             return _attend(*args, **kwargs)
@@ -173,10 +184,10 @@ class LazyWeight(Tensor):
         memories = [
             leaf._recipe.memory for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyWeight)
         ]
-        versions = [memory._version for memory in memories if not memory.is_inference()]
+        versions = [version_of(memory) for memory in memories if not memory.is_inference()]
 
         def run(*own: Any) -> Any:
-            if versions != [memory._version for memory in memories if not memory.is_inference()]:
+            if versions != [version_of(memory) for memory in memories if not memory.is_inference()]:
                 raise RuntimeError("a memory that the backward needs was modified by an inplace operation")
             own, named = tree_map_only(LazyWeight, lambda weight: weight._recipe.values(), (own, kwargs))
             return func(*own, **named)
@@ -188,7 +199,7 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For callers that skip `__torch_function__`. Autograd has then gone through `_Connect`."""
-        if func._schema.is_mutable and isinstance(args[0], LazyWeight):
+        if is_mutating(func) and isinstance(args[0], LazyWeight):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(
             LazyWeight, lambda weight: weight._recipe.detached().values(), (args, kwargs or {})
@@ -215,6 +226,12 @@ class _Connect(torch.autograd.Function):
 
 def weight_of(source: Source) -> Tensor:
     recipe = Recipe(source, source.memory.weight)
-    if is_traced() or torch._C._are_functorch_transforms_active():  # a compiler drops it if it is not used
+    if not (CAN_WRAP_TENSORS and CAN_SEE_DISPATCH_MODES):
+        if not torch.compiler.is_compiling():
+            warn_once(
+                "with this torch, a compressed layer's weight is a full copy, and writes to it are lost"
+            )
+        return recipe.values()
+    if is_traced() or are_transforms_active():  # a compiler drops it if it is not used
         return recipe.values()
     return _Connect.apply(recipe.memory, recipe._replace(source=source._for_the_backward()))

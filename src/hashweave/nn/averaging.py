@@ -9,11 +9,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from hashweave.nn.collection import HashedEmbeddingCollection
 from hashweave.nn.hashed import AddressedLayer, layers_in
-from hashweave.nn.index_linear import IndexLinear
-
-
-def _normalizers_in(model: Module) -> list[IndexLinear]:
-    return [module for module in model.modules() if isinstance(module, IndexLinear) and module.normalize]
+from hashweave.nn.index_linear import normalizers_in
 
 
 def _differ_in_admission_alone(one: AddressedLayer, other: AddressedLayer) -> bool:
@@ -46,14 +42,16 @@ def _update_parameters(averaged: AveragedModel, model: Module, *arguments: Any, 
         copy.set_extra_state(layer.get_extra_state())
     type(averaged).update_parameters(averaged, model, *arguments, **settings)
     # With use_buffers=True torch has averaged the limits, which would clamp values that training did not.
-    for ours, theirs in zip(_normalizers_in(averaged.module), _normalizers_in(model), strict=True):
+    for ours, theirs in zip(
+        normalizers_in(averaged.module).values(), normalizers_in(model).values(), strict=True
+    ):
         ours.max_abs.copy_(theirs.max_abs)
 
 
 def _on_registration(parent: Module, name: str, child: Module | None) -> None:
     if not isinstance(parent, AveragedModel) or name != "module" or child is None:
         return
-    if layers_in(child) or _normalizers_in(child):
+    if layers_in(child) or normalizers_in(child):
         # Unlike a closure or a bound method, this follows the wrapper through pickle and deepcopy.
         vars(parent)["update_parameters"] = functools.partial(_update_parameters, parent)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hashweave._compat import assert_on_device, child_of, may_have_hooks, never_compiled
 from hashweave.arguments import check_float_dtype, positive
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 from hashweave.backends.value_checks import MUST_NAME_A_ROW
@@ -19,7 +20,6 @@ from hashweave.memory import Memory
 from hashweave.nn.collection import KeyedJagged, has_inverse_indices, jagged_keys
 from hashweave.nn.embedding import HashedEmbeddingBag
 from hashweave.nn.hashed import AddressedLayer, HashedLayer
-from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
 from hashweave.schemes.hashing import table_salts
@@ -82,8 +82,12 @@ def common_scheme(scheme: Robe, dims: Iterable[int]) -> Robe:
 def _state_of(table: Any) -> tuple[Any, ...]:
     """What a launch depends on: the table's memory, settings and scheme, and whether it has hooks."""
     attributes = vars(table)
-    has_hooks = table._forward_hooks or table._forward_pre_hooks or table._backward_hooks
-    return table._modules.get("memory"), attributes.get("_lookup"), attributes.get("_scheme"), bool(has_hooks)
+    return (
+        child_of(table, "memory"),
+        attributes.get("_lookup"),
+        attributes.get("_scheme"),
+        may_have_hooks(table),
+    )
 
 
 def _addressing(table: Any) -> tuple[Any, ...] | None:
@@ -105,7 +109,7 @@ def _check_rows(bags: Bags, keys: tuple[str, ...], row_counts: dict[str, int], b
     limits = shared_constants((*(row_counts.get(key, 0) for key in keys), 0), ids.device)[fields]
     outside = (limits > 0) & ((ids < 0) | (ids >= limits))
     if not ids.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(~outside.any(), MUST_NAME_A_ROW)
+        assert_on_device(~outside.any(), MUST_NAME_A_ROW)
     elif outside.any():
         key = keys[fields[outside][0]]
         raise IndexError(f"{MUST_NAME_A_ROW}: {key!r} has {int(ids[outside][0])}, and {row_counts[key]} rows")

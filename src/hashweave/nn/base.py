@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hashweave._compat import child_of, parameter_of
 from hashweave.arguments import integer
 from hashweave.backends.lookup import Bags, Lookup
 from hashweave.backends.reference.addresses import locate
@@ -72,14 +73,14 @@ class HashedTables(AddressedLayer):
             self._fixed_memory = fixed
 
     def _weight(self) -> Tensor:
-        memory: Any = self._modules.get("memory")  # which takes a tenth of the attribute's time
+        memory = child_of(self, "memory")
         if memory is None:
             return self._fixed_memory
-        weight = memory._parameters.get("weight")
+        weight = parameter_of(memory, "weight")
         return memory.weight if weight is None else weight  # a parametrization, or FSDP, keeps it elsewhere
 
     def _look_up(self, weight: Tensor, bags: Bags, squeezes: bool = False) -> Tensor:
-        memory: Any = self._modules.get("memory")
+        memory = child_of(self, "memory")
         shares = memory is not None and len(memory._layouts) > 1
         return look_up(weight, bags, self._lookup, shares=shares, squeezes=squeezes)
 

@@ -9,11 +9,11 @@ from torch import distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from hashweave._compat import caller_variables, ignored_names, is_joining, never_compiled, store_of
 from hashweave.nn.bag_collection import plan_collections
-from hashweave.nn.hashed import AddressedLayer, layers_in, layers_reading
-from hashweave.nn.index_linear import IndexLinear
-from hashweave.nn.wrappers import broadcast_addressing, broadcast_words, caller_variables
-from hashweave.ops.eager import never_compiled
+from hashweave.nn.hashed import AddressedLayer, layers_in, layers_reading, live_layers
+from hashweave.nn.index_linear import IndexLinear, normalizers_in
+from hashweave.nn.wrappers import broadcast_addressing, broadcast_words
 
 
 class _Replica:
@@ -36,7 +36,7 @@ class _Replica:
 
     def wait_for_the_others(self) -> None:
         """Through the store, since a rank without a change would take a collective for its gradients'."""
-        store = dist.distributed_c10d._get_process_group_store(self.group)
+        store = store_of(self.group)
         store.set(f"{self.meeting_key}/{self.group.rank()}", "changed")
         try:
             store.wait([f"{self.meeting_key}/{rank}" for rank in range(self.group.size())])
@@ -59,16 +59,6 @@ def _follow_changes(ddp: Any, _: Any) -> None:
         replica.synchronize(ddp.module)
 
 
-def _normalizers(ddp: Any, model: Module) -> list[IndexLinear]:
-    return [
-        module
-        for path, module in model.named_modules()
-        if isinstance(module, IndexLinear)
-        and module.normalize
-        and f"{path}.max_abs".lstrip(".") not in ddp.parameters_to_ignore
-    ]
-
-
 class _ShareLimits:
     """DDP's next forward copies the first rank's limits, which would forget the other ranks' values."""
 
@@ -82,7 +72,7 @@ class _ShareLimits:
         for layer in self.layers:
             if not layer.training:
                 continue
-            if ddp._join_config.enable:
+            if is_joining(ddp):
                 raise RuntimeError(
                     "under DistributedDataParallel's join, the ranks cannot share the limits of an "
                     "IndexLinear(normalize=True). Give a rank that has run out of rows empty batches"
@@ -90,8 +80,15 @@ class _ShareLimits:
             dist.all_reduce(layer.max_abs, dist.ReduceOp.MAX, ddp.process_group)
 
 
+def _replicated_parameters(ddp: Any, model: Module) -> list[torch.nn.Parameter]:
+    ignored = ignored_names(ddp)
+    return [parameter for name, parameter in model.named_parameters() if name not in ignored]
+
+
 def _replicated_layers(ddp: Any, model: Module) -> list[AddressedLayer]:
-    parameters = [value for name, value in model.named_parameters() if name not in ddp.parameters_to_ignore]
+    if not live_layers():
+        return []
+    parameters = _replicated_parameters(ddp, model)
     if isinstance(model, torch.nn.ParameterList):  # from the composable `replicate`
         return [layer for parameter in parameters for layer in layers_reading(parameter)]
     replicated = set(parameters)
@@ -108,12 +105,16 @@ def _on_registration(ddp: Module, name: str, model: Module | None) -> None:
     arguments = caller_variables(DistributedDataParallel.__module__, "__init__")
     if arguments is None or ddp.process_group.size() == 1:
         return
-    normalizers = _normalizers(ddp, model)
+    normalizers = [
+        layer
+        for path, layer in normalizers_in(model).items()
+        if f"{path}.max_abs".lstrip(".") not in ignored_names(ddp)
+    ]
     if normalizers:
         ddp.register_forward_hook(_ShareLimits(normalizers))
     layers = _replicated_layers(ddp, model)
     if layers and arguments.get("init_sync", True):
-        replica = _Replica(layers, ddp._module_parameters[0].device, ddp.process_group)
+        replica = _Replica(layers, _replicated_parameters(ddp, model)[0].device, ddp.process_group)
         replica.synchronize(model)
         _replicas[ddp] = replica
         ddp.register_forward_pre_hook(_follow_changes)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from hashweave._compat import hide_from_fsdp, running_fully_shard
 from hashweave.memory import Memory, SeesParameterSwaps
 from hashweave.nn.bag_collection import plan_collections
 from hashweave.nn.hashed import layers_reading
-from hashweave.nn.wrappers import broadcast_addressing, caller_variables
+from hashweave.nn.wrappers import broadcast_addressing
 from hashweave.ops.in_backward import receiver_of
 
 _BUFFER = "_hashweave_gathered"  # of a parameter that holds a copy: FSDP2's own tensor
@@ -47,8 +48,6 @@ def _check_covers(memory: Memory, modules: Sequence[Module]) -> None:
 
 
 def _prepare_memory(memory: Memory, modules: Sequence[Module], mesh: Any) -> None:
-    from torch.distributed._composable.contract import REGISTRY_KEY  # slow to import, and FSDP2 has done so
-
     _check_covers(memory, modules)
     layers = layers_reading(memory.weight)
     for layer in layers:
@@ -58,18 +57,18 @@ def _prepare_memory(memory: Memory, modules: Sequence[Module], mesh: Any) -> Non
         broadcast_addressing(layers, torch.device(mesh.device_type), group)
     for module in modules:
         plan_collections(module)
-    # An outer module may hold the memory too. This mark makes its fully_shard pass over it.
-    vars(memory).setdefault(REGISTRY_KEY, {})["replicate"] = None
+    hide_from_fsdp(memory)  # an outer module may hold it too
 
 
 def _on_sharding(module: Module, name: str, sharded: Any) -> None:
-    arguments = caller_variables("torch.distributed.fsdp", "fully_shard")
-    if arguments is None:
+    call = running_fully_shard()
+    if call is None:
         return
+    modules, _ = call
     if receiver_of(getattr(module, name)) is not None:
         raise ValueError("FSDP2 cannot shard a parameter that step_in_backward steps: remove() its handle")
     if isinstance(module, Memory):
-        _prepare_memory(module, arguments["modules"], sharded.device_mesh)
+        _prepare_memory(module, modules, sharded.device_mesh)
     else:
         _check_layer(module)
     _sharded_names.setdefault(module, set()).add(name)

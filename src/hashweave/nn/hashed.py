@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.modes import is_traced
+from hashweave._compat import child_of, is_traced, never_compiled, outside_transforms, parameter_of
 from hashweave.ops.prepare import lasting_copy
 
 
@@ -75,7 +74,9 @@ class AddressedLayer(HashedLayer):
 
     def _addressing_digest(self) -> str:
         if self._digest is None:
-            self._digest = hashlib.blake2b(self.get_extra_state().numpy().data, digest_size=16).hexdigest()
+            with outside_transforms():
+                state = self.get_extra_state().numpy()
+            self._digest = hashlib.blake2b(state.data, digest_size=16).hexdigest()
         return self._digest
 
     @property
@@ -98,7 +99,7 @@ class AddressedLayer(HashedLayer):
 
 @never_compiled
 def _state_of(layer: AddressedLayer) -> Tensor:
-    with torch._C._DisableFuncTorch():
+    with outside_transforms():
         return layer.get_extra_state()
 
 
@@ -109,7 +110,7 @@ def _swap_state(layer: AddressedLayer, state: Tensor) -> None:
     def matches(other: Tensor) -> bool:
         return isinstance(state, Tensor) and state.dtype == other.dtype and state.cpu().equal(other)
 
-    with torch._C._DisableFuncTorch():
+    with outside_transforms():
         if layer._swaps and matches(layer._swaps[-1].state):
             _undo(layer, layer._swaps[-1])
             return
@@ -142,16 +143,23 @@ def register_layer(layer: AddressedLayer) -> None:
     _layers[id(layer)] = layer
 
 
-def layers_reading(parameter: Tensor) -> list[AddressedLayer]:
-    """The live layers whose memory has this weight, in the order of their construction."""
-    found = []
-    for reference in _layers.valuerefs():
-        layer = reference()
-        memory = None if layer is None else layer._modules.get("memory")
-        if layer is not None and memory is not None and memory._parameters.get("weight") is parameter:
-            found.append(layer)
+def live_layers() -> list[AddressedLayer]:
+    """Return every hashed layer that exists in this process."""
+    layers = [reference() for reference in _layers.valuerefs()]
     # A constructor that raised leaves a layer without constants, for as long as its traceback lives.
-    return sorted((layer for layer in found if "_constants" in vars(layer)), key=lambda x: x._place_in_memory)
+    return [layer for layer in layers if layer is not None and "_constants" in vars(layer)]
+
+
+def memory_weight_of(layer: AddressedLayer) -> Tensor | None:
+    """Return the parameter of the layer's memory, or None if it has no memory or no such parameter."""
+    memory = child_of(layer, "memory")
+    return None if memory is None else parameter_of(memory, "weight")
+
+
+def layers_reading(parameter: Tensor) -> list[AddressedLayer]:
+    """Return the live layers whose memory has this weight, in the order of their construction."""
+    layers = [layer for layer in live_layers() if memory_weight_of(layer) is parameter]
+    return sorted(layers, key=lambda layer: layer._place_in_memory)
 
 
 def layers_in(model: torch.nn.Module) -> list[AddressedLayer]:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from hashweave._compat import never_compiled
 from hashweave.arguments import check_float_dtype, int64, positive
 from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
 from hashweave.memory import SeesParameterSwaps
 from hashweave.ops.checks import check_tensor
-from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.normalize import normalized_values
 
@@ -121,3 +121,9 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
             f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, "
             f"normalize={self.normalize}, key_offset={self.key_offset}, sparse={self.sparse}"
         )
+
+
+def normalizers_in(model: torch.nn.Module) -> dict[str, IndexLinear]:
+    """Return the model's IndexLinears that have `normalize=True`, by their names."""
+    modules = model.named_modules()
+    return {path: module for path, module in modules if isinstance(module, IndexLinear) and module.normalize}

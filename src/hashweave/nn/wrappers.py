@@ -1,6 +1,5 @@
 """What the hooks for DDP and FSDP2 share."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +7,6 @@ import torch
 from torch import distributed as dist
 
 from hashweave.nn.hashed import AddressedLayer
-
-
-def caller_variables(module: str, function: str) -> dict[str, Any] | None:
-    """Return a running function's variables, or None. A hook is not told who called it, or with what."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").startswith(module):
-            return dict(frame.f_locals)
-        frame = frame.f_back
-    return None
 
 
 def broadcast_words(words: torch.Tensor, device: torch.device, group: Any) -> torch.Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from hashweave import backends
+from hashweave._compat import below_autograd, is_watched, never_compiled
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, forward_lookup
 from hashweave.ops.checks import check_counts, check_lookup
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.modes import are_readable, is_watched
+from hashweave.ops.modes import are_readable
 
 # A lookup's operators end with the fields of Bags and of Lookup. torch.compile reserves the name "mode".
 _SHARED_ARGUMENTS = (
@@ -42,7 +42,7 @@ def run_below_autograd(operator: Any, *arguments: Any) -> Any:
     """Without gradients, this skips a Python wrapper that would have nothing to do."""
     if torch.is_grad_enabled():
         return operator(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return operator(*arguments)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hashweave._compat import current_stream_key, will_execute
 from hashweave.backends.rows import Contribution
 
 # An attribute of the parameter, so that it covers every layer that shares that.
@@ -27,14 +28,9 @@ def receiver_of(parameter: Tensor) -> Receiver | None:
 def will_accumulate(node: Any) -> bool | None:
     """Whether this backward sets the `.grad` of the node's parameter. None if `autograd.grad` asks for it."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return will_execute(node)
     except RuntimeError:
         return None
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """It runs on the streams that were current when `backward` was called, and not if that fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 class Streams:
@@ -46,11 +42,11 @@ class Streams:
 
     def add_current(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
-            self._streams.add(torch._C._cuda_getCurrentStream(tensor.get_device()))
+            self._streams.add(current_stream_key(tensor.get_device()))
 
     def _others(self) -> Iterable[torch.cuda.Stream]:
         for stream_id, index, kind in self._streams:
-            if torch._C._cuda_getCurrentStream(index)[0] != stream_id:
+            if current_stream_key(index)[0] != stream_id:
                 yield torch.cuda.Stream(stream_id=stream_id, device_index=index, device_type=kind)
 
     def __enter__(self) -> None:

@@ -5,17 +5,17 @@ operator that it cannot look into, so that the sum is taken as the gradients arr
 """
 
 import functools
-import sys
 from typing import Any
 
 import torch
 from torch import fx
 
+from hashweave._compat import UNSAFE_VIEW, add_inductor_rewrite, is_inductor_loaded
 from hashweave.backends import warn_once
 from hashweave.ops.define import register
 
 _aten = torch.ops.aten
-_RESHAPES = (_aten.view.default, _aten.reshape.default, _aten._unsafe_view.default)
+_RESHAPES = (_aten.view.default, _aten.reshape.default, UNSAFE_VIEW)
 
 add_gradients = register(
     "add_gradients",
@@ -51,18 +51,12 @@ def _make_opaque(match: Any, *terms: Any) -> None:
 
 @functools.cache
 def _register_pass() -> None:
-    try:
-        from torch._inductor.fx_passes.post_grad import pass_patterns
-        from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
-
-        pattern, passes = CallFunction(_aten.add.Tensor, Arg(), Arg()), pass_patterns[-1]
-        register_graph_pattern(pattern, _adds_a_memory_gradient, pass_dict=passes)(_make_opaque)
-    except (ImportError, AttributeError, TypeError) as error:
-        warn_once(f"under torch.compile, each hashed layer may hold a gradient of its memory: {error}")
+    if not add_inductor_rewrite(_aten.add.Tensor, _adds_a_memory_gradient, _make_opaque):
+        warn_once("with this torch, each compiled hashed layer may hold a gradient of its memory")
 
 
 def fake_memory_gradient(like: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Tensor:
     """For the fakes of the operators that make one. Only a compilation has imported Inductor."""
-    if "torch._inductor.compile_fx" in sys.modules:
+    if is_inductor_loaded():
         _register_pass()
     return like.new_empty(numel, dtype=dtype)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from hashweave import backends
+from hashweave._compat import never_compiled
 from hashweave.arguments import check_float_dtype, positive
 from hashweave.backends import reference
 from hashweave.backends.interaction import interaction_width
 from hashweave.ops.checks import check_tensor
 from hashweave.ops.define import library, register, run_below_autograd
-from hashweave.ops.eager import EagerFunction, never_compiled, refuse_transforms
+from hashweave.ops.eager import EagerFunction, refuse_transforms
 from hashweave.ops.modes import autocast
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from hashweave import backends
+from hashweave._compat import addmm_relu, is_traced, never_compiled
 from hashweave.arguments import FLOAT_DTYPES
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.modes import PLAIN_TYPES, autocast, is_plain, is_traced, is_transformed
+from hashweave.ops.modes import PLAIN_TYPES, autocast, is_plain, is_transformed
 
 
 def _forward(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # cuBLASLt fuses a ReLU only behind a bias.
-    return torch._addmm_activation(weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T)
+    return addmm_relu(weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T)
 
 
 class _LinearReLU(torch.autograd.Function):

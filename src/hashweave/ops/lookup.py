@@ -8,21 +8,17 @@ import torch
 from torch import Tensor
 
 from hashweave import backends
+from hashweave._compat import bare_apply, is_exporting, is_watched, never_compiled
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
 from hashweave.backends.mixed import contributions
 from hashweave.backends.rows import Contribution, widest_row
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.define import Route, call, define, library, regroup, route_for, with_winners
-from hashweave.ops.eager import (
-    USE_THE_REFERENCE,
-    EagerFunction,
-    never_compiled,
-    refuse_transforms,
-)
+from hashweave.ops.eager import USE_THE_REFERENCE, EagerFunction, refuse_transforms
 from hashweave.ops.in_backward import receiver_of
 from hashweave.ops.inductor import fake_memory_gradient
-from hashweave.ops.modes import autocast_dtype, is_in_plain_backward, is_watched, needs_autograd
+from hashweave.ops.modes import autocast_dtype, is_in_plain_backward, needs_autograd
 from hashweave.ops.prepare import per_bag
 from hashweave.ops.repeats import repeats_of
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
@@ -199,8 +195,7 @@ class _EagerGather(EagerFunction):
         return *_backward(ctx, *grads)[:-1], token_gradient(ctx.shared)
 
 
-# Without Function's own wrapper, which only unwraps what torch.func has left behind.
-_apply_to_readable = super(torch.autograd.Function, _EagerGather).apply
+_apply_to_readable = bare_apply(_EagerGather)
 
 
 @never_compiled
@@ -259,8 +254,7 @@ def look_up(
             output = _differentiable_reference(memory, dtype, bags, lookup)
             return per_bag(output) if squeezes else output
     refuse_transforms()
-    # The flag itself, since in torch 2.11 is_exporting() is also true under torch.compile.
-    breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not is_exporting()
     if torch.compiler.is_compiling() and not breaks:
         output = gather(memory, dtype, *bags, *lookup)[0]
         return per_bag(output) if squeezes else output

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from hashweave import backends
+from hashweave._compat import is_forward_ad_active, never_compiled
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.matrix import Corner, Matrix, outputs_and_depth, tile_size
 from hashweave.backends.reference.matrix import read_panel
 from hashweave.ops.checks import check_matrix_memory, check_product
 from hashweave.ops.define import library, register, run_below_autograd
-from hashweave.ops.eager import NO_FORWARD_MODE, EagerFunction, never_compiled, refuse_transforms
+from hashweave.ops.eager import NO_FORWARD_MODE, EagerFunction, refuse_transforms
 from hashweave.ops.inductor import fake_memory_gradient
 from hashweave.ops.modes import autocast, autocast_dtype, is_in_plain_backward, needs_autograd
 from hashweave.ops.prepare import reshaped
@@ -225,7 +226,7 @@ def materialize(memory: Tensor, constants: Tensor, matrix: Matrix) -> Tensor:
     if backends.override.reference:
         return _by_reference(memory, constants, matrix).to(memory.dtype)
     refuse_transforms()
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(memory).tangent is not None:
+    if is_forward_ad_active() and forward_ad.unpack_dual(memory).tangent is not None:
         raise NotImplementedError(NO_FORWARD_MODE)
     return expand(memory, constants, *matrix)
 

@@ -4,7 +4,6 @@ A later call may raise the limits before activation checkpointing runs an earlie
 call leaves its limits with the checkpoints around it, and its recomputation finds them by its input.
 """
 
-import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -13,15 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hashweave._compat import (
+    enclosing_checkpoints,
+    is_recomputing,
+    may_be_checkpointed,
+    never_compiled,
+    recomputed_checkpoint,
+)
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype, table_lookup
 from hashweave.backends.value_checks import check_offsets
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.define import register
-from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import single_ids
-
-_autograd: Any = torch._C._autograd
 
 
 class _Call(NamedTuple):
@@ -35,56 +38,15 @@ class _Call(NamedTuple):
 _calls: weakref.WeakKeyDictionary[Any, list[_Call]] = weakref.WeakKeyDictionary()
 
 
-def _may_be_checkpointed() -> bool:
-    """In a backward, under saved-tensor hooks, or in a Function's forward, where forward-mode AD is off."""
-    return (
-        torch._C._current_graph_task_id() != -1
-        or _autograd._top_saved_tensors_default_hooks(True) is not None
-        or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    )
-
-
 class _CallState(types.ModuleType):
     """torch.compile guards on a Python module's attribute, and so keeps one graph for each of its values."""
 
     @property
     def may_be_checkpointed(self) -> bool:
-        return _may_be_checkpointed()
+        return may_be_checkpointed()
 
 
 _call_state = _CallState(f"{__name__}.call_state")
-
-
-def _hook_variables(name: str) -> list[Any]:
-    """A variable of each of torch's checkpoint hooks that is active, from the innermost outward."""
-    stack = []
-    while _autograd._top_saved_tensors_default_hooks(True) is not None:  # torch shows only the top
-        stack.append(_autograd._top_saved_tensors_default_hooks(True))
-        _autograd._pop_saved_tensors_default_hooks()
-    for hooks in reversed(stack):
-        _autograd._push_saved_tensors_default_hooks(*hooks)
-    found = []
-    for pack, _ in stack:
-        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
-            variables = inspect.getclosurevars(inspect.unwrap(pack)).nonlocals
-            if name in variables:
-                found.append(variables[name])
-    return found
-
-
-def _running_functions() -> list[Any]:
-    """The contexts of the autograd Functions whose forward is running, but for compiled graphs'."""
-    contexts = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        is_compiled = frame.f_globals.get("__name__", "").startswith("torch._functorch")
-        if code.co_name == "forward" and code.co_argcount and not is_compiled:
-            first = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(first, torch.autograd.function.BackwardCFunction):
-                contexts.append(first)
-        frame = frame.f_back
-    return contexts
 
 
 def _narrowed(calls: list[_Call], test: Callable[[_Call], bool]) -> list[_Call]:
@@ -95,8 +57,7 @@ def _earlier_limits(layer: int, rows: Tensor, values: Tensor) -> Tensor | None:
     def has_these_rows(call: _Call) -> bool:
         return call.rows.device == rows.device and call.rows.equal(rows)
 
-    frames = [reference() for reference in _hook_variables("target_frame_ref")]
-    checkpoint = frames[0] if frames else torch._C._current_autograd_node()
+    checkpoint = recomputed_checkpoint()
     everywhere = list(_calls.items())
     calls = [call for owner, some in everywhere if owner is checkpoint for call in some]
     # A checkpoint inside one that is being recomputed is new, and has no calls.
@@ -115,9 +76,9 @@ def _earlier_limits(layer: int, rows: Tensor, values: Tensor) -> Tensor | None:
 def _pinned(limits: Tensor, rows: Tensor, values: Tensor, layer: int) -> Tensor:
     """The limits as they are, or for a recomputation those that its forward had."""
     values = values.detach()
-    if torch._C._current_graph_task_id() == -1:
+    if not is_recomputing():
         call = _Call(layer, rows.clone(), values.clone(), limits.clone())  # a compiled graph reuses buffers
-        for checkpoint in (*_hook_variables("frame"), *_running_functions()):
+        for checkpoint in enclosing_checkpoints():
             _calls.setdefault(checkpoint, []).append(call)
         return limits.clone()
     earlier = _earlier_limits(layer, rows, values)
@@ -158,7 +119,7 @@ def normalized_values(
         max_abs.scatter_reduce_(0, rows, sizes.to(max_abs.dtype), "amax")
     limits = max_abs[rows].to(dtype)
     if not torch.compiler.is_compiling():
-        if _may_be_checkpointed():
+        if may_be_checkpointed():
             limits = _pin_eagerly(limits, rows, values, id(layer))
     elif _call_state.may_be_checkpointed:
         limits = _pin(limits, rows, values.detach(), 0)

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
+from hashweave._compat import is_traced, unsafe_view
 from hashweave.arguments import finite, int64, positive
 from hashweave.backends.lookup import Bags, Lookup
 from hashweave.ops.checks import check_tensor
-from hashweave.ops.modes import is_traced
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.tiles import Tiles
 
@@ -79,7 +79,7 @@ def single_ids(ids: Tensor, constants: Tensor | None) -> Bags:
 
 def reshaped(result: Tensor, *shape: int) -> Tensor:
     """A fresh result in another shape. As a view, it would refuse some changes in place."""
-    return torch.ops.aten._unsafe_view.default(result, shape)
+    return unsafe_view(result, shape)
 
 
 def per_bag(result: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from hashweave import backends
+from hashweave._compat import tensor_guard
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, forward_lookup
 from hashweave.ops.modes import PLAIN_TYPES
 
@@ -41,10 +41,11 @@ class Repeats:
         if self._misses not in _EARLY_LESSONS and self._misses % _MISSES_BETWEEN_LESSONS:
             return
         bind = getattr(backends.kernels_beside(memory), "bind_gather", None)
-        if bound := bind and bind(memory, output, bags, forward_lookup(lookup)):
+        bound = bind and bind(memory, output, bags, forward_lookup(lookup))
+        if bound:
             tensors: list[Any] = [memory, *filter(_is_given, bags)]
-            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._known = guards.check, bound
+            guard = tensor_guard(tensors)
+            self._known = None if guard is None else (guard, bound)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,9 +13,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from hashweave._compat import (
+    CAN_DEFER_TO_END_OF_BACKWARD,
+    at_end_of_backward,
+    autograd_is_compiled,
+    backward_id,
+    is_traced,
+    set_node_priority,
+    will_execute,
+)
 from hashweave.backends.lookup import sum_dtype
-from hashweave.ops.in_backward import at_end_of_backward
-from hashweave.ops.modes import PLAIN_TYPES, autograd_is_compiled, is_traced
+from hashweave.ops.modes import PLAIN_TYPES
 from hashweave.ops.prepare import reshaped
 
 _RUNS_WHEN_READY = 2**64 - 2  # a node's priority, just below that of a parameter's own
@@ -47,7 +55,7 @@ class _HandOn(torch.autograd.Function):
     def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, None]:
         if autograd_is_compiled():
             return torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device), None
-        total = ctx.sums.pop(torch._C._current_graph_task_id(), None)
+        total = ctx.sums.pop(backward_id(), None)
         # With no other reference to it, autograd need not copy it.
         return None if total is None else vars(total).pop("values").to(ctx.dtype), None
 
@@ -60,13 +68,13 @@ class SharedGradient:
         self._shape, self._dtype = memory.shape, sum_dtype(memory.dtype)
         self.token = _HandOn.apply(memory, self._sums)
         # By age it would run last, after FSDP has collected the gradients of its block.
-        self.token.grad_fn._set_sequence_nr(_RUNS_WHEN_READY)
+        set_node_priority(self.token.grad_fn, _RUNS_WHEN_READY)
 
     def add(self, first: Callable[[torch.dtype], Tensor], later: Callable[[Tensor], None]) -> None:
         """The first layer makes its flat gradient in the dtype given. The later ones add theirs to that."""
-        if not torch._C._will_engine_execute_node(self.token.grad_fn):
+        if not will_execute(self.token.grad_fn):
             return  # this backward is for other inputs
-        task = torch._C._current_graph_task_id()
+        task = backward_id()
         if (total := self._sums.get(task)) is not None:
             later(total.values.view(-1))
             return
@@ -81,7 +89,8 @@ _adding = threading.Lock()
 
 def shared_gradient(memory: Tensor) -> SharedGradient | None:
     if (
-        is_traced()
+        not CAN_DEFER_TO_END_OF_BACKWARD
+        or is_traced()
         or memory.is_meta
         or not (memory.requires_grad and torch.is_grad_enabled())
         or type(memory) not in PLAIN_TYPES

@@ -13,8 +13,21 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hashweave._compat import (
+    CAN_SUBCLASS_COO,
+    COO_VALUES,
+    SHALLOW_COPY_CHECK,
+    at_end_of_backward,
+    coo_parts,
+    disabled_torch_function,
+    gradient_hooks,
+    make_subclass,
+    never_compiled,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
 from hashweave.backends import kernels_beside
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rows import (
@@ -29,8 +42,7 @@ from hashweave.backends.rows import (
     without_spares,
 )
 from hashweave.memory import row_width
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.in_backward import Streams, at_end_of_backward, will_accumulate
+from hashweave.ops.in_backward import Streams, will_accumulate
 
 aten = torch.ops.aten
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -60,22 +72,21 @@ def _watch_data_assignments() -> torch.library.Library:
     The assignment calls one operator, a check that autograd answers before `__torch_dispatch__` could. So we
     hear of it at a dispatch key above autograd, which only subclasses and modes have.
     """
-    operator = aten._has_compatible_shallow_copy_type.default
 
     def fill_and_check(keys: torch.DispatchKeySet, target: Tensor, source: Tensor) -> bool:
         if isinstance(source, SparseGradient):
             _set_data(source, source.coo())
-        return operator.redispatch(keys.remove(torch.DispatchKey.PythonTLSSnapshot), target, source)
+        return SHALLOW_COPY_CHECK.redispatch(keys.remove(torch.DispatchKey.PythonTLSSnapshot), target, source)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, fill_and_check, "PythonTLSSnapshot", with_keyset=True)
+    library.impl(SHALLOW_COPY_CHECK, fill_and_check, "PythonTLSSnapshot", with_keyset=True)
     return library
 
 
 class SparseGradient(Tensor):
     """It holds rows, or a COO tensor, or both on the same values; and in a backward, unsummed parts too."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
     _rows: RowGradient | None = None
     _coo: Tensor | None = None
     _pending: tuple[Contribution, ...] = ()
@@ -90,7 +101,7 @@ class SparseGradient(Tensor):
         _watch_data_assignments()
         # On a real COO tensor, since code that bypasses the dispatcher would read a mere wrapper as one.
         empty = torch.empty(like.shape, dtype=like.dtype, layout=torch.sparse_coo, device=like.device)
-        return Tensor._make_subclass(cls, empty)
+        return make_subclass(cls, empty)
 
     def _can_add_rows_of(self, width: int) -> bool:
         return width % self._width == 0 and (self._rows is not None or self._coo is None)
@@ -160,7 +171,7 @@ class SparseGradient(Tensor):
         """The COO tensor's values, without the cost of its indices."""
         rows = self._listed_rows()
         if rows is None:
-            return self.coo()._values()
+            return coo_parts(self.coo())[1]
         return rows.values.view(rows.values.numel() // math.prod(self.shape[1:]), *self.shape[1:])
 
     def _coo_values(self) -> Tensor:
@@ -205,12 +216,10 @@ class SparseGradient(Tensor):
                 return result
         plain_args, plain_kwargs = tree_map_only(cls, cls.coo, (args, kwargs))
         result = operator(*plain_args, **plain_kwargs)
-        for place, argument in enumerate(operator._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                for changed in tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name)):
-                    if isinstance(changed, cls):
-                        changed._hold(None, changed.coo())
-                        result = changed if result is changed._coo else result
+        for changed in tree_leaves(written_arguments(operator, args, kwargs)):
+            if isinstance(changed, cls):
+                changed._hold(None, changed.coo())
+                result = changed if result is changed._coo else result
         return result
 
     @classmethod
@@ -244,7 +253,7 @@ class SparseGradient(Tensor):
 
 # What clipping, a GradScaler and zero_grad call. torch's own COO tensors have no norm for it, and no clamp.
 _ON_ROWS: dict[Any, Callable[..., Any]] = {
-    aten._values.default: SparseGradient._coo_values,
+    COO_VALUES: SparseGradient._coo_values,
     aten.linalg_vector_norm.default: SparseGradient._norm,
     aten.mul_.Tensor: SparseGradient._multiply,
     aten.clamp_.default: SparseGradient._clamp,
@@ -258,7 +267,7 @@ def accumulate_sparse(node: Any, parts: Sequence[Contribution], on_reference: bo
     That is so wherever other code takes the gradient on its way: a hook, DDP or `autograd.grad`.
     """
     parameter = getattr(node, "variable", None)
-    if parameter is None or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+    if not CAN_SUBCLASS_COO or parameter is None or gradient_hooks(parameter):
         return False
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return False

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hashweave._compat import coo_parts, is_zero_tensor
 from hashweave.backends import kernels_beside
 from hashweave.backends.lookup import sum_dtype, table_lookup
 from hashweave.backends.rows import (
@@ -44,7 +45,8 @@ def _sum_repeats(indices: Tensor, values: Tensor, numel: int, kernels: ModuleTyp
 
 def _flat_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """A COO gradient as rows of its dense dimensions, which may repeat, and their indices."""
-    indices, values, shape = grad._indices(), grad._values(), grad.shape
+    indices, values = coo_parts(grad)
+    shape = grad.shape
     if not len(indices):
         return indices.new_zeros(len(values)), values.reshape(len(values), grad.numel())
     flat_indices = indices[0]
@@ -87,7 +89,7 @@ def _join_pieces(pieces: RowGradient, per_row: int, row_count: int) -> RowGradie
 
 def _in_one_layout(tensor: Trained, by_rows: bool, copies: list[tuple[Tensor, Tensor]]) -> Trained:
     """Notes in `copies` what it had to copy, and what must thus be copied back."""
-    if tensor.grad._is_zerotensor() or tensor.grad.is_neg():  # flags, which a kernel would not see
+    if is_zero_tensor(tensor.grad) or tensor.grad.is_neg():  # flags, which a kernel would not see
         tensor = tensor._replace(grad=torch.empty_like(tensor.grad).copy_(tensor.grad))
     parts = [part for part in tensor[:6] if part is not None]
     if all(map(Tensor.is_contiguous, parts)):

@@ -7,16 +7,21 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from hashweave import backends
+from hashweave._compat import (
+    CAN_SKIP_STEP_WRAPPER,
+    convert_tensors,
+    is_watched,
+    may_have_step_hooks,
+    never_compiled,
+    with_step_hooks,
+)
 from hashweave.backends import kernels_beside
 from hashweave.backends.reference.split import join, split
 from hashweave.backends.rows import RowGradient, is_capturing
 from hashweave.backends.rule import Rule, Scaling, Trained
 from hashweave.memory import row_width
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.modes import is_watched
 from hashweave.ops.sparse_gradient import SparseGradient
 from hashweave.ops.step import Update, apply_updates, coo_rows
 from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
@@ -30,7 +35,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 _add_param_group = never_compiled(inspect.unwrap(torch.optim.Optimizer.add_param_group))
 
 
-@torch.optim.Optimizer.profile_hook_step
+@with_step_hooks
 def _step_with_hooks(optimizer: "FusedOptimizer", closure: Callable[[], Any] | None = None) -> Any:
     return optimizer._step_after(closure)
 
@@ -48,7 +53,6 @@ def _sparse_rows(parameter: Tensor, grad: Tensor, moments: Moments, on_reference
 class FusedOptimizer(torch.optim.Optimizer, ABC):
     # GradScaler then leaves `grad_scale` and `found_inf` here, on the device, and does not wait for them.
     _step_supports_amp_scaling = True
-    _opt_called: bool
 
     @abstractmethod
     def _rule(self, group: Group) -> Rule: ...
@@ -126,17 +130,11 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         return self._step_after(closure)
 
     # torch would wrap every step in a profiler's range, which takes a twentieth of a small batch's time.
-    step.hooked = True  # type: ignore[attr-defined]
+    step.hooked = CAN_SKIP_STEP_WRAPPER  # type: ignore[attr-defined]
 
     @never_compiled
     def _has_listeners(self) -> bool:
-        return bool(
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or is_watched()
-        )
+        return may_have_step_hooks(self) or is_watched()
 
     @never_compiled
     def _step_after(self, closure: Callable[[], Any] | None) -> Any:
@@ -191,7 +189,7 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                 return rounded
             return tensor.bfloat16() if tensor.is_floating_point() and tensor not in others else tensor
 
-        model._apply(convert)
+        convert_tensors(model, convert)
         # The rest of the state too: torch's distributed checkpoints load only what a non-empty state has.
         for group in self.param_groups:
             for parameter in group["params"]:

@@ -6,6 +6,8 @@ import weakref
 
 from torch.amp import GradScaler
 
+from hashweave._compat import may_have_scaled
+
 
 def _references(kind: type) -> int:
     """It grows with each new instance, since an instance refers to its class."""
@@ -23,9 +25,7 @@ class _Census:
         if self._counts != (_references(GradScaler), len(self._scalers)):
             self._scalers.update(value for value in gc.get_objects() if issubclass(type(value), GradScaler))
             self._counts = (_references(GradScaler), len(self._scalers))
-        return bool(self._scalers) and any(
-            getattr(each, "_scale", None) is not None for each in self._scalers
-        )
+        return bool(self._scalers) and any(map(may_have_scaled, self._scalers))
 
 
 _census = _Census()

@@ -12,6 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, distributed
 
+from hashweave._compat import (
+    CAN_DEFER_TO_END_OF_BACKWARD,
+    at_end_of_backward,
+    backward_id,
+    gradient_hooks,
+    mark_as_stepped,
+    never_compiled,
+    unsupported,
+)
 from hashweave.backends import kernels_beside
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rows import Contribution, RowGradient
@@ -22,15 +31,7 @@ from hashweave.nn.hashed import AddressedLayer, layers_reading
 from hashweave.nn.index_linear import IndexLinear
 from hashweave.nn.plain import Embedding, EmbeddingBag
 from hashweave.ops.checks import has_other_ranks
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.in_backward import (
-    RECEIVER,
-    Deliver,
-    Streams,
-    at_end_of_backward,
-    receiver_of,
-    will_accumulate,
-)
+from hashweave.ops.in_backward import RECEIVER, Deliver, Streams, receiver_of, will_accumulate
 from hashweave.ops.sparse_gradient import common_width
 from hashweave.ops.step import apply_updates
 from hashweave.optim import replicas
@@ -104,7 +105,7 @@ class _Backward:
     """What one backward has brought so far."""
 
     def __init__(self) -> None:
-        self.task = torch._C._current_graph_task_id()
+        self.task = backward_id()
         self.parts: dict[Tensor, list[Contribution]] = {}  # none for an ordinary gradient
         self.streams = Streams()
         self.on_reference = False
@@ -126,6 +127,8 @@ class BackwardSteps:
         return OrderedDict, ()
 
     def enrol(self, layer: torch.nn.Module) -> Enrolment:
+        if not CAN_DEFER_TO_END_OF_BACKWARD:
+            raise unsupported("step_in_backward")
         optimizer = self.optimizer
         if optimizer._rule(optimizer.param_groups[0]).name == "lamb":
             raise TypeError("step_in_backward is not for Lamb, whose norms span the whole tensor")
@@ -177,7 +180,7 @@ class BackwardSteps:
     def expect(self) -> Deliver:
         self._process_group = enter_running_ddp() or self._process_group
         reason = None
-        if torch._C._current_graph_task_id() != -1:
+        if backward_id() != -1:
             reason = "reentrant checkpointing splits one backward into several. Pass use_reentrant=False"
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
@@ -193,8 +196,7 @@ class BackwardSteps:
             return accumulates is not None
         if torch.is_grad_enabled():
             reason = "create_graph=True needs the weights as they were"
-        later_hooks = set((parameter._post_accumulate_grad_hooks or {}).values()) - {_wait_for_the_end}
-        if parameter._backward_hooks or later_hooks:
+        if any(hook is not _wait_for_the_end for hook in gradient_hooks(parameter)):
             reason = "the parameter has gradient hooks, which would never see a gradient"
         if reason is not None:
             raise _refusal(reason)
@@ -203,7 +205,7 @@ class BackwardSteps:
 
     def queue(self, parameter: Tensor, parts: Sequence[Contribution], on_reference: bool) -> None:
         backward = self._backward
-        if backward is None or backward.task != torch._C._current_graph_task_id():
+        if backward is None or backward.task != backward_id():
             backward = self._backward = _Backward()  # what a failed backward left is dropped here
             at_end_of_backward(functools.partial(self._finish, backward))
         backward.parts.setdefault(parameter, []).extend(parts)
@@ -282,7 +284,7 @@ class BackwardSteps:
         self._backward = None
         if a_scaler_is_in_use():
             raise _refusal(f"a GradScaler is in use in this process, and {_SCALED}")
-        self.optimizer._opt_called = True  # for LR schedulers
+        mark_as_stepped(self.optimizer)
         on_reference = backward.on_reference
         with backward.streams, torch.no_grad():
             gradients = {

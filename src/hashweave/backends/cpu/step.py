@@ -10,6 +10,7 @@ from numba import njit
 from numba.extending import intrinsic
 from torch import Tensor
 
+from hashweave._compat import foreach_add_
 from hashweave.backends import rule as at
 from hashweave.backends.cpu.bags import flat, share
 from hashweave.backends.cpu.jit import Kernel
@@ -176,7 +177,7 @@ def _step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Sca
         width or _BLOCK, width is not None, slots is not None, rule.name == "rowwise", rule.is_adam,
         rule.nesterov, rule.weight_decay != 0, *(part is not None for part in sample[2:6]),
     )  # fmt: skip
-    torch._foreach_add_([tensor.step for tensor in tensors], 1)
+    foreach_add_([tensor.step for tensor in tensors], 1)
     counts, scale = (
         [int(tensor.step) for tensor in tensors],
         1 if scaling.scale is None else float(scaling.scale),

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_hip
 
+from hashweave._compat import is_deterministic
 from hashweave.backends.lookup import Lookup, chunk_count
 
 TRITON_DTYPES = {
@@ -72,7 +73,7 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 def unfilled(like: Tensor, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
     """Room that a kernel will write. In deterministic mode, `new_empty` spends a launch on filling it."""
-    if not torch._C._get_deterministic_algorithms():
+    if not is_deterministic():
         return like.new_empty(*shape, dtype=dtype)  # a tuple of sizes takes longer to parse
     storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=like.device)
     return like.new_empty(0, dtype=dtype).set_(storage).resize_(shape)

@@ -10,12 +10,12 @@ from triton import knobs
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 
+from hashweave._compat import triton_specializer
 from hashweave.backends.cuda.launch import launch
 
+_specialize: Any = triton_specializer()
 # Launcher repeats the end of JITFunction.run as these releases have it. Any other takes the long way.
-IS_KNOWN_RELEASE = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"])
-if IS_KNOWN_RELEASE:
-    from triton._C.libtriton import native_specialize_impl
+IS_KNOWN_RELEASE = _specialize is not None and triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"])
 
 _ALIGNMENT = 16  # bytes, on which Triton specialises
 
@@ -65,7 +65,7 @@ class Launcher:
     def _key(self, arguments: tuple[Any, ...], device: int) -> Hashable:
         if self._backend is None:
             self._backend = make_backend(driver.active.get_current_target())
-        specialised = native_specialize_impl(self._backend, arguments, False, True, True)
+        specialised = _specialize(self._backend, arguments, False, True, True)
         return specialised, device, _settings(self._kernel)
 
     def __call__(self, programs: int, *arguments: Any) -> None:
