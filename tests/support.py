@@ -65,6 +65,25 @@ class PeakBytes:
         )
 
 
+def warm_up(call):
+    """Run `call` once on a new side stream, as torch asks before a capture, and return that stream."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        call()
+    torch.cuda.synchronize()
+    return side
+
+
+def capture(call):
+    """Run `call` once and then capture it, which fails at any wait. Return the CUDA graph and its result."""
+    side = warm_up(call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        result = call()
+    return graph, result
+
+
 def is_interpreted(device):
     """Triton's interpreter is serving this device, and takes milliseconds for each step of a loop."""
     return device == "cpu" and hw.backends.kernels_for("cpu").__name__.endswith("cuda")

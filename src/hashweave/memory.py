@@ -3,6 +3,7 @@
 import itertools
 import math
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from hashweave.sizes import format_size, parse_size
 INITIAL_SPREAD = 0.02
 # Far from the small seeds that people choose, so that a default never repeats a later explicit one.
 _FIRST_DEFAULT_SEED = 2**32
+
+# Called when a memory is asked for its parameters, which is all that FSDP2 does to one that it ignores.
+inspection_hooks: list[Callable[["Memory"], None]] = []
 
 
 class SeesParameterSwaps:
@@ -66,6 +70,12 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _memories[id(self)] = self
+
+    def named_parameters(self, *arguments: Any, **settings: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        if not torch.compiler.is_compiling():
+            for hook in inspection_hooks:
+                hook(self)
+        return super().named_parameters(*arguments, **settings)
 
     def reset_parameters(self) -> None:
         torch.nn.init.normal_(self.weight, std=INITIAL_SPREAD)

@@ -134,6 +134,32 @@ class Outer(nn.Module):
         return self.inner(ids) + self.top(self.tables[0](ids[:, 0]) * self.tables[1](ids[:, 1]))
 
 
+def blocks_on_one_memory(mesh):
+    """Return a model that holds its memory only through sharded blocks, and the memory."""
+    memory = hw.Memory(numel=512)
+    model = nn.Sequential(hw.nn.HashedEmbedding(memory, 8), hw.nn.HashedLinear(memory, 8, 4))
+    for block in model:
+        fully_shard(block, mesh=mesh, ignored_params={memory.weight})
+    return model, memory
+
+
+def check_fsdp2_refuses_a_memory_that_no_call_shards(mesh):
+    model, memory = blocks_on_one_memory(mesh)
+    with pytest.raises(RuntimeError, match="attribute of the whole model"):
+        fully_shard(model, mesh=mesh)(IDS)
+
+    model, memory = blocks_on_one_memory(mesh)
+    memory.requires_grad_(False)
+    assert fully_shard(model, mesh=mesh)(IDS).shape == (3, 2, 4)
+
+    # A root that holds the memory and ignores it too leaves the gradient to its caller.
+    model = Outer(EveryKind(0), nn.ModuleList([hw.nn.Embedding(9, 8)] * 2))
+    expected = model(IDS)
+    for module in (model.inner, model):
+        fully_shard(module, mesh=mesh, ignored_params={model.memory.weight})
+    assert_close(model(IDS), expected)
+
+
 def check_fsdp2_has_one_addressing(rank, mesh):
     sharded = fully_shard(EveryKind(rank), mesh=mesh)
     whole = EveryKind(2)
@@ -181,4 +207,5 @@ if __name__ == "__main__":
     check_fsdp2_trains(rank, mesh)
     check_fsdp2_has_one_addressing(rank, mesh)
     check_fsdp2_refusals(mesh)
+    check_fsdp2_refuses_a_memory_that_no_call_shards(mesh)
     dist.destroy_process_group()

@@ -118,6 +118,24 @@ def test_an_average_follows_the_addressing(duplicate):
     assert_close(averaged(IDS), model(IDS))
 
 
+class CopyingAverage(AveragedModel):
+    def update_parameters(self, model):
+        for target, source in zip(self.module.parameters(), model.parameters(), strict=True):
+            target.detach().copy_(source)
+
+
+def test_an_average_follows_the_addressing_in_an_unbound_call_and_in_a_subclass():
+    model = EveryKind(1)
+    averaged = AveragedModel(EveryKind(0))
+    AveragedModel.update_parameters(averaged, model)
+    assert_close(averaged(IDS), model(IDS))
+    with pytest.raises(RuntimeError, match="another scheme or scale"):
+        AveragedModel.update_parameters(averaged, EveryKind(2))
+    subclassed = copy.deepcopy(CopyingAverage(EveryKind(0)))
+    subclassed.update_parameters(model)
+    assert_close(subclassed(IDS), model(IDS))
+
+
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_an_average_takes_the_limits_as_they_are(use_buffers):
     layer = hw.nn.IndexLinear(2, 1, normalize=True)

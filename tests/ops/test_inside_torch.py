@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 import hashweave as hw
 from hashweave.ops import lookup as operators
 from hashweave.ops.prepare import table_bags
-from tests.support import Jagged, assert_matches
+from tests.support import Jagged, assert_matches, capture
 
 MODES = ["sum", "mean", "max"]
 
@@ -292,13 +292,11 @@ def test_no_host_sync(request, mode, kind):
 def test_cuda_graph_on_a_side_stream(request, mode, in_order):
     if in_order:
         request.getfixturevalue("deterministic")
-    layer, side, graph = make_bag("cuda", mode), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    eager, inputs, fresh = copy.deepcopy(layer), make_inputs(layer, 300, 20), make_inputs(layer, 300, 20)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        results_of(layer, inputs)
-    with torch.cuda.graph(graph, stream=side):
-        captured = results_of(layer, inputs)
+    layer = make_bag("cuda", mode)
+    eager = copy.deepcopy(layer)
+    inputs = make_inputs(layer, 300, 20)
+    fresh = make_inputs(layer, 300, 20)
+    graph, captured = capture(lambda: results_of(layer, inputs))
     for old, new in zip(inputs, fresh, strict=True):
         old.data.copy_(new)
     graph.replay()

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 import hashweave as hw
 from hashweave.ops import matrix as operators
-from tests.support import PeakBytes, assert_matches, saved_for_backward
+from tests.support import PeakBytes, assert_matches, capture, saved_for_backward
 
 
 class Network(torch.nn.Module):
@@ -159,13 +159,9 @@ def test_the_matrix_is_never_kept_and_scratch_is_bounded(real_device, batch):
 def test_cuda_graph_on_a_side_stream(request, batch, in_order):
     if in_order:
         request.getfixturevalue("deterministic")
-    network, side, graph = Network("cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    network = Network("cuda")
     inputs = torch.randn(batch, 5, device="cuda")
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        results_of(network, inputs)
-    with torch.cuda.graph(graph, stream=side):
-        captured = results_of(network, inputs)
+    graph, captured = capture(lambda: results_of(network, inputs))
     inputs.normal_()
     graph.replay()
     assert_same_results(captured, network, inputs)

@@ -18,7 +18,7 @@ from tests.optim.support import (
     assert_same_bits,
     everything,
 )
-from tests.support import assert_matches
+from tests.support import assert_matches, capture, warm_up
 
 PLAIN_ADAGRAD = Kind("Adagrad", {"initial_accumulator_value": 0.1})
 IDS = torch.tensor([[1, 4, 1], [0, 4, 2]])
@@ -257,17 +257,13 @@ def test_bad_enrolments(kind, layer, cause):
 
 @pytest.mark.gpu
 def test_a_side_stream_and_a_cuda_graph():
-    layer, ids, side = hw.nn.IndexLinear(6, 5, device="cuda"), IDS.flatten().cuda(), torch.cuda.Stream()
-    inputs = (ids, torch.ones(6, device="cuda"), torch.tensor([0, 3], device="cuda"))
+    layer = hw.nn.IndexLinear(6, 5, device="cuda")
+    inputs = (IDS.flatten().cuda(), torch.ones(6, device="cuda"), torch.tensor([0, 3], device="cuda"))
     layer.weight.data.zero_()
     SGD(layer.parameters(), lr=1).step_in_backward(layer)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        loss = layer(*inputs).sum()
-    torch.cuda.current_stream().wait_stream(side)
-    loss.backward()
-    del loss
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-        layer(*inputs).sum().backward()
-    graph.replay(), graph.replay()
+    losses = []
+    warm_up(lambda: losses.append(layer(*inputs).sum()))
+    losses.pop().backward()  # called from another stream than its forward
+    graph, _ = capture(lambda: layer(*inputs).sum().backward())
+    graph.replay()
     assert counts(layer) == [3, 6, 3, 0, 6, 0]

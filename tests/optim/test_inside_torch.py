@@ -14,7 +14,7 @@ from tests.optim.support import (
     parameters_like,
     take_step,
 )
-from tests.support import assert_matches, run_python
+from tests.support import assert_matches, capture, run_python, warm_up
 
 
 @pytest.mark.parametrize("kind", [MOMENTUM, ADAMW], ids=str)
@@ -114,14 +114,10 @@ def test_a_cuda_graph_replays_steps_and_nothing_waits(kind, dtype):
             sum(parameter.sin().sum() for parameter in held).backward()
             optimizer.step()
 
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            train()
-        torch.cuda.synchronize()
         if graphed:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-                train()
+            graph, _ = capture(train)
+        else:
+            warm_up(train)
         for _ in range(3):
             scheduler.step()
             torch.cuda.set_sync_debug_mode("error")

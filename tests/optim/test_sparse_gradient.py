@@ -9,7 +9,7 @@ import torch
 
 import hashweave as hw
 from tests.optim.support import MOMENTUM, SGD, Kind
-from tests.support import assert_matches
+from tests.support import assert_matches, capture
 
 ROWWISE = Kind("RowwiseAdagrad", {"initial_accumulator_value": 0.1})
 LAYERS = {
@@ -188,13 +188,7 @@ def test_a_replayed_batch_of_padding_moves_no_row(kind, hooked):
         layer(ids).sum().backward()
         optimizer.step()
 
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        step()
+    graph, _ = capture(step)
     for moves in (True, False):
         before = weight_of(layer).detach().clone()
         graph.replay()

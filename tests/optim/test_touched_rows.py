@@ -8,7 +8,7 @@ import torch
 
 import hashweave as hw
 from tests.optim.support import ADAGRAD, ADAMW, MOMENTUM, ROWWISE, SGD, assert_same_bits, everything
-from tests.support import PeakBytes, assert_matches, is_interpreted
+from tests.support import PeakBytes, assert_matches, capture, is_interpreted
 
 
 class Case(NamedTuple):
@@ -216,13 +216,7 @@ def test_a_step_never_waits_and_can_be_captured(case, fused):
     expected, _ = oracle_weights(layer, ADAMW, batches)
     optimizer = ADAMW(layer.parameters())
     static = [tuple(tensor.clone() for tensor in batches[0][0])]
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        train(layer, optimizer, [static], fused)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):  # a capture raises at any wait
-        train(layer, optimizer, [static], fused)
+    graph, _ = capture(lambda: train(layer, optimizer, [static], fused))
     for calls in batches[1:]:
         torch._foreach_copy_(static[0], calls[0])
         graph.replay()

@@ -1,6 +1,7 @@
 """Keeps the addressing and the limits of an `AveragedModel` those of the model that it follows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from hashweave.nn.collection import HashedEmbeddingCollection
 from hashweave.nn.hashed import AddressedLayer, layers_in
 from hashweave.nn.index_linear import normalizers_in
 
+_torch_update = AveragedModel.update_parameters
+
 
 def _differ_in_admission_alone(one: AddressedLayer, other: AddressedLayer) -> bool:
     """An id that both filters admit has the same addresses, so such weights can be averaged."""
@@ -20,8 +23,15 @@ def _differ_in_admission_alone(one: AddressedLayer, other: AddressedLayer) -> bo
     return has_filter and one.scheme == other.scheme and one.scale == other.scale
 
 
-def _update_parameters(averaged: AveragedModel, model: Module, *arguments: Any, **settings: Any) -> None:
+def _update_with(
+    update: Callable[..., None], averaged: AveragedModel, model: Module, *arguments: Any, **settings: Any
+) -> None:
+    """Run `update`, and carry over the addressing before it and the limits after it."""
     copies = layers_in(averaged.module)
+    normalizers = normalizers_in(averaged.module)
+    if not copies and not normalizers:
+        update(averaged, model, *arguments, **settings)
+        return
     layers = layers_in(model)
     if len(copies) != len(layers):
         raise ValueError(
@@ -40,21 +50,32 @@ def _update_parameters(averaged: AveragedModel, model: Module, *arguments: Any, 
             )
     for copy, layer in changed:
         copy.set_extra_state(layer.get_extra_state())
-    type(averaged).update_parameters(averaged, model, *arguments, **settings)
+    update(averaged, model, *arguments, **settings)
     # With use_buffers=True torch has averaged the limits, which would clamp values that training did not.
-    for ours, theirs in zip(
-        normalizers_in(averaged.module).values(), normalizers_in(model).values(), strict=True
-    ):
+    for ours, theirs in zip(normalizers.values(), normalizers_in(model).values(), strict=True):
         ours.max_abs.copy_(theirs.max_abs)
 
 
+@functools.wraps(_torch_update)
+def _update_parameters(self: AveragedModel, model: Module, *arguments: Any, **settings: Any) -> None:
+    _update_with(_torch_update, self, model, *arguments, **settings)
+
+
+def _update_subclass(averaged: AveragedModel, model: Module, *arguments: Any, **settings: Any) -> None:
+    _update_with(type(averaged).update_parameters, averaged, model, *arguments, **settings)
+
+
 def _on_registration(parent: Module, name: str, child: Module | None) -> None:
+    """Cover a subclass whose `update_parameters` may never call torch's."""
     if not isinstance(parent, AveragedModel) or name != "module" or child is None:
         return
-    if layers_in(child) or normalizers_in(child):
+    if type(parent).update_parameters is not _update_parameters and (
+        layers_in(child) or normalizers_in(child)
+    ):
         # Unlike a closure or a bound method, this follows the wrapper through pickle and deepcopy.
-        vars(parent)["update_parameters"] = functools.partial(_update_parameters, parent)
+        vars(parent)["update_parameters"] = functools.partial(_update_subclass, parent)
 
 
 def install() -> None:
+    AveragedModel.update_parameters = _update_parameters  # type: ignore[method-assign]
     torch.nn.modules.module.register_module_module_registration_hook(_on_registration)

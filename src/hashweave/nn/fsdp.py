@@ -1,6 +1,6 @@
 """Makes hashweave's layers train under FSDP2, and refuses what it would get wrong.
 
-All of it happens as FSDP2 puts a parameter into a module, so a forward does no work for it.
+It happens as FSDP2 shards a module or swaps a parameter, so a layer's forward does no work for it.
 """
 
 import gc
@@ -12,15 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from hashweave._compat import hide_from_fsdp, running_fully_shard
-from hashweave.memory import Memory, SeesParameterSwaps
+from hashweave._compat import hide_from_fsdp, never_compiled, running_fsdp_root, running_fully_shard
+from hashweave.memory import Memory, SeesParameterSwaps, inspection_hooks
 from hashweave.nn.bag_collection import plan_collections
 from hashweave.nn.hashed import layers_reading
 from hashweave.nn.wrappers import broadcast_addressing
+from hashweave.ops.checks import has_other_ranks
 from hashweave.ops.in_backward import receiver_of
 
 _BUFFER = "_hashweave_gathered"  # of a parameter that holds a copy: FSDP2's own tensor
 _sharded_names: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
+# The modules on which `fully_shard` was called with each memory among the `ignored_params`.
+_ignored_by: weakref.WeakKeyDictionary[Memory, weakref.WeakSet[Module]] = weakref.WeakKeyDictionary()
 
 
 def _check_layer(layer: Module) -> None:
@@ -34,12 +37,17 @@ def _check_layer(layer: Module) -> None:
         )
 
 
-def _check_covers(memory: Memory, modules: Sequence[Module]) -> None:
-    """FSDP2 gathers a parameter only for the forward of the modules that it was sharded with."""
+def _covers(memory: Memory, modules: Sequence[Module]) -> bool:
+    """Return whether the modules hold every layer that reads the memory."""
     inside = {inner for module in modules for inner in module.modules()}
     if not inside.issuperset(layers_reading(memory.weight)):
         gc.collect()  # a layer may be garbage
-    if not inside.issuperset(layers_reading(memory.weight)):
+    return inside.issuperset(layers_reading(memory.weight))
+
+
+def _check_covers(memory: Memory, modules: Sequence[Module]) -> None:
+    """FSDP2 gathers a parameter only for the forward of the modules that it was sharded with."""
+    if not _covers(memory, modules):
         raise ValueError(
             "FSDP2 cannot shard a memory with a module that holds only some of its layers. Call fully_shard "
             "on the whole model. Calls on its blocks need ignored_params={memory.weight}, and the model "
@@ -93,5 +101,48 @@ def _on_registration(module: Module, name: str, parameter: Tensor | None) -> Non
             parameter.data = parameter.data.clone()
 
 
+class _IgnoredMemoryCheck:
+    """A forward pre-hook of a module that was sharded with a memory among its `ignored_params`.
+
+    An outer `fully_shard` does not look inside that module. Unless it finds the memory elsewhere, nothing
+    averages the memory's gradient, and each rank trains a different copy.
+    """
+
+    def __init__(self, module: Module, memory: Memory) -> None:
+        self.memory = memory
+        self.handle = module.register_forward_pre_hook(self)
+
+    @never_compiled
+    def __call__(self, module: Module, _: Any) -> None:
+        memory = self.memory
+        if memory not in _sharded_names:
+            weight = memory.weight
+            if not (torch.is_grad_enabled() and weight.requires_grad) or receiver_of(weight) is not None:
+                return  # no gradient is left unaveraged now, though a later call's may be
+            root = running_fsdp_root() or module
+            is_deliberate = root in _ignored_by.get(memory, ()) and _covers(memory, [root])
+            if not is_deliberate:
+                raise RuntimeError(
+                    "FSDP2 ignores this memory, so each rank would train a different copy. Make the memory "
+                    "an attribute of the whole model, and call fully_shard on that after its blocks"
+                )
+        self.handle.remove()
+
+
+def _on_inspection(memory: Memory) -> None:
+    call = running_fully_shard() if has_other_ranks() else None
+    if call is None:
+        return
+    modules, ignored = call
+    if memory.weight not in ignored:
+        return
+    checked = _ignored_by.setdefault(memory, weakref.WeakSet())
+    for module in modules:
+        if module not in checked:
+            checked.add(module)
+            _IgnoredMemoryCheck(module, memory)
+
+
 def install() -> None:
+    inspection_hooks.append(_on_inspection)
     torch.nn.modules.module.register_module_parameter_registration_hook(_on_registration)
