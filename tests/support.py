@@ -98,11 +98,12 @@ def assert_matches_oracle(layer, ids, offsets=None, weights=None):
     device = layer.memory.weight.device
     oracle = copy.deepcopy(layer).to("cpu", torch.float64)
     oracle._lookup = oracle._lookup._replace(sparse=False)
-    own_weights = oracle_weights = None
+    actual_weights = None
+    oracle_weights = None
     if weights is not None:
-        own_weights = weights.detach().to(device).requires_grad_()
+        actual_weights = weights.detach().to(device).requires_grad_()
         oracle_weights = weights.detach().double().requires_grad_()
-    output = layer(ids.to(device), moved(offsets, device), own_weights)
+    output = layer(ids.to(device), moved(offsets, device), actual_weights)
     with hw.backend("reference"):
         expected = oracle(ids, offsets, oracle_weights)
     assert output.dtype == layer.memory.weight.dtype
@@ -116,7 +117,7 @@ def assert_matches_oracle(layer, ids, offsets=None, weights=None):
     assert layer.memory.weight.grad.is_sparse == layer.sparse
     assert_matches(layer.memory.weight.grad, oracle.memory.weight.grad)
     if weights is not None:
-        assert_matches(own_weights.grad, oracle_weights.grad)
+        assert_matches(actual_weights.grad, oracle_weights.grad)
 
 
 def run_python(code, *arguments, **environment):
@@ -153,7 +154,8 @@ class Jagged:
     """Stands in for TorchRec's KeyedJaggedTensor. `bags` maps each key to a list of bags."""
 
     def __init__(self, bags, device="cpu", weights=None):
-        self._keys, self._weights = list(bags), weights
+        self._keys = list(bags)
+        self._weights = weights
         flat = [bag for key in bags for bag in bags[key]]
         self._values = torch.tensor([id_ for bag in flat for id_ in bag], dtype=torch.int64, device=device)
         self._offsets = torch.tensor([0, *map(len, flat)], device=device).cumsum(0)
@@ -182,7 +184,8 @@ def fit(transform, *numbers):
 
 def run_examples(page):
     """Returns the names that they leave."""
-    examples, names = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {}
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    names = {}
     assert examples
     for example in examples:
         exec(example, names)

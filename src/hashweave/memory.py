@@ -13,7 +13,7 @@ from hashweave.arguments import check_float_dtype, positive
 from hashweave.pages import on_huge_pages
 from hashweave.sizes import format_size, parse_size
 
-INITIAL_SPREAD = 0.02
+INITIAL_STD = 0.02
 # Far from the small seeds that people choose, so that a default never repeats a later explicit one.
 _FIRST_DEFAULT_SEED = 2**32
 
@@ -22,7 +22,7 @@ inspection_hooks: list[Callable[["Memory"], None]] = []
 
 
 class SeesParameterSwaps:
-    """FSDP2 runs torch's parameter registration hooks only for a module with a `__setattr__` of its own."""
+    """Defines `__setattr__`, without which FSDP2 skips torch's parameter registration hooks."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -78,7 +78,7 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
         return super().named_parameters(*arguments, **settings)
 
     def reset_parameters(self) -> None:
-        torch.nn.init.normal_(self.weight, std=INITIAL_SPREAD)
+        torch.nn.init.normal_(self.weight, std=INITIAL_STD)
 
     def _claim_seed(self, seed: int | None) -> int:
         """Records a layer's seed. For None, picks the first default that no layer here has."""

@@ -15,10 +15,11 @@ _LIBC = None if _ADVICE is None else ctypes.CDLL(None)
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
-    """For a dense tensor that has not been written yet."""
+    """Ask for huge pages behind a large, dense CPU tensor that has not been written yet, and return it."""
     if _LIBC is not None and tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu and type(tensor) is Tensor:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+        length = ctypes.c_size_t(tensor.nbytes - skipped)
         _LIBC.madvise(start, length, _ADVICE)  # only advice: a refusal costs time alone
     return tensor
 

@@ -31,7 +31,8 @@ class AbsentGpu:
 
 
 def run_other_layers():
-    ids, offsets = torch.zeros(2048, dtype=torch.int64), torch.tensor([0, 7])
+    ids = torch.zeros(2048, dtype=torch.int64)
+    offsets = torch.tensor([0, 7])
     signatures = hw.schemes.minhash_signatures([[0], [0]])
     for layer in (
         hw.nn.EmbeddingBag(9, 256, max_norm=1, dtype=torch.bfloat16),
@@ -40,7 +41,8 @@ def run_other_layers():
         hw.compat.uma_embedding_bag(torch.ones(9), [7] * 51, 4, chunk=2),
         hw.compat.uma_embedding_bag(None, [7] * 51, 4, signature=[1], static_sign=True),
     ):
-        if (output := layer(ids, offsets)).requires_grad:
+        output = layer(ids, offsets)
+        if output.requires_grad:
             output.sum().backward()
     plain = hw.nn.Embedding(9, 4, sparse=True)
     torch.autograd.grad(plain(ids).sum(), plain.weight)
@@ -85,7 +87,8 @@ def run_optimizers():
         weight = torch.nn.Parameter(torch.ones(3, width, dtype=dtype))
         weight.grad = (sparse_gradient(weight.shape, [1, 1]) if sparse else torch.ones(3, width)).to(dtype)
         optimizer = kind([weight])
-        optimizer.grad_scale = optimizer.found_inf = torch.ones(())
+        optimizer.grad_scale = torch.ones(())
+        optimizer.found_inf = optimizer.grad_scale
         optimizer.step()
 
 
@@ -130,7 +133,8 @@ def run_every_kernel(settings):
     for setting in (SETTINGS[index] for index in settings):
         ids, offsets, weights = skewed_inputs(setting, batch=8)
         if not setting.ragged:
-            ids, offsets = ids[: 4 * setting.features].view(2, -1, 2), None
+            ids = ids[: 4 * setting.features].view(2, -1, 2)
+            offsets = None
         if setting.weighted:
             weights = torch.ones(ids.shape, requires_grad=True)
         for in_order in (False, True):

@@ -16,7 +16,8 @@ from tests.backends.compile_for_gpu import AbsentGpu
 
 
 class StandInGpu(AbsentGpu):
-    device, stream = -1, 0  # a CPU tensor's device
+    device = -1  # a CPU tensor's
+    stream = 0
 
     def get_current_device(self):
         return self.device
@@ -29,15 +30,21 @@ class Recorder(CompiledKernel):
     """One for each variant that Triton would compile."""
 
     def __init__(self, source, launches):
-        self.src, self.name, self.launches = source, source.name, launches
-        self.module, self.function, self.packed_metadata = object(), object(), object()
+        self.src = source
+        self.name = source.name
+        self.launches = launches
+        self.module = object()
+        self.function = object()
+        self.packed_metadata = object()
 
     def run(self, *arguments):
         self.launches.append(arguments)
 
 
 def install():
-    gpu, launches, kernels = StandInGpu(90), [], backends.kernels_for("cuda")
+    gpu = StandInGpu(90)
+    launches = []
+    kernels = backends.kernels_for("cuda")
     triton.runtime.driver.set_active(gpu)
     triton.compiler.compile = lambda source, **_: Recorder(source, launches)
     backends.kernels_for = lambda _: kernels
@@ -85,7 +92,8 @@ def _look_up(
         )
     else:
         layer = hw.nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum")
-        table, output = layer.weight, layer(*inputs)
+        table = layer.weight
+        output = layer(*inputs)
     return output, torch.autograd.grad(output, table, grad[:, :16])[0]
 
 
@@ -142,7 +150,8 @@ def check_repeats():
     layers = {}
 
     def launch_of(layer, *inputs):
-        output, constants = layer(*inputs), vars(layer).get("_constants")
+        output = layer(*inputs)
+        constants = vars(layer).get("_constants")
         tensors = (*layer.parameters(), output, *inputs, constants)
         names = {
             tensor.data_ptr(): f"tensor {index}" for index, tensor in enumerate(tensors) if tensor is not None
@@ -156,7 +165,8 @@ def check_repeats():
     def call(
         is_hashed, bags=3, count=6, ids=torch.int64, weighs=False, shift=0, dtype=torch.float32, mode="sum"
     ):
-        if (key := (is_hashed, dtype, mode)) not in layers:
+        key = (is_hashed, dtype, mode)
+        if key not in layers:
             hashed = hw.nn.HashedEmbeddingBag(hw.Memory(numel=768, dtype=dtype), 16, mode=mode)
             layers[key] = hashed if is_hashed else hw.nn.EmbeddingBag(48, 16, mode=mode, dtype=dtype)
         inputs = (

@@ -69,13 +69,15 @@ DENSE_SETTINGS = [setting for setting in SETTINGS if not setting.sparse]
 
 @st.composite
 def inputs(draw, setting):
-    batch, longest = draw(st.sampled_from([3, 0, 1, 9])), draw(st.sampled_from([4, 1, 0, 13]))
+    batch = draw(st.sampled_from([3, 0, 1, 9]))
+    longest = draw(st.sampled_from([4, 1, 0, 13]))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
     limits = torch.iinfo(setting.id_dtype)
     pool = torch.tensor(
         [PADDING, *draw(st.lists(st.integers(limits.min, limits.max), min_size=1, max_size=12))]
     )
-    offsets, shape = None, (batch, setting.features, longest)
+    offsets = None
+    shape = (batch, setting.features, longest)
     if setting.ragged:
         lengths = torch.randint(longest + 1, (batch * setting.features,), generator=generator)
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(setting.id_dtype)
@@ -127,7 +129,8 @@ def test_many_skewed_bags_on_many_threads(request, real_device, setting, in_orde
 def long_among_short(bags):
     """Two of the bags hold whole blocks of ids, in different tables."""
     lengths = torch.randint(3, (bags,))
-    lengths[1], lengths[bags // 2] = 600, 500
+    lengths[1] = 600
+    lengths[bags // 2] = 500
     return torch.randint(50, (int(lengths.sum()),)), torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
@@ -140,10 +143,8 @@ def test_long_bags_among_short_ones(triton_device, index):
 
 def test_long_bags_of_keys_in_another_order(triton_device):
     ids, offsets = long_among_short(80)
-    bags, layer = (
-        [bag.tolist() for bag in ids.split(offsets.diff().tolist())],
-        Setting(8).layer(triton_device),
-    )
+    bags = [bag.tolist() for bag in ids.split(offsets.diff().tolist())]
+    layer = Setting(8).layer(triton_device)
     keys = ("feature 1", "unused", "feature 0", "feature 2")
     jagged = Jagged({key: bags[20 * at : 20 * at + 20] for at, key in enumerate(keys)}, triton_device)
     output = layer(jagged)
@@ -163,11 +164,9 @@ def test_reference_pools_as_torch_does(mode):
     layer = hw.nn.HashedEmbeddingBag(
         hw.Memory(numel=999, dtype=torch.float64), 10, mode=mode, padding_idx=2, scale=3
     )
-    ids, offsets, grad = (
-        torch.randint(20, (50,)),
-        torch.tensor([0, 0, 7, 8, 8, 30]),
-        torch.randn(6, 10).double(),
-    )
+    ids = torch.randint(20, (50,))
+    offsets = torch.tensor([0, 0, 7, 8, 8, 30])
+    grad = torch.randn(6, 10).double()
     weights = torch.randn(50).double() if mode == "sum" else None
     with hw.backend("reference"):
         output = layer(ids, offsets, weights)

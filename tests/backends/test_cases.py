@@ -16,7 +16,8 @@ class Table:
     """A hashed or plain bag whose ids 0, 1 and 2 read a one-column table."""
 
     def __init__(self, device, rows=(1, 5, 9), dtype=torch.float32, hashed=True, mode="sum", **settings):
-        self.device, self.places = device, torch.arange(3, device=device)
+        self.device = device
+        self.places = torch.arange(3, device=device)
         if hashed:
             memory = hw.Memory(numel=1000, width=1, dtype=dtype, device=device)
             self.layer = hw.nn.HashedEmbeddingBag(memory, 1, scheme=PLAIN, mode=mode, **settings)
@@ -188,9 +189,12 @@ def test_strided_gradients(device, mode, restride):
 
 @pytest.mark.parametrize("restride", [one_float_in, lambda tensor: tensor.repeat_interleave(2)[::2]])
 def test_strided_inputs(device, restride):
-    memory, scheme = torch.randn(500, device=device), hw.schemes.Robe(seed=1)
-    ids, offsets = torch.arange(9, device=device), torch.tensor([0, 2, 7], device=device)
-    weights, grad = torch.randn(9, device=device), torch.randn(3, 16, device=device)
+    memory = torch.randn(500, device=device)
+    scheme = hw.schemes.Robe(seed=1)
+    ids = torch.arange(9, device=device)
+    offsets = torch.tensor([0, 2, 7], device=device)
+    weights = torch.randn(9, device=device)
+    grad = torch.randn(3, 16, device=device)
     results = []
     for change in (restride, torch.clone):
         leaves = change(memory).requires_grad_(), change(weights).requires_grad_()

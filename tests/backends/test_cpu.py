@@ -55,7 +55,8 @@ def test_runs_of_single_ids_among_other_bags(setting, batch):
     ids[7, 0] = PADDING
     offsets = None
     if setting.ragged:
-        ids, offsets = ids.flatten(), torch.arange(ids.numel() + 1, dtype=setting.id_dtype)
+        ids = ids.flatten()
+        offsets = torch.arange(len(ids) + 1, dtype=setting.id_dtype)
         offsets[-9] -= 1  # an empty bag beside a bag of two, which leaves the run's total as it was
     weights = torch.randn(ids.shape).to(setting.dtype) if setting.weighted else None
     assert_matches_oracle(setting.layer("cpu"), ids, offsets, weights)

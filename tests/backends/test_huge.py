@@ -56,7 +56,8 @@ def test_linear_on_a_huge_memory(request, roomy_device, batch, in_order):
     layer = hw.nn.HashedLinear(
         memory, 256, 128, False, scheme=hw.schemes.Tiles(16, 16, signed=False), scale=1
     )
-    addresses, dense = layer.addresses(), torch.randn(128, 256, device=roomy_device)
+    addresses = layer.addresses()
+    dense = torch.randn(128, 256, device=roomy_device)
     assert addresses.max() > 2**31
     memory.weight.data[addresses] = dense
     inputs, grad = (torch.randn(batch, width, device=roomy_device) for width in (256, 128))
@@ -79,7 +80,8 @@ def test_huge_dense_layers():
         (hw.nn.LinearReLU(2048, 2048, **like), [(2048,)]),
     ):
         inputs = [torch.randn(HUGE // 2048, *shape, **like, requires_grad=True) for shape in shapes]
-        output, tail = layer(*inputs), layer(*(tensor[-3:] for tensor in inputs))
+        output = layer(*inputs)
+        tail = layer(*(tensor[-3:] for tensor in inputs))
         assert_matches(output[-3:], tail)
         grad = torch.randn_like(output)
         actual = torch.autograd.grad(output, inputs[-1], grad)[0][-3:]
@@ -92,7 +94,8 @@ def test_huge_output(request, roomy_device, in_order):
         request.getfixturevalue("deterministic")
     layer = hw.nn.HashedEmbedding(hw.Memory(numel=2**16, dtype=torch.bfloat16, device=roomy_device), 1024)
     ids = torch.arange(HUGE // 1024, device=roomy_device)
-    output, tail = layer(ids), layer(ids[-3:])
+    output = layer(ids)
+    tail = layer(ids[-3:])
     assert torch.equal(output[-3:], tail)
 
     grad = output.detach().zero_()
@@ -106,7 +109,8 @@ def test_huge_output(request, roomy_device, in_order):
 def test_huge_table_and_its_step(roomy_device, sparse):
     rows = HUGE // 256
     table = torch.zeros(rows, 256, dtype=torch.bfloat16, device=roomy_device)
-    table[-1], table[1] = 1, 1 / 64
+    table[-1] = 1
+    table[1] = 1 / 64
     layer = hw.nn.Embedding.from_pretrained(table, freeze=False, max_norm=8, sparse=sparse)
     output = layer(torch.tensor([rows - 1, 1, rows - 1], device=roomy_device))
     assert output[:, -1].tolist() == [0.5, 1 / 64, 0.5]

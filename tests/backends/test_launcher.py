@@ -31,7 +31,8 @@ def test_reused_kernels_follow_dtypes_alignment_and_streams():
 @pytest.mark.gpu
 def test_a_reused_kernel_runs_on_the_stream_that_is_captured():
     layer = hw.nn.HashedEmbeddingBag(hw.Memory("4kB", device="cuda"), 16)
-    ids, graph = torch.arange(6, device="cuda").view(3, 2), torch.cuda.CUDAGraph()
+    ids = torch.arange(6, device="cuda").view(3, 2)
+    graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
         for _ in range(3):
             layer(ids + 1)

@@ -74,7 +74,8 @@ def test_an_id_without_a_signature_is_refused(id_):
 
 
 def test_a_parameter_is_shared_and_a_tensor_copied():
-    shared, plain = torch.nn.Parameter(torch.ones(9)), torch.ones(9)
+    shared = torch.nn.Parameter(torch.ones(9))
+    plain = torch.ones(9)
     assert hw.compat.uma_embedding_bag(shared, NUMBERS, 4).memory.weight is shared
     hw.compat.uma_embedding_bag(plain, NUMBERS, 4).memory.weight.data.zero_()
     assert plain.all()

@@ -29,7 +29,8 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize("case", cases("bag"))
 def test_bags(device, case):
-    settings, fields = SETTINGS[case], fields_of(case, device)
+    settings = SETTINGS[case]
+    fields = fields_of(case, device)
     layer = hw.compat.uma_embedding_bag(
         fields.get("memory"),
         fields["random_numbers"],
@@ -67,7 +68,8 @@ def test_linears(device, case, copies):
 @pytest.mark.parametrize("case", cases("index_linear"))
 @pytest.mark.wide
 def test_index_linear(device, case, in_backward):
-    settings, fields = SETTINGS[case], fields_of(case, device)
+    settings = SETTINGS[case]
+    fields = fields_of(case, device)
     layer = hw.nn.IndexLinear(*fields["weight"].shape, normalize=settings["normalize"], device=device)
     layer.load_state_dict({name: fields[name] for name in ("weight", "bias")}, strict=False)
     decayed = {"params": [layer.weight], "weight_decay": settings["decay_per_update"] / settings["lr"]}

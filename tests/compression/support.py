@@ -13,10 +13,8 @@ class Conv1D(nn.Module):
 
     def __init__(self, outputs, inputs):
         super().__init__()
-        self.weight, self.bias = (
-            nn.Parameter(torch.randn(inputs, outputs) / 9),
-            nn.Parameter(torch.randn(outputs)),
-        )
+        self.weight = nn.Parameter(torch.randn(inputs, outputs) / 9)
+        self.bias = nn.Parameter(torch.randn(outputs))
 
     def forward(self, inputs):
         return inputs @ self.weight + self.bias
@@ -32,7 +30,8 @@ class Mixed(nn.Module):
         self.places = hw.nn.Embedding(50, 32, padding_idx=2)
         self.block = nn.TransformerEncoderLayer(32, 2, 96, dropout=0, batch_first=True)
         self.mlp = nn.Sequential(hw.nn.LinearReLU(32, 70), Conv1D(32, 70) if conv1d else nn.Linear(70, 32))
-        self.gate, self.head = nn.Linear(32, 1), nn.Linear(32, 300, bias=False)
+        self.gate = nn.Linear(32, 1)
+        self.head = nn.Linear(32, 300, bias=False)
         self.head.weight = self.words.weight
 
     def forward(self, ids):

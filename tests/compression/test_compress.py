@@ -15,7 +15,8 @@ from tests.support import assert_matches
 
 
 def test_it_computes_what_the_old_layers_would_with_its_matrices(device):
-    model, ids = Mixed(conv1d=True).to(device), some_ids(device)
+    model = Mixed(conv1d=True).to(device)
+    ids = some_ids(device)
     model.tags.sparse = False
     before = size_of(model)
     report, twin = compress_with_twin(model, before // 4)
@@ -28,7 +29,8 @@ def test_it_computes_what_the_old_layers_would_with_its_matrices(device):
     assert before // 4 - 4 < size_of(model) <= before // 4
     assert [module for module in model.modules() if isinstance(module, hw.Memory)] == [report.memory]
 
-    output, expected = model(ids), twin(ids)
+    output = model(ids)
+    expected = twin(ids)
     assert_matches(output, expected, roundings=5)
     grad = torch.randn_like(output)
     output.backward(grad)
@@ -46,9 +48,11 @@ def test_it_computes_what_the_old_layers_would_with_its_matrices(device):
 def test_the_memory_is_the_least_squares_fit(device):
     model = Mixed(conv1d=True).to(device, torch.float64)
     old = copy.deepcopy(model).requires_grad_(False)
-    report, squares = hw.compress(model, "40kB"), 0
+    report = hw.compress(model, "40kB")
+    squares = 0
     for name, layer in report.replaced.items():
-        new, wanted = matrix_of(model, name), matrix_of(old, name)
+        new = matrix_of(model, name)
+        wanted = matrix_of(old, name)
         assert layer.fit_error == pytest.approx(((new - wanted).norm() / wanted.norm()).item(), rel=1e-9)
         squares += (new - wanted).square().sum() * (layer.tied_to is None)
     assert torch.autograd.grad(squares, report.memory.weight)[0].abs().max() < 1e-10
@@ -74,9 +78,11 @@ def test_tied_weights_stay_tied_and_padding_stays_zero():
 
 
 def test_it_saves_and_reloads(tmp_path):
-    model, ids = Mixed(), some_ids()
+    model = Mixed()
+    ids = some_ids()
     hw.compress(model, "30kB")
-    state, whole = io.BytesIO(), io.BytesIO()
+    state = io.BytesIO()
+    whole = io.BytesIO()
     torch.save(model.state_dict(), state)
     torch.save(model, whole)
     safetensors.torch.save_model(model, tmp_path / "model")
@@ -100,10 +106,12 @@ def test_it_saves_and_reloads(tmp_path):
 
 def test_it_compiles_and_changes_dtype(real_device):
     torch.compiler.reset()
-    model, ids = Mixed(), some_ids(real_device)
+    model = Mixed()
+    ids = some_ids(real_device)
     memory = hw.compress(model, "30kB").memory
     compiled = torch.compile(model.to(real_device), fullgraph=True, backend="aot_eager")
-    output, expected = compiled(ids), model(ids)
+    output = compiled(ids)
+    expected = model(ids)
     assert_matches(output, expected, roundings=5)
     grads = [torch.autograd.grad(result.square().sum(), memory.weight)[0] for result in (output, expected)]
     assert_matches(*grads, roundings=5)
@@ -111,11 +119,9 @@ def test_it_compiles_and_changes_dtype(real_device):
 
 
 def test_a_learned_padding_row_is_kept_and_saved():
-    model, rebuilt, padding = (
-        nn.Embedding(99, 32, padding_idx=0),
-        nn.Embedding(99, 32, padding_idx=0),
-        torch.tensor(0),
-    )
+    model = nn.Embedding(99, 32, padding_idx=0)
+    rebuilt = nn.Embedding(99, 32, padding_idx=0)
+    padding = torch.tensor(0)
     model.weight.data[0] = 9
     for each in (model, rebuilt):
         hw.compress(each, "8kB")
@@ -137,8 +143,10 @@ def test_it_trains_after_compress_in_inference_mode():
 
 
 def test_hooks_and_references_stay_good():
-    model, calls = nn.Sequential(nn.Linear(64, 64)).eval(), []
-    layer, bias = model[0], model[0].bias
+    model = nn.Sequential(nn.Linear(64, 64)).eval()
+    calls = []
+    layer = model[0]
+    bias = model[0].bias
     layer.register_forward_hook(lambda *_: calls.append(1))
     hw.compress(layer, "4kB")
     model(torch.ones(64))
@@ -313,7 +321,8 @@ def test_gpt2_trains_and_generates():
     config = transformers.GPT2Config(
         vocab_size=500, n_positions=32, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
     )
-    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.arange(1, 17)[None]
+    model = transformers.GPT2LMHeadModel(config).eval()
+    ids = torch.arange(1, 17)[None]
     report, twin = compress_with_twin(model, size_of(model) // 4)
     assert not report.skipped
     assert_matches(model(ids).logits, twin(ids).logits, roundings=5)

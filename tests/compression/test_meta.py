@@ -33,7 +33,8 @@ def test_it_gets_the_first_values_that_torch_would_give():
 class Custom(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.real = nn.Embedding(9999, 32, device="meta"), nn.Linear(4, 4)
+        self.table = nn.Embedding(9999, 32, device="meta")
+        self.real = nn.Linear(4, 4)
         self.gain = nn.Parameter(torch.empty(3, device="meta"))
 
 
@@ -77,7 +78,7 @@ def test_doubtful_values_are_warned_of():
     with pytest.warns(UserWarning) as caught:
         report = hw.compress(model, "9kB")
     assert [str(warning.message) for warning in caught] == list(report.notes[-2:])
-    assert "of 0 show no spread" in report.notes[-2]
+    assert "of 0 show no scale" in report.notes[-2]
     assert "1: frozen" in report.notes[-1]
 
 

@@ -32,8 +32,10 @@ class Doubled(torch.autograd.Function):
 def test_it_reads_as_the_matrix(model, name):
     layer = model.get_submodule(name)
     dense = layer.materialize(layer.num_embeddings) if name in ("words", "places") else layer.materialize()
-    dense, memory = dense.T if name == "mlp.1" else dense, layer.memory.weight
-    inputs, bias = torch.randn(3, dense.shape[1]), torch.randn(len(dense))
+    dense = dense.T if name == "mlp.1" else dense
+    memory = layer.memory.weight
+    inputs = torch.randn(3, dense.shape[1])
+    bias = torch.randn(len(dense))
     if name == "words":  # its own lookups give the padding row no gradient
         dense = model.head.materialize()
     for use in (
@@ -46,7 +48,8 @@ def test_it_reads_as_the_matrix(model, name):
         lambda weight: Doubled.apply(weight.split(7)[1].t()),
         Doubled.apply,
     ):
-        actual, expected = use(layer.weight), use(dense)
+        actual = use(layer.weight)
+        expected = use(dense)
         assert_matches(actual, expected)
         grads = [
             torch.autograd.grad(result.square().sum(), memory, retain_graph=True)[0]
@@ -94,7 +97,8 @@ def test_writes_are_refused(model, write):
 
 
 def test_self_attention_makes_no_matrix():
-    attention, inputs = nn.MultiheadAttention(512, 2), torch.randn(2, 1, 512)
+    attention = nn.MultiheadAttention(512, 2)
+    inputs = torch.randn(2, 1, 512)
     hw.compress(attention, "100kB")
     with PeakBytes("cpu") as peak:
         output = attention(inputs, inputs, inputs)[0]
@@ -103,7 +107,8 @@ def test_self_attention_makes_no_matrix():
 
 
 def test_products_with_views_keep_no_matrix():
-    attention, inputs = nn.MultiheadAttention(512, 2), torch.randn(2, 512, requires_grad=True)
+    attention = nn.MultiheadAttention(512, 2)
+    inputs = torch.randn(2, 512, requires_grad=True)
     hw.compress(attention, "100kB")
     for call in (lambda x: attention(x, inputs, inputs)[0], lambda x: x @ attention.in_proj_weight[:512].T):
         peaks = []
@@ -116,7 +121,8 @@ def test_products_with_views_keep_no_matrix():
 
 def test_cross_attention_and_a_masked_encoder(model):
     encoder = nn.TransformerEncoder(model.block, 1).eval()
-    inputs, is_padding = torch.randn(2, 4, 32), some_ids() == 7
+    inputs = torch.randn(2, 4, 32)
+    is_padding = some_ids() == 7
     with torch.no_grad():
         assert_matches(
             encoder(inputs, src_key_padding_mask=is_padding), model.block(inputs, None, is_padding)

@@ -185,7 +185,8 @@ def full_twin(torchrec, layer):
 def test_it_answers_as_torchrec_s_collection(torchrec, tables):
     layer = hw.nn.HashedEmbeddingBagCollection(configs_of(torchrec, tables), hw.Memory("4kB"))
     jagged = keyed_jagged(torchrec, draw_bags(tables, 6, 3))
-    output, expected = layer(jagged), full_twin(torchrec, layer)(jagged)
+    output = layer(jagged)
+    expected = full_twin(torchrec, layer)(jagged)
     assert type(output) is torchrec.KeyedTensor
     assert (output.keys(), output.length_per_key()) == (expected.keys(), expected.length_per_key())
     assert_matches(output.values(), expected.values())

@@ -28,7 +28,8 @@ def pair_by_pair(dense, sparse, order, pad_to):
 def assert_interaction_matches(dense, sparse, order="dlrm", pad_to=1):
     own = [tensor.requires_grad_() for tensor in (dense, sparse)]
     wide = [tensor.detach().cpu().double().requires_grad_() for tensor in own]
-    output, expected = hw.nn.DotInteraction(order, pad_to)(*own), pair_by_pair(*wide, order, pad_to)
+    output = hw.nn.DotInteraction(order, pad_to)(*own)
+    expected = pair_by_pair(*wide, order, pad_to)
     assert output.dtype == dense.dtype
     assert_matches(output, expected)
     grad = torch.randn(output.shape[::-1]).to(output).T
@@ -47,7 +48,8 @@ def assert_interaction_matches(dense, sparse, order="dlrm", pad_to=1):
     pad_to=st.sampled_from([1, 8, 100]),
 )
 def test_interaction(device, dtype, batch, features, dim, order, pad_to):
-    dense, sparse = torch.randn(batch, dim), torch.randn(batch, features, dim)
+    dense = torch.randn(batch, dim)
+    sparse = torch.randn(batch, features, dim)
     assert_interaction_matches(dense.to(device, dtype), sparse.to(device, dtype), order, pad_to)
 
 
@@ -64,7 +66,8 @@ def test_interaction_of_a_large_batch(real_device):
 
 
 def test_the_orders_of_pairs(device):
-    dense, sparse = torch.tensor([[2.0]], device=device), torch.tensor([[[3.0], [5.0], [7.0]]], device=device)
+    dense = torch.tensor([[2.0]], device=device)
+    sparse = torch.tensor([[[3.0], [5.0], [7.0]]], device=device)
     assert hw.nn.DotInteraction()(dense, sparse).tolist() == [[2, 6, 10, 15, 14, 21, 35]]
     assert hw.functional.dot_interaction(dense, sparse, order="torchrec", pad_to=4).tolist() == [
         [2, 6, 10, 14, 15, 21, 35, 0]
@@ -73,12 +76,14 @@ def test_the_orders_of_pairs(device):
 
 def test_interaction_equals_torchrecs():
     dlrm = pytest.importorskip("torchrec.models.dlrm")
-    dense, sparse = torch.randn(5, 8), torch.randn(5, 6, 8)
+    dense = torch.randn(5, 8)
+    sparse = torch.randn(5, 6, 8)
     assert_matches(hw.nn.DotInteraction("torchrec")(dense, sparse), dlrm.InteractionArch(6)(dense, sparse))
 
 
 def test_one_samples_nan_stays_in_it(device):
-    dense, sparse = torch.randn(3, 5, device=device), torch.randn(3, 4, 5, device=device)
+    dense = torch.randn(3, 5, device=device)
+    sparse = torch.randn(3, 4, 5, device=device)
     sparse[1, 2, 3] = torch.nan
     output = hw.nn.DotInteraction(pad_to=8)(dense, sparse.requires_grad_())
     assert torch.equal(output.isnan().cpu(), pair_by_pair(dense.cpu(), sparse.cpu(), "dlrm", 8).isnan())
@@ -152,9 +157,11 @@ def test_linear_relu(device, dtype, leading, width, bias):
     layer = hw.nn.LinearReLU(16, width, bias, device, dtype)
     oracle = torch.nn.Linear(16, width, bias, dtype=torch.float64)
     oracle.load_state_dict(layer.state_dict())
-    inputs, grad = torch.randn(*leading, 16).to(device, dtype), torch.randn(*leading, width).to(device, dtype)
+    inputs = torch.randn(*leading, 16).to(device, dtype)
+    grad = torch.randn(*leading, width).to(device, dtype)
     wide_inputs = inputs.detach().cpu().double().clone().requires_grad_()
-    output, before_relu = layer(inputs.requires_grad_()), oracle(wide_inputs)
+    output = layer(inputs.requires_grad_())
+    before_relu = oracle(wide_inputs)
     assert_matches(output, before_relu.relu())
     grads = torch.autograd.grad(output, [inputs, *layer.parameters()], grad)
     masked = grad.cpu().double() * (output.cpu() > 0)  # rounding may put a value on either side of 0
@@ -172,7 +179,8 @@ def test_linear_relu_does_not_hide_a_nan(real_device, dtype):
 
 
 def test_linear_relu_allocates_one_activation(real_device):
-    layer, inputs = hw.nn.LinearReLU(16, 1024, device=real_device), torch.randn(4096, 16, device=real_device)
+    layer = hw.nn.LinearReLU(16, 1024, device=real_device)
+    inputs = torch.randn(4096, 16, device=real_device)
     peaks = []
     for call in (layer, layer, lambda x: torch.nn.functional.linear(x, layer.weight, layer.bias).relu()):
         with PeakBytes(real_device) as peak:
@@ -193,7 +201,8 @@ def test_linear_relu_stands_in_for_torchs_pair(real_device):
     saved = saved_for_backward(lambda: outputs.append(layer(inputs)))
     assert saved == {tensor.data_ptr() for tensor in (inputs, layer.weight, *outputs)}
     with torch.autocast(real_device, torch.bfloat16):
-        output, expected = layer(inputs), pair(inputs)
+        output = layer(inputs)
+        expected = pair(inputs)
     assert output.dtype == torch.bfloat16
     assert_matches(output, expected)
     assert_matches(

@@ -14,7 +14,8 @@ def by_definition(layer, keys, values, offsets):
     leaves = {
         name: value.detach().cpu().double().requires_grad_() for name, value in layer.named_parameters()
     }
-    scaled = leaves["values"] = values.detach().double().requires_grad_()
+    scaled = values.detach().double().requires_grad_()
+    leaves["values"] = scaled
     keys = keys.long() + layer.key_offset
     if layer.normalize:
         limits = layer.max_abs.cpu().double()[keys]
@@ -28,7 +29,8 @@ def by_definition(layer, keys, values, offsets):
 
 
 def assert_follows_definition(layer, keys, values, offsets):
-    device, dtype = layer.weight.device, layer.weight.dtype
+    device = layer.weight.device
+    dtype = layer.weight.dtype
     own_values = values.detach().to(device).requires_grad_()
     layer.zero_grad()
     output = layer(keys.to(device), own_values, offsets.to(device))
@@ -159,17 +161,16 @@ def test_threads_share_uneven_rows_without_a_gap(long_row):
 
 def test_max_abs_survives_a_cast_to_16_bits():
     layer = hw.nn.IndexLinear(2, 1, normalize=True)
-    layer.max_abs.copy_(limits := torch.tensor([1e5, 1e-9]))
+    limits = torch.tensor([1e5, 1e-9])
+    layer.max_abs.copy_(limits)
     assert torch.equal(layer.half().max_abs, limits)
     assert hw.nn.IndexLinear(2, 1, normalize=True, dtype=torch.float16).max_abs.dtype == torch.float32
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_compiles_on_csr_and_whole_for_inference(real_device):
-    layer, csr = (
-        hw.nn.IndexLinear(KEYS, 5, device=real_device),
-        torch.randn(4, KEYS, device=real_device).relu().to_sparse_csr(),
-    )
+    layer = hw.nn.IndexLinear(KEYS, 5, device=real_device)
+    csr = torch.randn(4, KEYS, device=real_device).relu().to_sparse_csr()
     expected = layer(csr)
     torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(csr), expected)
     parts = [part.clone() for part in (csr.col_indices(), csr.values(), csr.crow_indices()[:-1])]

@@ -17,14 +17,17 @@ def collection(features, device="cpu", **settings):
 @pytest.mark.parametrize("shape", [(), (0,), (5,), (2, 0, 3), (2, 1, 3)])
 def test_embedding_takes_any_shape(device, shape):
     layer = hw.nn.HashedEmbedding(hw.Memory("4kB", device=device), 5, padding_idx=1, scale=2)
-    ids, table = torch.randint(4, shape, device=device), layer.materialize(4)
+    ids = torch.randint(4, shape, device=device)
+    table = layer.materialize(4)
     assert torch.equal(layer(ids), table[ids])
     assert table.any(1).tolist() == [True, False, True, True]
 
 
 def test_functions_equal_layers(real_device):
-    memory, settings = hw.Memory("4kB", device=real_device), {"padding_idx": 2, "scale": 0.5}
-    ids, offsets = torch.arange(6, device=real_device), torch.tensor([0, 4, 5], device=real_device)
+    memory = hw.Memory("4kB", device=real_device)
+    settings = {"padding_idx": 2, "scale": 0.5}
+    ids = torch.arange(6, device=real_device)
+    offsets = torch.tensor([0, 4, 5], device=real_device)
     single = hw.nn.HashedEmbedding(memory, 7, **settings)
     assert torch.equal(hw.functional.embedding(ids, memory, 7, scheme=single.scheme, **settings), single(ids))
     settings |= {"mode": "mean", "include_last_offset": True}
@@ -47,7 +50,8 @@ def test_features_share_a_table_by_name(device):
 def test_ragged_bags_are_feature_major(device):
     layer = collection(["a", "b"], device)
     output = layer(torch.tensor([0, 1, 2, 3], device=device), torch.tensor([0, 1, 3, 3, 4], device=device))
-    a, b = layer.materialize(4, "a"), layer.materialize(4, "b")
+    a = layer.materialize(4, "a")
+    b = layer.materialize(4, "b")
     assert_matches(output, torch.stack([a[0], 0 * b[0], a[1] + a[2], b[3]]).view(2, 2, 6))
 
 
@@ -58,12 +62,11 @@ def test_ragged_bags_are_feature_major(device):
 def test_keyed_jagged_keys_are_matched_by_name(device, mode, keys, repeats):
     repeats = min(repeats, 20) if is_interpreted(device) else repeats
     bags = {"a": [[1] * repeats, [2, 3]], "b": [[4], [5]], "x": [[6, 7], []], "y": [[8], [9]]}
-    layer, grad = collection(["a", "b"], device, mode=mode), torch.randn(2, 2, 6, device=device)
+    layer = collection(["a", "b"], device, mode=mode)
+    grad = torch.randn(2, 2, 6, device=device)
     plain = Jagged({key: bags[key] for key in "ab"}, device)
-    output, expected = (
-        layer(Jagged({key: bags[key] for key in keys}, device)),
-        layer(plain.values(), plain.offsets()),
-    )
+    output = layer(Jagged({key: bags[key] for key in keys}, device))
+    expected = layer(plain.values(), plain.offsets())
     assert_matches(output, expected)
     assert_matches(
         *(torch.autograd.grad(result, layer.memory.weight, grad)[0] for result in (output, expected))
@@ -71,7 +74,8 @@ def test_keyed_jagged_keys_are_matched_by_name(device, mode, keys, repeats):
 
 
 def test_keyed_jagged_weights_learn(device):
-    layer, weights = collection(["a"], device), torch.tensor([5.0, 2.0], device=device, requires_grad=True)
+    layer = collection(["a"], device)
+    weights = torch.tensor([5.0, 2.0], device=device, requires_grad=True)
     output = layer(Jagged({"x": [[1]], "a": [[2]]}, device, weights))
     output.sum().backward()
     vector = layer.materialize(3, "a")[2]
@@ -96,7 +100,8 @@ def bag(**settings):
     return hw.nn.HashedEmbeddingBag(hw.Memory("1kB"), **{"embedding_dim": 8} | settings)
 
 
-IDS, OFFSETS = torch.arange(4), torch.tensor([0, 2])
+IDS = torch.arange(4)
+OFFSETS = torch.tensor([0, 2])
 MISTAKES = {
     "smaller than one chunk": lambda: hw.nn.HashedEmbedding(hw.Memory(numel=3), 16),
     "must be a hashweave.Memory": lambda: hw.nn.HashedEmbedding(1000, 16),

@@ -50,7 +50,8 @@ def test_default_tiles_suit_the_matrix_and_the_memory(numel, shape, tile):
 
 @pytest.mark.parametrize("in_features", [30, 2000])
 def test_a_fresh_layer_spreads_as_torchs(in_features):
-    ours, theirs = hw.nn.HashedLinear(hw.Memory("4MB"), in_features, 3000), torch.nn.Linear(in_features, 3000)
+    ours = hw.nn.HashedLinear(hw.Memory("4MB"), in_features, 3000)
+    theirs = torch.nn.Linear(in_features, 3000)
     torch.testing.assert_close(ours.materialize().std(), theirs.weight.std(), rtol=0.02, atol=0)
     torch.testing.assert_close(ours.bias.std(), theirs.bias.std(), rtol=0.05, atol=0)
 
@@ -77,7 +78,9 @@ def build(kind, memory):
     "kind", [Tiles(2, 5, align=3, signed=False, seed=1), Robe(3, seed=2), "chunked", "tiled"], ids=str
 )
 def test_state_restores_the_matrix_in_any_layer_of_its_shape(tmp_path, kind):
-    saved, file, inputs = build(kind, hw.Memory("4kB")), io.BytesIO(), torch.randn(3, 20)
+    saved = build(kind, hw.Memory("4kB"))
+    file = io.BytesIO()
+    inputs = torch.randn(3, 20)
     torch.save(saved.state_dict(), file)
     safetensors.torch.save_model(saved, tmp_path / "layer")
     first, second, third = (
@@ -107,8 +110,10 @@ def test_pinned_states_of_the_other_schemes():
 
 def test_states_that_do_not_fit_are_refused():
     memory = hw.Memory("4kB")
-    layer, embedding = hw.nn.HashedLinear(memory, 20, 30), hw.nn.HashedEmbedding(memory, 20)
-    state, before = layer.get_extra_state(), layer.materialize()
+    layer = hw.nn.HashedLinear(memory, 20, 30)
+    embedding = hw.nn.HashedEmbedding(memory, 20)
+    state = layer.get_extra_state()
+    before = layer.materialize()
     for wrong, message in (
         (hw.nn.HashedLinear(memory, 20, 31).get_extra_state(), "maps 20 features to 31"),
         (
@@ -134,8 +139,10 @@ def test_chunks_of_the_original_wrap_around_the_memory(device):
         [((i // 16 * by_input + o * by_output + term) % modulus + i % 16) % 19 for i in range(37)]
         for o in range(9)
     ]
-    inputs, weight = torch.randn(2, 37, device=device), layer.memory.weight
-    output, expected = layer(inputs), inputs @ weight[torch.tensor(addresses)].T
+    inputs = torch.randn(2, 37, device=device)
+    weight = layer.memory.weight
+    output = layer(inputs)
+    expected = inputs @ weight[torch.tensor(addresses)].T
     assert_matches(output, expected)
     assert_matches(*(torch.autograd.grad(result.square().sum(), weight)[0] for result in (output, expected)))
 

@@ -72,17 +72,17 @@ def test_embedding_with_random_arguments(device, dim, dtype):
 )
 @pytest.mark.wide
 def test_bag_with_random_arguments(device, mode, shape):
-    (dim, dtype), draw = shape, random.Random(mode + str(shape))
+    dim, dtype = shape
+    draw = random.Random(mode + str(shape))
     for _ in range(16):
         settings = draw_settings(draw) | {"mode": mode, "include_last_offset": draw.random() < 0.5}
-        ids, offsets = torch.randint(ROWS, (3, 4)), None
+        ids = torch.randint(ROWS, (3, 4))
+        offsets = None
         if dim == 136 or draw.random() < 0.7:
             lengths = torch.randint(6, (draw.choice([1, 5]),))
             ends = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-            ids, offsets = (
-                torch.randint(ROWS, (int(ends[-1]),)),
-                ends if settings["include_last_offset"] else ends[:-1],
-            )
+            ids = torch.randint(ROWS, (int(ends[-1]),))
+            offsets = ends if settings["include_last_offset"] else ends[:-1]
         weights = torch.randn(ids.shape).to(dtype) if mode == "sum" and draw.random() < 0.6 else None
         compare("EmbeddingBag", device, torch.randn(ROWS, dim).to(dtype), settings, ids, offsets, weights)
 
@@ -195,7 +195,8 @@ def test_compiles_whole_and_exports(real_device, kind):
     eager = getattr(hw.nn, kind)(
         ROWS, 5, padding_idx=3, max_norm=1.0, scale_grad_by_freq=True, device=real_device
     )
-    twin, ids = copy.deepcopy(eager), torch.randint(ROWS, (4, 3), device=real_device)
+    twin = copy.deepcopy(eager)
+    ids = torch.randint(ROWS, (4, 3), device=real_device)
     exported = torch.export.export(copy.deepcopy(eager), (ids,)).module()
     expected = eager(ids)
     expected.square().sum().backward()
@@ -235,7 +236,8 @@ def second_derivative(layer, ids):
     ],
 )
 def test_what_the_kernels_lack_still_works_and_warns(use):
-    theirs, ids = torch.nn.Embedding(ROWS, 5, padding_idx=3), torch.randint(ROWS, (4, 3), dtype=torch.int32)
+    theirs = torch.nn.Embedding(ROWS, 5, padding_idx=3)
+    ids = torch.randint(ROWS, (4, 3), dtype=torch.int32)
     ours = hw.nn.Embedding.from_pretrained(theirs.weight.detach().clone(), freeze=False, padding_idx=3)
     backends.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="hashweave"):
@@ -245,7 +247,8 @@ def test_what_the_kernels_lack_still_works_and_warns(use):
 
 @pytest.mark.parametrize("kind", [hw.nn.Embedding, hw.nn.EmbeddingBag])
 def test_torchscript(kind):
-    layer, ids = kind(ROWS, 5), torch.randint(ROWS, (4, 3))
+    layer = kind(ROWS, 5)
+    ids = torch.randint(ROWS, (4, 3))
     torch.testing.assert_close(torch.jit.script(layer)(ids), layer(ids))
 
 
@@ -259,7 +262,9 @@ def test_torchscript(kind):
     ],
 )
 def test_outputs_can_be_changed_in_place(make):
-    layer, ids, position = make(), torch.randint(ROWS, (4, 3)), torch.zeros((), requires_grad=True)
+    layer = make()
+    ids = torch.randint(ROWS, (4, 3))
+    position = torch.zeros((), requires_grad=True)
     with torch.no_grad():
         frozen = layer(ids)
     frozen += position

@@ -32,7 +32,9 @@ def unusual(device=None):
 
 
 def test_state_dict_restores_vectors_under_another_seed(real_device):
-    saved, loaded, file = unusual(real_device), Layers(device=real_device), io.BytesIO()
+    saved = unusual(real_device)
+    loaded = Layers(device=real_device)
+    file = io.BytesIO()
     torch.save(saved.state_dict(), file)
     file.seek(0)
     loaded.load_state_dict(torch.load(file, weights_only=True))
@@ -41,7 +43,8 @@ def test_state_dict_restores_vectors_under_another_seed(real_device):
 
 
 def test_safetensors_with_a_shared_memory(tmp_path):
-    saved, loaded = unusual(), Layers()
+    saved = unusual()
+    loaded = Layers()
     safetensors.torch.save_model(saved, tmp_path / "model.safetensors")
     safetensors.torch.load_model(loaded, tmp_path / "model.safetensors")
     assert torch.equal(loaded(IDS), saved(IDS))
@@ -65,7 +68,8 @@ def test_first_format_of_the_state():
     ],
 )
 def test_bad_state_is_refused_and_changes_nothing(damage, cause):
-    layer, state = Layers().bag, unusual().bag.state_dict()
+    layer = Layers().bag
+    state = unusual().bag.state_dict()
     before = layer(IDS)
     with pytest.raises(ValueError, match=cause):
         layer.load_state_dict(state | {"_extra_state": damage(state["_extra_state"])})
@@ -75,7 +79,8 @@ def test_bad_state_is_refused_and_changes_nothing(damage, cause):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layers: pickle.loads(pickle.dumps(layers))])
 def test_a_copy_is_equal_and_independent(duplicate):
     layers = Layers()
-    twin, expected = duplicate(layers), layers(IDS)
+    twin = duplicate(layers)
+    expected = layers(IDS)
     layers.load_state_dict(unusual().state_dict())
     assert torch.equal(twin(IDS), expected)
     assert twin.bag.memory is twin.single.memory
@@ -91,7 +96,8 @@ def test_to_keeps_the_addressing(real_device):
 
 @pytest.mark.parametrize("way", ["to_empty", "assign", "memory alone"])
 def test_layers_built_on_the_meta_device(real_device, way):
-    saved, layers = Layers(device=real_device), Layers(device="meta")
+    saved = Layers(device=real_device)
+    layers = Layers(device="meta")
     if way == "assign":
         layers.load_state_dict(saved.state_dict(), assign=True)
     else:
@@ -132,7 +138,8 @@ def outputs_of(layers):
 
 def test_a_stored_state_dict_of_the_first_format_gives_its_outputs():
     """The fixtures must never be regenerated."""
-    fixtures, layers = ROOT / "tests/fixtures/format-1", stored_layers(hw.Memory(numel=2048))
+    fixtures = ROOT / "tests/fixtures/format-1"
+    layers = stored_layers(hw.Memory(numel=2048))
     safetensors.torch.load_model(layers, fixtures / "state_dict.safetensors")
     expected = json.loads((fixtures / "state_dict_outputs.json").read_text())
     torch.testing.assert_close(outputs_of(layers), torch.tensor(expected))

@@ -52,7 +52,8 @@ def assert_same_results(module, layer, inputs):
 def test_opcheck(real_device, mode):
     layer = make_bag(real_device, mode)
     ids, offsets, weights = (*make_inputs(layer), None)[:3]
-    weight, bags = layer.memory.weight, table_bags(ids, offsets, weights, layer._constants)
+    weight = layer.memory.weight
+    bags = table_bags(ids, offsets, weights, layer._constants)
     torch.library.opcheck(operators.gather, (weight, torch.float32, *bags, *layer._lookup))
 
     shared = (*bags._replace(weights=None), *layer._lookup)
@@ -95,7 +96,8 @@ def test_second_derivative_is_refused_and_the_reference_has_one():
     ("mode", "compiler"), [("sum", "inductor"), ("mean", "aot_eager"), ("max", "aot_eager")]
 )
 def test_compile_with_changing_counts(real_device, mode, compiler):
-    layer, counter = make_bag(real_device, mode), CompileCounterWithBackend(compiler)
+    layer = make_bag(real_device, mode)
+    counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
     for id_count, bag_count in [(11, 4), (17, 5), (40, 9), (23, 3), (100, 16)]:
         assert_same_results(compiled, layer, make_inputs(layer, id_count, bag_count))
@@ -105,10 +107,8 @@ def test_compile_with_changing_counts(real_device, mode, compiler):
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_compile_every_way_of_calling(real_device, dynamic):
     memory = hw.Memory("4kB", device=real_device)
-    collection, embedding = (
-        hw.nn.HashedEmbeddingCollection(memory, ["a", "b"], 8),
-        hw.nn.HashedEmbedding(memory, 8),
-    )
+    collection = hw.nn.HashedEmbeddingCollection(memory, ["a", "b"], 8)
+    embedding = hw.nn.HashedEmbedding(memory, 8)
 
     def model(ids, jagged):
         scheme = hw.schemes.Robe(seed=5)
@@ -129,7 +129,8 @@ def test_compile_every_way_of_calling(real_device, dynamic):
 def test_compile_a_function_with_its_settings_as_arguments():
     compiled = torch.compile(hw.functional.embedding_bag, fullgraph=True, dynamic=True, backend="aot_eager")
     for seed, dim in [(3, 8), (4, 8), (5, 12)]:
-        arguments, scheme = (torch.randint(99, (5, 2)), torch.randn(200), dim), hw.schemes.Robe(seed=seed)
+        arguments = (torch.randint(99, (5, 2)), torch.randn(200), dim)
+        scheme = hw.schemes.Robe(seed=seed)
         assert_matches(
             compiled(*arguments, scheme=scheme), hw.functional.embedding_bag(*arguments, scheme=scheme)
         )
@@ -157,7 +158,8 @@ def test_forward_mode_and_torch_func_are_refused_and_the_reference_has_them(grad
 
 
 def test_fake_tensors_do_not_reach_later_calls():
-    arguments, scheme = (torch.arange(3), torch.randn(64), 4), hw.schemes.Robe(seed=78)
+    arguments = (torch.arange(3), torch.randn(64), 4)
+    scheme = hw.schemes.Robe(seed=78)
     with FakeTensorMode(allow_non_fake_inputs=True):
         hw.functional.embedding(*arguments, scheme=scheme)
     assert type(hw.functional.embedding(*arguments, scheme=scheme)) is torch.Tensor
@@ -186,7 +188,8 @@ def test_kernels_still_run_below_a_frame_that_compile_gave_up_on(real_device, gr
 
     @torch.compile(backend="aot_eager")
     def train():
-        if (output := layer(ids)).requires_grad:
+        output = layer(ids)
+        if output.requires_grad:
             output.sum().backward()
         return output
 
@@ -202,8 +205,10 @@ def test_kernels_still_run_below_a_frame_that_compile_gave_up_on(real_device, gr
 
 
 def test_compiled_layer_follows_a_loaded_state(real_device):
-    layer, other = make_bag(real_device), make_bag(real_device, scheme=hw.schemes.Robe(2, seed=9), scale=3)
-    compiled, inputs = torch.compile(layer, fullgraph=True, backend="aot_eager"), make_inputs(layer)
+    layer = make_bag(real_device)
+    other = make_bag(real_device, scheme=hw.schemes.Robe(2, seed=9), scale=3)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    inputs = make_inputs(layer)
     compiled(*inputs)
     layer.load_state_dict(other.state_dict())
     assert_same_results(compiled, other, inputs)
@@ -212,8 +217,10 @@ def test_compiled_layer_follows_a_loaded_state(real_device):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("mode", MODES)
 def test_export_keeps_gradients(real_device, mode, strict):
-    layer, file = make_bag(real_device, mode), io.BytesIO()
-    inputs, ids = make_inputs(layer), torch.export.Dim("ids")
+    layer = make_bag(real_device, mode)
+    file = io.BytesIO()
+    inputs = make_inputs(layer)
+    ids = torch.export.Dim("ids")
     shapes = [{0: ids}, {0: torch.export.Dim("bags")}, {0: ids}][: len(inputs)]
     torch.export.save(torch.export.export(layer, inputs, dynamic_shapes=shapes, strict=strict), file)
     assert_same_results(torch.export.load(file).module(), layer, make_inputs(layer, 30, 7))
@@ -245,7 +252,8 @@ def test_autocast_rounds_the_output_once(device, dtype):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_backward_keeps_only_the_inputs_and_winners(real_device, mode):
-    layer, saved = make_bag(real_device, mode), []
+    layer = make_bag(real_device, mode)
+    saved = []
     ids, offsets = make_inputs(layer, 500)[:2]
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: saved.append(tensor.numel()), lambda _: None
@@ -261,7 +269,8 @@ def test_meta_tensors_give_the_shape():
 
 
 def test_training_follows_inference_mode():
-    weight, scheme = torch.randn(64, requires_grad=True), hw.schemes.Robe(seed=77)
+    weight = torch.randn(64, requires_grad=True)
+    scheme = hw.schemes.Robe(seed=77)
     with torch.inference_mode():
         expected = hw.functional.embedding(torch.arange(3), weight, 4, scheme=scheme)
     output = hw.functional.embedding(torch.arange(3), weight, 4, scheme=scheme)

@@ -17,8 +17,10 @@ class Network(torch.nn.Module):
     def __init__(self, device):
         super().__init__()
         memory = hw.Memory("4kB", device=device)
-        self.bottom, self.vectors = hw.nn.LinearReLU(5, 16, device=device), hw.nn.HashedLinear(memory, 16, 48)
-        self.interaction, self.top = hw.nn.DotInteraction(pad_to=8), hw.nn.HashedLinear(memory, 24, 3, False)
+        self.bottom = hw.nn.LinearReLU(5, 16, device=device)
+        self.vectors = hw.nn.HashedLinear(memory, 16, 48)
+        self.interaction = hw.nn.DotInteraction(pad_to=8)
+        self.top = hw.nn.HashedLinear(memory, 24, 3, False)
 
     def forward(self, inputs):
         dense = self.bottom(inputs)
@@ -42,7 +44,8 @@ def assert_same_results(results, network, inputs):
 def test_opcheck(real_device):
     layer = hw.nn.HashedLinear(hw.Memory("4kB", width=4, device=real_device), 6, 7)
     inputs, grad = (torch.randn(7, width, device=real_device, requires_grad=True) for width in (6, 7))
-    weight, shared = layer.memory.weight, (layer._constants, *layer._matrix)
+    weight = layer.memory.weight
+    shared = (layer._constants, *layer._matrix)
     torch.library.opcheck(operators.multiply, (inputs, weight, layer.bias, False, *shared))
     torch.library.opcheck(operators.expand, (weight, *shared))
     torch.library.opcheck(operators.fold_product, (grad, inputs, 1000, torch.float32, *shared))
@@ -65,7 +68,8 @@ def test_first_and_second_derivatives(real_device, deterministic):
 
 @pytest.mark.parametrize("grad_mode", [False, True])
 def test_forward_mode_and_torch_func_are_refused_and_the_reference_has_them(grad_mode):
-    layer, inputs = hw.nn.HashedLinear(hw.Memory("4kB"), 4, 4, False), torch.randn(2, 4)
+    layer = hw.nn.HashedLinear(hw.Memory("4kB"), 4, 4, False)
+    inputs = torch.randn(2, 4)
     for call in (layer, lambda dense: hw.functional.dot_interaction(dense, inputs[:, None])):
 
         def with_duals(call=call):
@@ -91,7 +95,8 @@ def test_autocast(device, dtype, batch):
         expected = layer(inputs)
     assert output.dtype == dtype
     assert_matches(output, expected, roundings=3)
-    grad, sources = torch.randn_like(output), [inputs, *layer.parameters()]
+    grad = torch.randn_like(output)
+    sources = [inputs, *layer.parameters()]
     pairs = torch.autograd.grad(output, sources, grad), torch.autograd.grad(expected, sources, grad.float())
     for actual, wanted in zip(*pairs, strict=True):
         assert actual.dtype == torch.float32
@@ -111,7 +116,9 @@ def test_compile_with_changing_batches(real_device):
 
 @pytest.mark.parametrize(("backend", "strict"), [("auto", False), ("auto", True), ("reference", False)])
 def test_export_keeps_gradients(real_device, backend, strict):
-    network, file, shapes = Network(real_device), io.BytesIO(), [{0: torch.export.Dim("batch", max=1000)}]
+    network = Network(real_device)
+    file = io.BytesIO()
+    shapes = [{0: torch.export.Dim("batch", max=1000)}]
     with hw.backend(backend):
         program = torch.export.export(
             network, (torch.randn(4, 5, device=real_device),), dynamic_shapes=shapes, strict=strict
@@ -169,10 +176,8 @@ def test_cuda_graph_on_a_side_stream(request, batch, in_order):
 
 @pytest.mark.gpu
 def test_tf32_is_used_only_when_allowed(monkeypatch):
-    layer, inputs = (
-        hw.nn.HashedLinear(hw.Memory("1MB", device="cuda"), 8192, 256),
-        torch.randn(16, 8192, device="cuda"),
-    )
+    layer = hw.nn.HashedLinear(hw.Memory("1MB", device="cuda"), 8192, 256)
+    inputs = torch.randn(16, 8192, device="cuda")
     expected = copy.deepcopy(layer).double()(inputs.double())
     assert_matches(layer(inputs), expected)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)

@@ -16,7 +16,8 @@ def bag_layers(device, **settings):
 
 
 def assert_follows_the_reference(layer, *inputs):
-    (weight,), output = layer.parameters(), layer(*inputs)
+    (weight,) = layer.parameters()
+    output = layer(*inputs)
     with hw.backend("reference"):
         expected = layer(*inputs)
     assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
@@ -29,7 +30,8 @@ def assert_follows_the_reference(layer, *inputs):
 def test_repeats_read_the_values_of_their_own_call(real_device, settings, monkeypatch):
     if real_device == "cuda":
         skip_unless_launches_are_reused()
-    checked, route_for = [], lookup.route_for
+    checked = []
+    route_for = lookup.route_for
     monkeypatch.setattr(lookup, "route_for", lambda *own: checked.append(own[0]) or route_for(*own))
     for layer in bag_layers(real_device, **settings):
         (weight,) = layer.parameters()
@@ -43,10 +45,8 @@ def test_repeats_read_the_values_of_their_own_call(real_device, settings, monkey
 
 
 def test_a_call_of_another_kind_is_no_repeat(real_device):
-    ids, offsets = (
-        torch.randint(50, (24,), device=real_device),
-        torch.tensor([0, 4, 4, 9], device=real_device),
-    )
+    ids = torch.randint(50, (24,), device=real_device)
+    offsets = torch.tensor([0, 4, 4, 9], device=real_device)
     usual = ids[:12], offsets
     others = [
         (ids[::2], offsets), (ids[1:13], offsets), (ids[:12].int(), offsets), (ids[:12], offsets.int()),
@@ -60,7 +60,8 @@ def test_a_call_of_another_kind_is_no_repeat(real_device):
 
 
 def test_repeats_follow_a_new_scheme_and_autocast(real_device):
-    layer, ids = bag_layers(real_device)[0], torch.randint(50, (3, 4), device=real_device)
+    layer = bag_layers(real_device)[0]
+    ids = torch.randint(50, (3, 4), device=real_device)
     other = hw.nn.HashedEmbeddingBag(
         hw.Memory(numel=800, device=real_device), 16, scheme=hw.schemes.Robe(seed=5)
     )
@@ -75,7 +76,9 @@ def test_repeats_follow_a_new_scheme_and_autocast(real_device):
 
 
 def test_repeats_still_refuse_bad_values():
-    layer, ids, offsets = bag_layers("cpu")[1], torch.arange(6), torch.tensor([0, 2, 4])
+    layer = bag_layers("cpu")[1]
+    ids = torch.arange(6)
+    offsets = torch.tensor([0, 2, 4])
     for _ in range(3):
         layer(ids, offsets)
     with pytest.raises(IndexError, match="50"):

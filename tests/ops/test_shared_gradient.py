@@ -15,7 +15,8 @@ from tests.support import PeakBytes, assert_matches
 class Stack(torch.nn.Module):
     def __init__(self, memory, depth=3):
         super().__init__()
-        self.memory, self.table = memory, hw.nn.HashedEmbedding(memory, 16, scale=50)
+        self.memory = memory
+        self.table = hw.nn.HashedEmbedding(memory, 16, scale=50)
         self.bag = hw.nn.HashedEmbeddingBag(memory, 16, mode="max", scale=50)
         self.layers = torch.nn.Sequential(*(hw.nn.HashedLinear(memory, 16, 16) for _ in range(depth)))
 
@@ -40,7 +41,8 @@ def twice_through_one_graph(model):
 
 
 def two_graphs_in_turn(model):
-    first, second = model(), 3 * model()
+    first = model()
+    second = 3 * model()
     second.backward()
     first.backward()
 
@@ -84,7 +86,8 @@ def with_a_gradient_of_symbolic_zeros(model):
 
 
 def batched(model):
-    output, weight = model.layers(model.embed()), model.memory.weight
+    output = model.layers(model.embed())
+    weight = model.memory.weight
     grads = torch.stack([torch.ones_like(output), output.detach()])
     weight.grad = torch.autograd.grad(output, weight, grads, is_grads_batched=True)[0].sum(0)
 
@@ -163,10 +166,12 @@ def test_a_backward_holds_one_gradient_however_many_layers_there_are(real_device
 
 def test_a_compiled_backward_holds_few_gradients(real_device):
     torch.compiler.reset()
-    memory, ids = hw.Memory("8MB", width=4, device=real_device), torch.arange(6, device=real_device)
+    memory = hw.Memory("8MB", width=4, device=real_device)
+    ids = torch.arange(6, device=real_device)
     layers = [hw.nn.HashedLinear(memory, 16, 16, False) for _ in range(8)]
     model = torch.nn.Sequential(hw.nn.HashedEmbedding(memory, 16), *layers)
-    compiled, grad = torch.compile(model, fullgraph=True), torch.randn(6, 16, device=real_device)
+    compiled = torch.compile(model, fullgraph=True)
+    grad = torch.randn(6, 16, device=real_device)
     expected = torch.autograd.grad(model(ids), memory.weight, grad)[0]
     assert_matches(torch.autograd.grad(compiled(ids), memory.weight, grad)[0], expected)
     with PeakBytes(real_device) as peak:
@@ -175,7 +180,9 @@ def test_a_compiled_backward_holds_few_gradients(real_device):
 
 
 def test_the_gradient_arrives_before_earlier_layers_run_while_an_old_graph_lives():
-    first, second, order = hw.nn.LinearReLU(4, 4), hw.nn.HashedLinear(hw.Memory("4kB"), 4, 4), []
+    first = hw.nn.LinearReLU(4, 4)
+    second = hw.nn.HashedLinear(hw.Memory("4kB"), 4, 4)
+    order = []
     first.weight.register_hook(lambda _: order.append("first"))
     second.memory.weight.register_hook(lambda _: order.append("second"))
     for loss in [second(first(torch.ones(4))).sum() for _ in range(2)]:
@@ -185,7 +192,8 @@ def test_the_gradient_arrives_before_earlier_layers_run_while_an_old_graph_lives
 
 def test_nothing_outlives_its_graph():
     gc.collect()
-    before, model = len(shared_gradient._in_use), Stack(hw.Memory("4kB"))
+    before = len(shared_gradient._in_use)
+    model = Stack(hw.Memory("4kB"))
     gc.disable()
     try:
         loss = model()

@@ -43,7 +43,8 @@ def batches_of(step):
 @contextlib.contextmanager
 def bytes_given(counts):
     """Notes the bytes of each tensor that this rank gives to a collective."""
-    gather, reduce = dist.all_gather, dist.all_reduce
+    gather = dist.all_gather
+    reduce = dist.all_reduce
 
     def all_gather(parts, tensor, *others):
         counts.append(tensor.nbytes)
@@ -78,7 +79,8 @@ def check_training(kind, numel, enrols_first):
     alone_optimizer = kind(alone.parameters())
     for step in range(3):
         batches = batches_of(step)
-        with bytes_given(counts := []):
+        counts = []
+        with bytes_given(counts):
             ddp(batches[dist.get_rank()]).backward()
         optimizer.step()
         assert model.bag.memory.weight.grad is None

@@ -16,10 +16,12 @@ class Kind(NamedTuple):
         return getattr(library, self.name)(parameters, **{"lr": 0.05} | self.settings | changes)
 
 
-SGD, MOMENTUM = Kind("SGD", {}), Kind("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1})
+SGD = Kind("SGD", {})
+MOMENTUM = Kind("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1})
 ADAGRAD = Kind("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5})
 ROWWISE = Kind("RowwiseAdagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "maximize": True})
-ADAMW, LAMB = Kind("AdamW", {"weight_decay": 0.1}), Kind("Lamb", {"weight_decay": 0.1})
+ADAMW = Kind("AdamW", {"weight_decay": 0.1})
+LAMB = Kind("Lamb", {"weight_decay": 0.1})
 SPARSE_KINDS = [SGD, MOMENTUM, ADAGRAD, ROWWISE, ADAMW]
 KINDS = [*SPARSE_KINDS, LAMB]
 

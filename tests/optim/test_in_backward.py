@@ -27,10 +27,8 @@ IDS = torch.tensor([[1, 4, 1], [0, 4, 2]])
 class SharedMemory(torch.nn.Module):
     def __init__(self, sparse):
         super().__init__()
-        memory, scheme = (
-            hw.Memory(numel=40 if sparse else 43, width=5 if sparse else None),
-            hw.schemes.Robe(5),
-        )
+        memory = hw.Memory(numel=40 if sparse else 43, width=5 if sparse else None)
+        scheme = hw.schemes.Robe(5)
         self.bag = hw.nn.HashedEmbeddingBag(memory, 8, scheme=scheme, sparse=sparse)
         self.single = hw.nn.HashedEmbedding(memory, 8, scheme=scheme, sparse=sparse)
 
@@ -126,7 +124,8 @@ def test_a_backward_for_something_else_takes_no_step(enrolled):
 def test_remove_and_copies_go_back_to_gradients(enrolled):
     layer, _, handle, ids = enrolled
     twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
-    torch.save(dict(layer.named_parameters()), file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(dict(layer.named_parameters()), file)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).keys() == {"weight"}
     early = layer(ids).sum()
     handle.remove()

@@ -19,7 +19,8 @@ from tests.support import assert_matches, capture, run_python, warm_up
 
 @pytest.mark.parametrize("kind", [MOMENTUM, ADAMW], ids=str)
 def test_a_scheduler_drives_rate_and_momentum(device, kind):
-    start, results = torch.randn(8, 5), []
+    start = torch.randn(8, 5)
+    results = []
     for library in ({}, {"library": torch.optim}):
         held = parameters_like([start], device)
         optimizer = kind(held, **library)
@@ -36,9 +37,13 @@ def test_a_scheduler_drives_rate_and_momentum(device, kind):
     ("kind", "sparse"), [*((kind, False) for kind in KINDS), (SPARSE_KINDS[-1], True)], ids=str
 )
 def test_grad_scaler_unscales_and_skips(device, kind, sparse, unscale_first):
-    start, ids = torch.randn(8, 5), torch.tensor([1, 4, 1], device=device)
-    scaled, plain = parameters_like([start], device), parameters_like([start], device)
-    optimizer, oracle, scaler = kind(scaled), kind(plain), torch.amp.GradScaler(device, init_scale=1024)
+    start = torch.randn(8, 5)
+    ids = torch.tensor([1, 4, 1], device=device)
+    scaled = parameters_like([start], device)
+    plain = parameters_like([start], device)
+    optimizer = kind(scaled)
+    oracle = kind(plain)
+    scaler = torch.amp.GradScaler(device, init_scale=1024)
 
     def loss(held, factor):
         held[0].grad = None
@@ -62,7 +67,8 @@ def test_a_closure_and_autograds_version_check(device):
     stale = weight.square().sum()
 
     def closure():
-        (loss := weight.sum()).backward()
+        loss = weight.sum()
+        loss.backward()
         return loss
 
     assert SGD([weight], lr=0.5).step(closure) == 3
@@ -135,7 +141,8 @@ def test_a_cuda_graph_replays_steps_and_nothing_waits(kind, dtype):
 )
 def test_a_capture_that_would_replay_wrongly_is_refused(warm, cause):
     held = parameters_like([torch.ones(3)], "cuda")
-    optimizer, held[0].grad = ADAMW(held), torch.ones(3, device="cuda")
+    optimizer = ADAMW(held)
+    held[0].grad = torch.ones(3, device="cuda")
     torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     if warm:
         optimizer.step()

@@ -32,8 +32,10 @@ RARER_KINDS = [
 
 
 def assert_tracks(make_oracle, kind, device, dtype, starts, draw_grads, steps=4):
-    ours, theirs = parameters_like(starts, device, dtype), parameters_like(starts, "cpu", torch.float64)
-    optimizer, oracle = kind(ours), make_oracle(theirs)
+    ours = parameters_like(starts, device, dtype)
+    theirs = parameters_like(starts, "cpu", torch.float64)
+    optimizer = kind(ours)
+    oracle = make_oracle(theirs)
     for step in range(steps):
         grads = draw_grads(step)
         take_step(optimizer, ours, grads)
@@ -96,7 +98,8 @@ def test_a_sparse_step_is_the_dense_one_on_its_own_rows_alone(device, kind):
     sparse, dense = parameters_like([start, start], device)
     optimizer = kind([sparse, dense])
     take_step(optimizer, [sparse, dense], [torch.randn(6, 5)] * 2)
-    before, grad = everything(optimizer, [sparse])[0], sparse_gradient((6, 5), [4, 1, 4, 4])
+    before = everything(optimizer, [sparse])[0]
+    grad = sparse_gradient((6, 5), [4, 1, 4, 4])
     take_step(optimizer, [sparse, dense], [grad, grad.to_dense()])
     after, expected = everything(optimizer, [sparse, dense])
     assert after.pop("step") == 2
@@ -160,7 +163,8 @@ def test_any_layout_gives_the_same_bits(device, kind, restride):
 def test_many_tensors_at_once_step_as_each_would_alone(real_device, kind):
     starts = [torch.randn(rows, 5) for rows in [*range(1, 150), 40_000]]
     grads = [torch.randn_like(start) for start in starts]
-    together, alone = parameters_like(starts, real_device), parameters_like(starts, real_device)
+    together = parameters_like(starts, real_device)
+    alone = parameters_like(starts, real_device)
     take_step(kind(together), together, grads)
     take_step(kind([{"params": [parameter]} for parameter in alone]), alone, grads)
     assert_same_bits(together, alone)
@@ -173,6 +177,10 @@ def test_a_bad_gradient_leaves_every_parameter_alone(slots):
     with pytest.raises(IndexError, match="out of range"):
         take_step(optimizer, held, [torch.ones(3, 5), sparse_gradient((3, 5), slots)])
     assert torch.cat(held).eq(1).all()
+
+
+def step_once(kind, parameters, grad):
+    take_step(kind(parameters), parameters, [grad])
 
 
 def one(dtype=torch.float32):
@@ -194,8 +202,8 @@ def rowwise_on(memory, **scheme):
         (lambda: hw.optim.AdamW(one(), betas=(0.9, 1)), "betas"),
         (lambda: hw.optim.AdamW(one(), differentiable=True), "not differentiable"),
         (lambda: hw.optim.Lamb(one(), max_weight_norm=0), "max_weight_norm must be above 0"),
-        (lambda: take_step(LAMB(held := one()), held, [sparse_gradient((3, 5), [1])]), "no sparse gradient"),
-        (lambda: take_step(SGD(held := one(torch.float16)), held, [torch.ones(3, 5)]), "not torch.float16"),
+        (lambda: step_once(LAMB, one(), sparse_gradient((3, 5), [1])), "no sparse gradient"),
+        (lambda: step_once(SGD, one(torch.float16), torch.ones(3, 5)), "not torch.float16"),
         (lambda: rowwise_on(hw.Memory("1kB", width=8)), "a width that divides"),
         (lambda: rowwise_on(hw.Memory("1kB", width=4), align=2), "a width that divides"),
     ],
@@ -212,7 +220,8 @@ def test_asking_for_another_implementation_warns():
 
 @pytest.mark.parametrize("per_program", [1024, 32])
 def test_thousands_of_repeats_and_of_distinct_rows(device, per_program, monkeypatch):
-    if sparse := sys.modules.get("hashweave.backends.cuda.sparse"):
+    sparse = sys.modules.get("hashweave.backends.cuda.sparse")
+    if sparse:
         monkeypatch.setattr(sparse, "CODES_PER_PROGRAM", per_program)  # many programs are ranked another way
     slots = torch.cat([torch.randint(900, (1100,)), torch.full((1100,), 450)])
     (weight,) = parameters_like([torch.zeros(1000)], device)
@@ -223,12 +232,10 @@ def test_thousands_of_repeats_and_of_distinct_rows(device, per_program, monkeypa
 
 @pytest.mark.parametrize("kind", [ROWWISE, LAMB], ids=str)
 def test_the_thread_count_changes_no_bit(kind):
-    start, grad, threads, results = (
-        torch.randn(30_000, 5),
-        torch.randn(30_000, 5),
-        torch.get_num_threads(),
-        [],
-    )
+    start = torch.randn(30_000, 5)
+    grad = torch.randn(30_000, 5)
+    threads = torch.get_num_threads()
+    results = []
     for count in (1, 2):
         held = parameters_like([start], "cpu")
         torch.set_num_threads(count)
@@ -242,7 +249,8 @@ def test_the_thread_count_changes_no_bit(kind):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_views_of_one_buffer_at_every_offset(device, dtype):
-    weights, grads = torch.zeros(90, dtype=dtype, device=device), torch.arange(90, device=device).to(dtype)
+    weights = torch.zeros(90, dtype=dtype, device=device)
+    grads = torch.arange(90, device=device).to(dtype)
     sizes = [2, 6, 1, 3, 4, 8, 16, 18, 32]
     held = [torch.nn.Parameter(part) for part in weights.split(sizes)]
     for parameter, grad in zip(held, grads.split(sizes), strict=True):
@@ -260,8 +268,10 @@ def test_gradients_that_are_flags_and_no_data(device):
 
 
 def test_a_parameter_that_shrank_since_its_backward_is_refused():
-    (weight,), buffer = one(), torch.zeros(3, 5)
-    weight.grad, weight.data = torch.ones(3, 5), buffer[:1]
+    (weight,) = one()
+    buffer = torch.zeros(3, 5)
+    weight.grad = torch.ones(3, 5)
+    weight.data = buffer[:1]
     with pytest.raises(ValueError, match=r"\[1, 5\] on cpu, but its gradient is \[3, 5\]"):
         SGD([weight]).step()
     assert not buffer.any()

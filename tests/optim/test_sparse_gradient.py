@@ -116,7 +116,8 @@ def test_it_is_a_coo_tensor_to_other_code(twins):
     assert grad.is_sparse
     assert grad.layout == torch.sparse_coo
     assert repr(grad).startswith("tensor(indices=")
-    torch.save(grad, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(grad, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     for each in (grad, grad.coalesce(), grad.clone(), copy.deepcopy(grad), loaded):
         assert_matches(each, expected)

@@ -96,7 +96,8 @@ def test_save_and_load_bit_for_bit(device, kind, sparse):
     grads = [draw_gradient((8, 5), sparse) for _ in range(3)]
     optimizer, held = converted(kind, [torch.randn(8, 5)], device)
     take_step(optimizer, held, grads[:1])
-    torch.save([held, optimizer.state_dict()], file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save([held, optimizer.state_dict()], file)
     saved, state = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
     loaded = parameters_like(saved, device)
     resumed = kind(loaded, lr=9.0)
@@ -165,7 +166,8 @@ def test_two_optimizers_convert_one_model():
     layers = [hw.nn.HashedEmbedding(memory, 4), hw.nn.HashedEmbedding(memory, 4)]
     model = torch.nn.ModuleList([*layers, torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)])
     model[3].bias.requires_grad_(False)
-    first, second = SGD(memory.parameters()), ADAMW([*model[2].parameters(), model[3].weight])
+    first = SGD(memory.parameters())
+    second = ADAMW([*model[2].parameters(), model[3].weight])
     exact = [memory.weight.detach().clone(), model[3].weight.detach().clone()]
     second.to_bfloat16(first.to_bfloat16(model))
     assert {value.dtype for value in model.state_dict().values()} == {torch.bfloat16, torch.int64}

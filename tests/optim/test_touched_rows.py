@@ -186,7 +186,8 @@ def test_a_dense_gradient_steps_a_flat_memory_by_rows_to_its_last_element(device
     layer = hw.nn.HashedEmbedding(memory, 16)
     optimizer = hw.optim.RowwiseAdagrad(layer.parameters(), lr=1)
     start = memory.weight.detach().clone()
-    memory.weight.grad = grad = torch.randn(11, device=device)
+    grad = torch.randn(11, device=device)
+    memory.weight.grad = grad
     optimizer.step()
     change = torch.cat([row / row.square().mean().sqrt() for row in grad.split(4)])
     assert_matches(memory.weight, start - change)

@@ -24,7 +24,8 @@ def twice(ids):
 
 
 def collection(admission, device="cpu", features=("a", "b"), **settings):
-    memory, scheme = counting_memory(100_000, device), hw.schemes.Robe(seed=7)
+    memory = counting_memory(100_000, device)
+    scheme = hw.schemes.Robe(seed=7)
     return hw.nn.HashedEmbeddingCollection(
         memory, features, 8, scheme=scheme, admission=admission, **settings
     )
@@ -88,7 +89,9 @@ def test_few_ids_take_few_bytes():
 
 
 def test_new_frequent_ids_get_in():
-    old, new, many = torch.arange(500), torch.arange(500, 800), torch.arange(1000, 1900)
+    old = torch.arange(500)
+    new = torch.arange(500, 800)
+    many = torch.arange(1000, 1900)
     yesterday = hw.Admission({"a": twice(old)}, 750, seed=3)
     today = hw.Admission({"a": twice(new)}, 750, previous=yesterday)
     assert today.admits(torch.cat([old, new]), "a").all()
@@ -133,7 +136,8 @@ def test_a_full_filter_drops_the_stalest_ids_first():
 
 @pytest.mark.filterwarnings("ignore:the previous filter")
 def test_a_rebuilt_filter_prefers_counts_to_chance_and_keeps_its_tables():
-    full, frequent = hw.Admission({"a": twice(range(1000)), "b": []}, 750), torch.arange(2000, 2900)
+    full = hw.Admission({"a": twice(range(1000)), "b": []}, 750)
+    frequent = torch.arange(2000, 2900)
     ids = torch.cat([twice(frequent), torch.arange(10**5, 2 * 10**5)])
     assert hw.Admission({"a": ids, "b": []}, 750, previous=full).admits(frequent, "a").all()
     with pytest.raises(ValueError, match="1 more of its tables"):
@@ -198,7 +202,8 @@ def test_it_is_saved_with_the_layer_and_can_be_replaced(real_device):
     ids = torch.arange(40, device=real_device).view(20, 2)
     saved = collection(hw.Admission({"a": twice(range(20))}, 64), real_device)
     fresh = collection(None, real_device)
-    compiled, unfiltered = torch.compile(fresh, fullgraph=True, backend="aot_eager"), fresh(ids)
+    compiled = torch.compile(fresh, fullgraph=True, backend="aot_eager")
+    unfiltered = fresh(ids)
     assert_matches(compiled(ids), unfiltered)
     fresh.load_state_dict(saved.state_dict())
     for layer in (fresh, compiled, copy.deepcopy(saved).double()):

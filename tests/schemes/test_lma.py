@@ -3,7 +3,7 @@ import torch
 
 import hashweave as hw
 from hashweave.schemes import Lma, Robe, Signatures, minhash_signatures
-from hashweave.schemes.hashing import GOLDEN, SPREAD, mix, table_salt
+from hashweave.schemes.hashing import GOLDEN, SLOT_MULTIPLIER, mix, table_salt
 from tests.support import assert_matches_oracle
 
 SIGNATURES = Signatures(
@@ -17,7 +17,9 @@ def embedding(scheme, dim=12, numel=1000, device="cpu"):
 
 @pytest.mark.parametrize("hashes_per_chunk", [1, 2])
 def test_the_share_of_common_chunks_rises_with_jaccard_similarity(hashes_per_chunk):
-    pairs, shares, similarities = 200, [], [0, 0.2, 0.5, 0.8, 1]
+    pairs = 200
+    shares = []
+    similarities = [0, 0.2, 0.5, 0.8, 1]
     for similarity in similarities:
         common = round(20 * similarity)  # of the 20 samples that hold either id of a pair
         patterns = [[0, 1]] * common + [[0], [1]] * ((20 - common) // 2)
@@ -34,10 +36,11 @@ def test_the_kernels_read_the_documented_addresses(device):
     layer.memory.weight.data.copy_(torch.arange(1, 1001))
 
     def element(minhashes, j):
-        word, band = table_salt(5, "") % 2**64, j // 4 % 2
+        word = table_salt(5, "") % 2**64
+        band = j // 4 % 2
         for minhash in minhashes[2 * band : 2 * band + 2]:
             word = mix((word ^ minhash % 2**32) + GOLDEN)
-        code = (word ^ j // 4 * GOLDEN % 2**64) * SPREAD % 2**64 * 500 >> 64
+        code = (word ^ j // 4 * GOLDEN % 2**64) * SLOT_MULTIPLIER % 2**64 * 500 >> 64
         return (code // 2 * 4 + j % 4 + 1) * (-1) ** code
 
     expected = [[element(minhashes, j) for j in range(12)] for minhashes in SIGNATURES.minhashes.tolist()]
@@ -91,7 +94,8 @@ def test_each_table_has_its_own_signatures():
 
 
 def test_the_state_dict_holds_the_signatures():
-    saved, ids = collection(), torch.randint(30, (9, 4, 1))
+    saved = collection()
+    ids = torch.randint(30, (9, 4, 1))
     loaded = hw.nn.HashedEmbeddingCollection(
         hw.Memory(numel=400, width=4), dict(zip(saved.features, "bcab", strict=True)), 22
     )

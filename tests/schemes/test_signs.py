@@ -3,7 +3,7 @@ import torch
 
 import hashweave as hw
 from hashweave.schemes import RandomSigns
-from hashweave.schemes.hashing import GOLDEN, SPREAD, mix, table_salt
+from hashweave.schemes.hashing import GOLDEN, SLOT_MULTIPLIER, mix, table_salt
 
 
 def signs(dim, seed=0, **settings):
@@ -13,7 +13,7 @@ def signs(dim, seed=0, **settings):
 def test_the_documented_signs(device):
     def sign(id_, j):
         key = mix(id_ ^ table_salt(3, ""))
-        pattern = (key ^ j // 8 * GOLDEN % 2**64) * SPREAD % 2**64 >> 56
+        pattern = (key ^ j // 8 * GOLDEN % 2**64) * SLOT_MULTIPLIER % 2**64 >> 56
         return -0.5 if pattern >> j % 8 & 1 else 0.5
 
     ids = [0, 1, -1, 2**63 - 1, -(2**63)]
@@ -33,7 +33,8 @@ def test_signs_are_balanced_and_uncorrelated():
 
 
 def test_nothing_is_stored_but_the_seed(real_device):
-    saved, ids = signs(19, seed=3), torch.arange(5)
+    saved = signs(19, seed=3)
+    ids = torch.arange(5)
     assert saved.state_dict().keys() == {"_extra_state"}
     assert saved.get_extra_state().tolist() == [1, 3, 1, 19, 3, 8, 8, 0, 0x3FF0000000000000]
     with torch.device("meta"):

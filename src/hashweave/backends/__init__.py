@@ -38,7 +38,8 @@ def backend(name: str) -> Iterator[None]:
     """Sets this thread's backend: "reference" for plain PyTorch, or "auto" for each device's kernels."""
     if name not in ("reference", "auto"):
         raise ValueError(f"the backend must be 'reference' or 'auto', not {name!r}")
-    previous, override.reference = override.reference, name == "reference"
+    previous = override.reference
+    override.reference = name == "reference"
     try:
         yield
     finally:

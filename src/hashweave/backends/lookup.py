@@ -76,7 +76,7 @@ def chunk_count(lookup: Lookup) -> int:
 
 
 def slot_count(lookup: Lookup, numel: int) -> int:
-    """The starts at which a whole chunk fits."""
+    """Return the number of starts at which a whole chunk fits."""
     return (numel - lookup.chunk) // lookup.align + 1
 
 
@@ -91,7 +91,7 @@ def batch_size(bags: Bags, lookup: Lookup) -> int:
 
 
 def ids_in_bags(bags: Bags, lookup: Lookup) -> Tensor | None:
-    """Which ids lie before the last offset, or None if all must."""
+    """Return which ids lie before the last offset, or None if all must."""
     if bags.offsets is None or not lookup.include_last_offset:
         return None
     return torch.arange(bags.ids.shape[0], device=bags.ids.device) < bags.offsets[-1]
@@ -109,7 +109,7 @@ def code_dtype(numel: int) -> torch.dtype:
 def empty_results(
     bags: Bags, lookup: Lookup, dtype: torch.dtype, allocate: Callable[..., Tensor] = Tensor.new_empty
 ) -> tuple[Tensor, Tensor | None]:
-    """Room for the pooled vectors, and in max mode for the position of the id that won each element."""
+    """Allocate the pooled vectors, and in max mode the position of the id that won each element."""
     shape = (batch_size(bags, lookup), lookup.features, lookup.dim)
     winners = allocate(bags.ids, shape, dtype=torch.int32) if lookup.mode == "max" else None
     return allocate(bags.ids, shape, dtype=dtype), winners

@@ -31,7 +31,7 @@ def tile_size(matrix: Matrix) -> int:
 
 
 def tile_slots(matrix: Matrix, numel: int) -> int:
-    """The starts at which a whole tile fits."""
+    """Return the number of starts at which a whole tile fits."""
     return (numel - tile_size(matrix)) // matrix.align + 1
 
 

@@ -25,7 +25,7 @@ def groups_of(bags: Bags, lookup: Lookup) -> list[tuple[Bags, Lookup]]:
 
 
 def contributions(grad: Tensor, winners: Tensor | None, bags: Bags, lookup: Lookup) -> list[Contribution]:
-    """One for each group, so that no backward kernel need know of groups."""
+    """Return one contribution for each group, so that no backward kernel need know of groups."""
     if not lookup.group_dims:
         return [Contribution(grad, winners, bags, lookup)]
     side_by_side = grad.flatten(1).contiguous()

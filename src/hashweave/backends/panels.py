@@ -21,20 +21,23 @@ _EVEN_WIDTH = 64  # panels that start at multiples of this keep the matmul's ope
 PanelKernel = Callable[[Tensor, Tensor, Tensor, Matrix, Corner], None]
 
 
-def _spans(length: int, most: int, tile: int) -> list[slice]:
-    """About equal parts of `length`, each of whole tiles, and no longer than `most` if a tile is not."""
-    if length <= most:
+def _spans(length: int, max_length: int, tile: int) -> list[slice]:
+    """Cut `length` into about equal parts of whole tiles, each within `max_length` if one tile is."""
+    if length <= max_length:
         return [slice(0, length)]
     unit = math.lcm(tile, _EVEN_WIDTH)
-    unit = unit if unit <= most else tile
+    unit = unit if unit <= max_length else tile
     units = math.ceil(length / unit)
-    parts = math.ceil(units / max(most // unit, 1))
+    parts = math.ceil(units / max(max_length // unit, 1))
     step = math.ceil(units / parts) * unit
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def _cuts(matrix: Matrix, flipped: bool, like: Tensor) -> tuple[list[slice], list[slice]]:
-    """Of the outputs and of the depth. The depth stays whole unless the panels would get too narrow."""
+    """Return the spans of the outputs and of the depth.
+
+    The depth is cut only if panels would get too narrow.
+    """
     outputs, depth = outputs_and_depth(matrix, flipped)
     output_tile, depth_tile = (matrix.tile_rows, matrix.tile_columns)[:: -1 if flipped else 1]
     elements = (CPU_PANEL_BYTES if like.is_cpu else PANEL_BYTES) // like.itemsize
@@ -42,26 +45,26 @@ def _cuts(matrix: Matrix, flipped: bool, like: Tensor) -> tuple[list[slice], lis
     return widths, _spans(depth, elements // widths[0].stop, depth_tile)
 
 
-def _room(like: Tensor, first: slice, second: slice) -> Tensor:
+def _panel_buffer(like: Tensor, first: slice, second: slice) -> Tensor:
     return allocate(like, (first.stop * second.stop,), dtype=like.dtype)
 
 
-def _panel(room: Tensor, rows: slice, columns: slice) -> tuple[Tensor, Corner]:
+def _panel(buffer: Tensor, rows: slice, columns: slice) -> tuple[Tensor, Corner]:
     shape = (rows.stop - rows.start, columns.stop - columns.start)
-    return room[: math.prod(shape)].view(shape), Corner(rows.start, columns.start)
+    return buffer[: math.prod(shape)].view(shape), Corner(rows.start, columns.start)
 
 
 def empty_panels(like: Tensor, matrix: Matrix) -> Iterator[tuple[Tensor, Corner, slice, slice]]:
-    """Panels that cover the matrix, with their rows and columns. Each reuses the room of the last."""
+    """Panels that cover the matrix, with their rows and columns. Each reuses the buffer of the last."""
     row_spans, column_spans = _cuts(matrix, False, like)
-    room = _room(like, row_spans[0], column_spans[0])
+    buffer = _panel_buffer(like, row_spans[0], column_spans[0])
     for rows in row_spans:
         for columns in column_spans:
-            yield *_panel(room, rows, columns), rows, columns
+            yield *_panel(buffer, rows, columns), rows, columns
 
 
 def _is_widened(values: Tensor) -> bool:
-    """Only CUDA's matmul gives float32 sums of 16-bit factors."""
+    """Return whether 16-bit factors must be widened: only CUDA's matmul sums them in float32."""
     return values.itemsize == 2 and not values.is_cuda
 
 
@@ -77,11 +80,11 @@ def multiply_by_panels(
     matrix: Matrix, flipped: bool,
 ) -> Tensor:  # fmt: skip
     widths, depths = _cuts(matrix, flipped, inputs)
-    room = _room(inputs, widths[0], depths[0])
+    buffer = _panel_buffer(inputs, widths[0], depths[0])
     result = allocate(inputs, (len(inputs), widths[-1].stop), dtype=inputs.dtype)
 
     def weights(width: slice, depth: slice) -> Tensor:
-        panel, corner = _panel(room, depth, width) if flipped else _panel(room, width, depth)
+        panel, corner = _panel(buffer, depth, width) if flipped else _panel(buffer, width, depth)
         expand(panel, memory, constants, matrix, corner)
         return panel if flipped else panel.T
 

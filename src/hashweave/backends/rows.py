@@ -50,7 +50,7 @@ def widest_row(lookup: Lookup) -> int:
 
 
 def in_rows(lookup: Lookup, width: int) -> Lookup:
-    """The lookup with each row of a chunk taken as a chunk. Its codes are no longer the scheme's own."""
+    """Return the lookup with each row of a chunk taken as a chunk. Its codes differ from the scheme's."""
     return lookup if lookup.chunk == lookup.align == width else lookup._replace(chunk=width, align=width)
 
 
@@ -77,7 +77,7 @@ def row_indices(gradient: RowGradient) -> Tensor:
 
 
 def as_contribution(values: Tensor, indices: Tensor) -> Contribution:
-    """Rows, which may repeat or be SPARE, as the gradient of a lookup in a plain table. None is checked."""
+    """Restate rows, which may repeat or be SPARE, as a plain table's gradient. None is checked."""
     bags = Bags(indices[:, None, None], None, None, None, None)
     return Contribution(values[:, None], None, bags, table_lookup(None, values.shape[1], padding_idx=SPARE))
 
@@ -92,12 +92,12 @@ def is_capturing(tensor: Tensor) -> bool:
 
 
 def has_only_spares(indices: Tensor) -> bool:
-    """The host waits for the answer. A CUDA graph cannot wait, so there the answer is no."""
+    """Return whether no row is touched. The host waits for this, so a CUDA graph always gets False."""
     return not is_capturing(indices) and not (indices >= 0).any()
 
 
 def without_spares(indices: Tensor) -> Tensor:
-    """For a COO gradient. Spares name a row that was touched, so that an optimizer moves no other.
+    """Point each spare index at a touched row, so that a COO gradient names no other row.
 
     Only in a CUDA graph can there be no such row. They then name row 0, and their values of -0.0 tell
     hashweave's optimizers to pass over them.

@@ -38,7 +38,7 @@ class Rule(NamedTuple):
 
     @property
     def is_adam(self) -> bool:
-        """Its moments are moving averages, and its decay is decoupled."""
+        """Whether the moments are moving averages and the weight decay is decoupled."""
         return self.name in ("adamw", "lamb")
 
 
@@ -55,7 +55,7 @@ class Trained(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """From a GradScaler, on the parameters' device."""
+    """A GradScaler's scale and overflow flag, on the parameters' device."""
 
     scale: Tensor | None = None
     found_inf: Tensor | None = None

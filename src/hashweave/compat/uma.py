@@ -10,7 +10,8 @@ from hashweave.memory import Memory
 from hashweave.nn.embedding import HashedEmbeddingBag
 from hashweave.schemes.uma import Uma
 
-_DEFAULT_KEY_BITS, _DEFAULT_KEYS_TO_USE = 4, 8
+_DEFAULT_KEY_BITS = 4
+_DEFAULT_KEYS_TO_USE = 8
 
 
 def uma_embedding_bag(

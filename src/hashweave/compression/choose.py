@@ -20,7 +20,7 @@ from hashweave.nn import Embedding, EmbeddingBag, LinearReLU
 
 Patterns = str | type | Iterable[str | type] | None
 
-_FEWEST_WEIGHTS = 1024
+_MIN_WEIGHTS = 1024
 _SHARE_FOR_SMALL_LAYERS = 0.01  # of the budget
 _KINDS: dict[type, str] = {
     nn.Linear: "Linear",
@@ -49,8 +49,8 @@ class Holder(NamedTuple):
 
     @property
     def name(self) -> str:
-        own = "" if self.attribute == "weight" else self.attribute
-        return ".".join(part for part in (self.path, own) if part) or "(the model)"
+        suffix = "" if self.attribute == "weight" else self.attribute
+        return ".".join(part for part in (self.path, suffix) if part) or "(the model)"
 
     @property
     def kind(self) -> str | None:
@@ -63,9 +63,10 @@ class Holder(NamedTuple):
     def is_table(self) -> bool:
         return self.kind in ("Embedding", "EmbeddingBag")
 
-    def _own_members(self) -> set[str]:
-        """What a change of class would take from the module, or overwrite."""
-        module, ancestry = self.module, type(self.module).__mro__
+    def _conflicting_members(self) -> set[str]:
+        """Return the members that a change of class would take from the module, or overwrite."""
+        module = self.module
+        ancestry = type(self.module).__mro__
         known = next(kind for kind in ancestry if _kind_of_class(kind))
         added = {
             name for kind in set(ancestry) - set(known.__mro__) for name in vars(kind)
@@ -86,8 +87,9 @@ class Holder(NamedTuple):
             return "it is a memory, so its layers are hashed already"
         if self.kind is None:
             return f"hashweave has no hashed form of a {type(module).__name__}'s {self.attribute}"
-        if own := self._own_members():
-            return f"this {type(module).__name__} has its own {min(own)}, which would be lost"
+        conflicts = self._conflicting_members()
+        if conflicts:
+            return f"this {type(module).__name__} has its own {min(conflicts)}, which would be lost"
         for setting in ("max_norm", "scale_grad_by_freq"):
             if getattr(module, setting, None):
                 return f"hashed embeddings have no {setting}"
@@ -137,12 +139,14 @@ def _matching(model: nn.Module, argument: str, patterns: Patterns) -> set[nn.Mod
 
 
 def _obstacle(weight: Weight, included: set[nn.Module], excluded: set[nn.Module]) -> str | None:
-    holders, parameter = weight.holders, weight.parameter
+    holders = weight.holders
+    parameter = weight.parameter
     modules = {holder.module for holder in holders}
     if modules & excluded or not modules & included:
         return LEFT_OUT
     for holder in holders:
-        if obstacle := holder.obstacle():
+        obstacle = holder.obstacle()
+        if obstacle:
             return obstacle if len(holders) == 1 else f"tied, and in {holder.name}: {obstacle}"
     if len({holder.kind == "Conv1D" for holder in holders}) > 1:
         return "tied between a Conv1D and a layer that reads it transposed"
@@ -157,7 +161,7 @@ def _obstacle(weight: Weight, included: set[nn.Module], excluded: set[nn.Module]
         return "its weight has gradient hooks, which would be lost"
     if not parameter.requires_grad:
         return "frozen, and the shared memory would train it"
-    return "too small to gain" if parameter.numel() < _FEWEST_WEIGHTS else None
+    return "too small to gain" if parameter.numel() < _MIN_WEIGHTS else None
 
 
 def _place(parameter: nn.Parameter) -> object:
@@ -166,41 +170,46 @@ def _place(parameter: nn.Parameter) -> object:
     return parameter.untyped_storage(), parameter.storage_offset()
 
 
-def _keep_the_odd_ones(weights: list[Weight], home: torch.device) -> None:
-    """Those that a single memory cannot stand for."""
+def _skip_incompatible(weights: list[Weight], device: torch.device) -> None:
+    """Skip views of one another, and weights of another dtype or device than the memory's."""
     places = Counter(_place(weight.parameter) for weight in weights)
     for weight in weights:
         if weight.reason is None and places[_place(weight.parameter)] > 1:
             weight.reason = "another parameter is a view of the same values"
 
     def form(weight: Weight) -> str:
-        return f"{weight.parameter.dtype} on {home if weight.parameter.is_meta else weight.parameter.device}"
+        return (
+            f"{weight.parameter.dtype} on {device if weight.parameter.is_meta else weight.parameter.device}"
+        )
 
-    open_weights, sizes = [weight for weight in weights if weight.reason is None], Counter[str]()
+    open_weights = [weight for weight in weights if weight.reason is None]
+    sizes = Counter[str]()
     for weight in open_weights:
         sizes[form(weight)] += weight.nbytes
     for weight in open_weights:
-        if form(weight) != (usual := sizes.most_common(1)[0][0]):
+        usual = sizes.most_common(1)[0][0]
+        if form(weight) != usual:
             weight.reason = f"it is {form(weight)}, and the memory {usual}"
 
 
-def _keep_the_smallest(weights: list[Weight], budget: int) -> None:
-    room = _SHARE_FOR_SMALL_LAYERS * budget
+def _skip_smallest(weights: list[Weight], budget: int) -> None:
+    allowance = _SHARE_FOR_SMALL_LAYERS * budget
     by_size = sorted(
         (weight for weight in weights if weight.reason is None), key=lambda weight: weight.nbytes
     )
     for size, group in itertools.groupby(by_size, key=lambda weight: weight.nbytes):
         alike = list(group)
-        if (room := room - size * len(alike)) < 0:
+        allowance -= size * len(alike)
+        if allowance < 0:
             return
         for weight in alike:
             weight.reason = "too small to gain"
 
 
 def find_weights(
-    model: nn.Module, budget: int, include: Patterns, exclude: Patterns, home: torch.device
+    model: nn.Module, budget: int, include: Patterns, exclude: Patterns, device: torch.device
 ) -> list[Weight]:
-    """Every parameter, once. `home` is where those on the meta device will go."""
+    """Return every parameter once, with any reason to skip it. Meta tensors will go to `device`."""
     included = set(model.modules()) if include is None else _matching(model, "include", include)
     excluded = _matching(model, "exclude", exclude)
     by_identity: dict[int, Weight] = {}
@@ -217,6 +226,6 @@ def find_weights(
         weight.reason = _obstacle(weight, included, excluded)
     if all(weight.reason == LEFT_OUT for weight in weights):
         raise ValueError("there are no parameters to compress, or include and exclude leave none")
-    _keep_the_odd_ones(weights, home)
-    _keep_the_smallest(weights, budget)
+    _skip_incompatible(weights, device)
+    _skip_smallest(weights, budget)
     return weights

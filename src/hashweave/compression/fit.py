@@ -44,7 +44,8 @@ def fit(memory: Tensor, targets: list[Target]) -> None:
     kernels = kernels_beside(memory, backends.override.reference)
     sums, counts = (torch.zeros_like(memory, dtype=sum_dtype(memory.dtype)) for _ in range(2))
     for layer, values in targets:
-        matrix, constants = layer._matrix, layer._constants
+        matrix = layer._matrix
+        constants = layer._constants
         squared = matrix._replace(signed=False, scale=matrix.scale**2)
         for panel, corner, rows, columns in empty_panels(sums, matrix):
             kernels.accumulate(
@@ -62,8 +63,10 @@ def fit(memory: Tensor, targets: list[Target]) -> None:
 
 def fit_error(memory: Tensor, target: Target) -> float:
     """The norm of the difference from the target, over the target's. Infinite for a target of zeros."""
-    (layer, values), kernels = target, kernels_beside(memory, backends.override.reference)
-    missed = whole = 0.0
+    layer, values = target
+    kernels = kernels_beside(memory, backends.override.reference)
+    missed = 0.0
+    whole = 0.0
     for panel, corner, rows, columns in empty_panels(
         memory.new_empty(0, dtype=sum_dtype(memory.dtype)), layer._matrix
     ):

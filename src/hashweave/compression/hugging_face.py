@@ -73,7 +73,7 @@ def _save(original: Any, call: inspect.BoundArguments, memories: list[list[str]]
 
 
 def extend_save_pretrained() -> None:
-    """On the class, since `compress` may have been given only a part of the model that will be saved."""
+    """Wrap `save_pretrained` on the base class, since `compress` may have seen only part of a model."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or hasattr(base.save_pretrained, "saves_compressed_models"):
         return
@@ -92,7 +92,7 @@ def extend_save_pretrained() -> None:
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real, since the folder lacks those that a constructor computes."""
+    """Put new parameters on the meta device. Buffers stay real, since the folder may lack them."""
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
@@ -115,7 +115,7 @@ def _read_state(folder: Path) -> dict[str, Tensor]:
 
 
 def _install_layers(model: nn.Module, names: list[str], state: dict[str, Tensor]) -> None:
-    """Their schemes and scales come with the state."""
+    """Replace the named layers by hashed ones. Their schemes and scales come later, with the state."""
     values = state[f"{names[0]}.memory.weight"]
     memory = Memory(numel=values.numel(), dtype=values.dtype, device="meta")
     for name in names:
@@ -132,7 +132,7 @@ def _install_layers(model: nn.Module, names: list[str], state: dict[str, Tensor]
 
 
 def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """A tied parameter is stored under one of its names, and stays one parameter."""
+    """Load the state into a meta model. A tied parameter is stored under one name, and stays tied."""
     named = dict(model.named_parameters(remove_duplicate=False))
     stored = {parameter: state[name] for name, parameter in named.items() if name in state}
     # Copies, since the file may be mapped, and a later save would overwrite it.

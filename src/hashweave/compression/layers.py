@@ -38,7 +38,7 @@ class Compressed(AddressedLayer):
         extend_save_pretrained()  # for a process that has not called compress
 
     def state_dict(self, *arguments: Any, **settings: Any) -> Any:
-        """Hugging Face writes this straight to a file if the model is none of its own classes."""
+        """Return the state, with a placeholder weight if Hugging Face is about to write it unchanged."""
         state = super().state_dict(*arguments, **settings)
         prefix = settings.get("prefix", "")
         if caller_variables("transformers.trainer", "_save") is not None:  # it refuses shared tensors
@@ -99,7 +99,7 @@ class CompressedAttention(torch.nn.MultiheadAttention):
 
 
 class CompressedTable(Compressed, HashedTables):
-    """Ids past the replaced table's rows stay an error."""
+    """A hashed embedding that `compress` made. Ids past the replaced table's rows stay an error."""
 
     def __init__(self, memory: Memory, rows: int, dim: int, reads_padding: bool, **settings: Any) -> None:
         vars(self).update(num_embeddings=rows, _reads_padding=reads_padding)
@@ -123,7 +123,8 @@ class CompressedTable(Compressed, HashedTables):
     def set_extra_state(self, state: Any) -> None:
         if not isinstance(state, Tensor) or state.shape != self.get_extra_state().shape:
             raise ValueError(f"this _extra_state is not a compressed embedding's: {state!r}")
-        before, self._reads_padding = self._reads_padding, bool(state[-1])
+        before = self._reads_padding
+        self._reads_padding = bool(state[-1])
         try:
             super().set_extra_state(state[:-1])
         except ValueError:

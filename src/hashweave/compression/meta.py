@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from hashweave._compat import replace_tensor, watch_initializers
-from hashweave.compression.spreads import StdTracker
+from hashweave.compression.stds import StdTracker
 
 
-class Start(NamedTuple):
+class InitialValues(NamedTuple):
     values: dict[Tensor, Tensor]  # for each meta tensor that stays in the model
-    spreads: dict[Tensor, float]  # of each meta weight that is hashed, where its initialiser showed one
+    stds: dict[Tensor, float]  # of each meta weight that is hashed, where its initialiser showed one
 
 
 def _named_tensors(model: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
@@ -38,7 +38,7 @@ def _is_unset(tensor: Tensor) -> bool:
 
 
 def _move_noted_devices(model: nn.Module, device: torch.device) -> None:
-    """TorchRec's collections note their device, and initialise nothing while that is meta."""
+    """Replace meta devices that modules have noted. TorchRec initialises nothing while its own is meta."""
     for module in model.modules():
         vars(module).update(
             {
@@ -50,21 +50,22 @@ def _move_noted_devices(model: nn.Module, device: torch.device) -> None:
 
 
 def _initialise(twin: nn.Module) -> None:
-    """By torch's convention, and then by Hugging Face's."""
+    """Run the initialisers of torch's convention, and then those of Hugging Face's."""
 
     def reset(module: nn.Module) -> None:
         getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
 
     twin.apply(reset)
     for module in twin.modules():
-        if callable(initialise := getattr(module, "_init_weights", None)):
+        initialise = getattr(module, "_init_weights", None)
+        if callable(initialise):
             module.apply(initialise) if inspect.signature(initialise).parameters else initialise()
 
 
-def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) -> Start:
+def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) -> InitialValues:
     tensors = _named_tensors(model)
     if not any(tensor.is_meta for tensor in tensors.values()):
-        return Start({}, {})
+        return InitialValues({}, {})
     stand_ins: dict[int, Any] = {}
     for tensor in set(tensors.values()):
         blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -78,7 +79,8 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
     with torch.no_grad(), device, watch_initializers(tracker.record):
         _initialise(twin)
 
-    drawn, start = _named_tensors(twin), Start({}, {})
+    drawn = _named_tensors(twin)
+    start = InitialValues({}, {})
     unset = [
         f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules()
@@ -89,8 +91,10 @@ def first_values(model: nn.Module, hashed: set[Tensor], device: torch.device) ->
         if tensor.is_meta and tensor not in hashed:
             start.values[tensor] = drawn[name]
             unset += [name] * _is_unset(drawn[name])
-        elif tensor.is_meta and (spread := tracker.std_of(drawn[name])):
-            start.spreads[tensor] = spread
+        elif tensor.is_meta:
+            std = tracker.std_of(drawn[name])
+            if std:
+                start.stds[tensor] = std
     if unset:
         raise ValueError(
             f"{', '.join(unset[:5])}{' and more' * (len(unset) > 5)}: on the meta device, and no "

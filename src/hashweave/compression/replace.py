@@ -37,12 +37,15 @@ def _reads_padding(weight: Weight) -> bool:
 
 
 def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = None) -> list[Any]:
-    """One for each holder, all with one matrix."""
-    (rows, columns), built = weight.as_matrix.shape, []
+    """Build a hashed layer for each holder of a weight, all with one matrix."""
+    rows, columns = weight.as_matrix.shape
+    built = []
     if scheme is None:
         scheme = Robe() if any(holder.is_table for holder in weight.holders) else Tiles()
     for holder in weight.holders:
-        old, kind, settings = holder.module, _CLASSES[holder.kind], {"scheme": scheme, "scale": scale}
+        old = holder.module
+        kind = _CLASSES[holder.kind]
+        settings = {"scheme": scheme, "scale": scale}
         if holder.kind == "EmbeddingBag":
             settings |= {"mode": old.mode, "include_last_offset": old.include_last_offset}
         if holder.is_table:
@@ -58,14 +61,15 @@ def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = Non
 
 
 def install(holder: Holder, layer: Any) -> None:
-    """The module itself changes class, so that its bias, its hooks and every reference to it stay good."""
+    """Change the module's class in place, so that its bias, its hooks and references to it stay valid."""
     module = holder.module
     delattr(module, holder.attribute)
     if holder.kind == "MultiheadAttention":
         module.__class__ = layers.CompressedAttention
         module.in_proj = layer.train(module.training)
         return
-    module.__class__, of_any_module = type(layer), vars(nn.Module())
+    module.__class__ = type(layer)
+    of_any_module = vars(nn.Module())
     for name in [name for name in vars(module) if isinstance(getattr(type(layer), name, None), property)]:
         del vars(module)[name]
     vars(module).update({name: value for name, value in vars(layer).items() if name not in of_any_module})

@@ -11,19 +11,19 @@ from hashweave._compat import is_fsdp_managed
 from hashweave.compression.choose import LEFT_OUT, Patterns, Weight, find_weights
 from hashweave.compression.fit import Target, fit, fit_error, root_mean_square
 from hashweave.compression.hugging_face import extend_save_pretrained
-from hashweave.compression.meta import Start, adopt, first_values
+from hashweave.compression.meta import InitialValues, adopt, first_values
 from hashweave.compression.replace import build_layers, install
 from hashweave.compression.report import Replaced, Report
 from hashweave.compression.torchrec import find_collections, install_collection, schemes_for
-from hashweave.memory import INITIAL_SPREAD, Memory
-from hashweave.nn.linear import fresh_spread
+from hashweave.memory import INITIAL_STD, Memory
+from hashweave.nn.linear import default_std
 from hashweave.sizes import format_size, parse_size
 
-_LEAST_MEMORY = 256  # elements: the smallest default tile of a large layer
+_MIN_MEMORY = 256  # elements: the smallest default tile of a large layer
 _NAMES_IN_A_NOTE = 5
 
 
-def _home(model: nn.Module) -> torch.device:
+def _target_device(model: nn.Module) -> torch.device:
     """Where a meta model's tensors go: beside its real ones, or to the default device."""
     devices = [*(parameter.device for parameter in model.parameters()), torch.get_default_device()]
     return next((device for device in devices if device.type != "meta"), torch.device("cpu"))
@@ -35,12 +35,12 @@ def _memory_bytes(weights: list[Weight], budget: int) -> int:
         key=lambda weight: -weight.nbytes,
     )
     kept_bytes = sum(weight.nbytes for weight in kept)
-    least = [_LEAST_MEMORY * weight.parameter.element_size() for weight in weights if weight.reason is None]
-    if not least or kept_bytes + least[0] > budget:
+    min_bytes = [_MIN_MEMORY * weight.parameter.element_size() for weight in weights if weight.reason is None]
+    if not min_bytes or kept_bytes + min_bytes[0] > budget:
         largest = "; ".join(
             f"{weight.holders[0].name}, {format_size(weight.nbytes)} ({weight.reason})" for weight in kept[:3]
         )
-        needed = f", and a memory at least {format_size(least[0])}" if least else ""
+        needed = f", and a memory at least {format_size(min_bytes[0])}" if min_bytes else ""
         raise ValueError(
             f"a budget of {format_size(budget)} is too small: the parameters that cannot be hashed take "
             f"{format_size(kept_bytes)}{needed}. "
@@ -50,28 +50,28 @@ def _memory_bytes(weights: list[Weight], budget: int) -> int:
     return budget - kept_bytes
 
 
-def _spread(weight: Weight, start: Start) -> float:
+def _target_std(weight: Weight, start: InitialValues) -> float:
     if weight.parameter.is_meta:
-        spread = start.spreads.get(weight.parameter, 0.0)
+        std = start.stds.get(weight.parameter, 0.0)
     else:
-        spread = root_mean_square(weight.as_matrix)
-    if not math.isfinite(spread):
+        std = root_mean_square(weight.as_matrix)
+    if not math.isfinite(std):
         raise ValueError(
             f"{weight.holders[0].name} has NaN or infinite weights, which would spoil the memory"
         )
-    if spread == 0 and weight.parameter.is_meta and weight.holders[0].is_table:
+    if std == 0 and weight.parameter.is_meta and weight.holders[0].is_table:
         return 1.0
-    return spread or fresh_spread(weight.as_matrix.shape[1])  # with scale 0, a layer could never learn
+    return std or default_std(weight.as_matrix.shape[1])  # with scale 0, a layer could never learn
 
 
 def _skipped(weights: list[Weight], otherwise: str | None) -> dict[str, str]:
-    """Matrices and larger: no one expects a bias or a norm's gain to be hashed."""
-    return {
-        holder.name: reason
-        for weight in weights
-        for holder in weight.holders
-        if weight.parameter.dim() > 1 and (reason := weight.reason or otherwise)
-    }
+    """Return the reason for each skipped matrix. No one expects a bias or a norm's gain to be hashed."""
+    skipped: dict[str, str] = {}
+    for weight in weights:
+        reason = weight.reason or otherwise
+        if reason and weight.parameter.dim() > 1:
+            skipped |= {holder.name: reason for holder in weight.holders}
+    return skipped
 
 
 def _names(weights: list[Weight]) -> str:
@@ -79,20 +79,20 @@ def _names(weights: list[Weight]) -> str:
     return ", ".join(weight.holders[0].name for weight in weights[:_NAMES_IN_A_NOTE]) + more
 
 
-def _notes_on_meta(weights: list[Weight], start: Start) -> list[str]:
-    """Those that may mean wrong values are warnings too."""
+def _notes_on_meta(weights: list[Weight], start: InitialValues) -> list[str]:
+    """Return the notes on meta tensors, and warn of those that may mean wrong values."""
     blank = [weight for weight in weights if weight.parameter.is_meta]
-    doubts = []
-    if guessed := [w for w in blank if w.parameter not in start.values and w.parameter not in start.spreads]:
-        doubts.append(
-            f"The initialisers of {_names(guessed)} show no spread, so these spread as torch's would."
-        )
-    if frozen := [weight for weight in blank if not weight.parameter.requires_grad]:
-        doubts.append(f"{_names(frozen)}: frozen, but built on the meta device. Load their values.")
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+    caveats = []
+    guessed = [w for w in blank if w.parameter not in start.values and w.parameter not in start.stds]
+    if guessed:
+        caveats.append(f"The initialisers of {_names(guessed)} show no scale, so these get torch's default.")
+    frozen = [weight for weight in blank if not weight.parameter.requires_grad]
+    if frozen:
+        caveats.append(f"{_names(frozen)}: frozen, but built on the meta device. Load their values.")
+    for caveat in caveats:
+        warnings.warn(caveat, stacklevel=2)
     return (
-        ["Meta tensors were initialised by reset_parameters(), not by their constructors.", *doubts]
+        ["Meta tensors were initialised by reset_parameters(), not by their constructors.", *caveats]
         if blank
         else []
     )
@@ -146,25 +146,28 @@ def compress(
         )
     if any(map(is_fsdp_managed, model.modules())):
         raise TypeError("compress a model before FSDP2's fully_shard takes hold of its parameters")
-    limit, home = parse_size(budget), _home(model)
-    weights = find_weights(model, limit, include, exclude, home)
+    limit = parse_size(budget)
+    target_device = _target_device(model)
+    weights = find_weights(model, limit, include, exclude, target_device)
     before = sum(weight.nbytes for weight in weights)
     if sum(weight.nbytes for weight in weights if weight.reason != LEFT_OUT) <= limit:
-        start = first_values(model, set(), home)
+        start = first_values(model, set(), target_device)
         notes = (
             f"Nothing was replaced: it already fits in {format_size(limit)}.",
             *_notes_on_meta(weights, start),
         )
-        adopt(model, start.values, home)
+        adopt(model, start.values, target_device)
         return Report({}, _skipped(weights, "the budget has room for it"), before, before, None, notes)
 
-    size, hashed = _memory_bytes(weights, limit), [weight for weight in weights if weight.reason is None]
-    start, like = first_values(model, {weight.parameter for weight in hashed}, home), hashed[0].parameter
-    memory = Memory(size, dtype=like.dtype, device=home if like.is_meta else like.device)
+    size = _memory_bytes(weights, limit)
+    hashed = [weight for weight in weights if weight.reason is None]
+    start = first_values(model, {weight.parameter for weight in hashed}, target_device)
+    like = hashed[0].parameter
+    memory = Memory(size, dtype=like.dtype, device=target_device if like.is_meta else like.device)
     collections = find_collections(model, hashed)
     schemes = schemes_for(collections)
     built = {
-        weight: build_layers(weight, memory, _spread(weight, start) / INITIAL_SPREAD, schemes.get(weight))
+        weight: build_layers(weight, memory, _target_std(weight, start) / INITIAL_STD, schemes.get(weight))
         for weight in hashed
     }
     after = before - sum(weight.nbytes for weight in hashed) + memory.weight.nbytes
@@ -174,7 +177,7 @@ def compress(
     for weight in hashed:
         for holder, layer in zip(weight.holders, built[weight], strict=True):
             install(holder, layer)
-    adopt(model, start.values, home)
+    adopt(model, start.values, target_device)
     for collection in collections:
         install_collection(collection)
     extend_save_pretrained()

@@ -23,7 +23,7 @@ def find_collections(model: nn.Module, hashed: list[Weight]) -> dict[nn.Module, 
 
 
 def schemes_for(collections: dict[nn.Module, list[Weight]]) -> dict[Weight, Robe]:
-    """One launch needs one chunk for all of a collection's tables."""
+    """Choose one chunk for all of a collection's tables, as a single launch needs."""
     return {
         weight: common_scheme(Robe(), [table.as_matrix.shape[1] for table in tables])
         for tables in collections.values()
@@ -32,6 +32,6 @@ def schemes_for(collections: dict[nn.Module, list[Weight]]) -> dict[Weight, Robe
 
 
 def install_collection(module: Any) -> None:
-    """The module changes class, as its tables have."""
+    """Change a TorchRec collection's class in place, after its tables have been replaced."""
     module.__class__ = HashedEmbeddingBagCollection
     module._set_up(output_dtype=None)

@@ -80,7 +80,7 @@ class Source(Protocol):
     def _times_weight(self, memory: Tensor, input: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
-class Recipe(NamedTuple):
+class WeightSpec(NamedTuple):
     source: Source
     memory: Tensor
     views: tuple[Callable[[Tensor], Tensor], ...] = ()
@@ -93,10 +93,10 @@ class Recipe(NamedTuple):
     def values(self) -> Tensor:
         return self.viewed(self.source._dense_weight(self.memory))
 
-    def outline(self) -> Tensor:
+    def meta(self) -> Tensor:
         return self.viewed(torch.empty(self.source._weight_shape(), dtype=self.memory.dtype, device="meta"))
 
-    def detached(self) -> "Recipe":
+    def detached(self) -> "WeightSpec":
         return self._replace(memory=self.memory.detach())
 
 
@@ -108,19 +108,20 @@ def _is_written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
 
 
 def _lazy_view(
-    func: Callable[..., Any], recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]
+    func: Callable[..., Any], spec: WeightSpec, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     def then(view: Callable[[Tensor], Tensor]) -> Tensor:
-        return _Connect.apply(recipe.memory, recipe._replace(views=(*recipe.views, view)))
+        return _Connect.apply(spec.memory, spec._replace(views=(*spec.views, view)))
 
-    outline = func(whole := recipe.outline(), *args, **kwargs)
+    whole = spec.meta()
+    meta = func(whole, *args, **kwargs)
     if not all(
-        part.untyped_storage() is whole.untyped_storage() for part in tree_leaves(outline)
+        part.untyped_storage() is whole.untyped_storage() for part in tree_leaves(meta)
     ):  # torch would copy
-        return func(recipe.values(), *args, **kwargs)
-    if isinstance(outline, Tensor):
+        return func(spec.values(), *args, **kwargs)
+    if isinstance(meta, Tensor):
         return then(lambda dense: func(dense, *args, **kwargs))
-    return tuple(then(lambda dense, at=at: func(dense, *args, **kwargs)[at]) for at in range(len(outline)))  # type: ignore[misc]
+    return tuple(then(lambda dense, at=at: func(dense, *args, **kwargs)[at]) for at in range(len(meta)))  # type: ignore[misc]
 
 
 def _attend(*args: Any, **kwargs: Any) -> Any:
@@ -133,43 +134,46 @@ def _attend(*args: Any, **kwargs: Any) -> Any:
 
 
 class LazyWeight(Tensor):
-    """Its description and its views cost nothing, and `F.linear` with it runs the hashed kernels."""
+    """A compressed layer's weight.
 
-    _recipe: Recipe
+    Its shape and views cost nothing, and `F.linear` runs the hashed kernels.
+    """
+
+    _spec: WeightSpec
 
     @staticmethod
-    def __new__(cls: Any, recipe: Recipe) -> "LazyWeight":
-        outline = recipe.outline()
-        weight: Any = make_wrapper_subclass(
-            cls, outline.shape, dtype=outline.dtype, device=recipe.memory.device
-        )
-        weight._recipe = recipe
+    def __new__(cls: Any, spec: WeightSpec) -> "LazyWeight":
+        meta = spec.meta()
+        weight: Any = make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=spec.memory.device)
+        weight._spec = spec
         return weight
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._recipe.detached().values().__reduce_ex__(protocol)
+        return self._spec.detached().values().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self._recipe.detached().values()
+        return self._spec.detached().values()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if is_property := name == "__get__":
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        is_property = name == "__get__"
+        if is_property:
             name = getattr(func.__self__, "__name__", "")
         if _is_written(name, args, kwargs):
             raise RuntimeError(_READ_ONLY)
         if args and isinstance(args[0], LazyWeight):
             # These stay lazy, so that a write to them is refused too.
             if name in ("detach", "data"):
-                return LazyWeight(args[0]._recipe.detached())
+                return LazyWeight(args[0]._spec.detached())
             if name in _VIEWS and not any(
                 isinstance(leaf, Tensor) for leaf in tree_leaves((args[1:], kwargs))
             ):
-                return _lazy_view(func, args[0]._recipe, args[1:], kwargs)
+                return _lazy_view(func, args[0]._spec, args[1:], kwargs)
         if name in _DESCRIPTIONS or is_property:
             with without_subclass_overrides():
                 return func(*args, **kwargs)
@@ -177,20 +181,21 @@ class LazyWeight(Tensor):
             return _attend(*args, **kwargs)
         if func is functional.linear:
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            weight, others = given["weight"], (given["input"], given.get("bias"))
-            if not any(isinstance(other, LazyWeight) for other in others) and not weight._recipe.views:
-                return weight._recipe.source._times_weight(weight._recipe.memory, *others)
+            weight = given["weight"]
+            others = (given["input"], given.get("bias"))
+            if not any(isinstance(other, LazyWeight) for other in others) and not weight._spec.views:
+                return weight._spec.source._times_weight(weight._spec.memory, *others)
 
-        memories = [
-            leaf._recipe.memory for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyWeight)
-        ]
+        memories = [leaf._spec.memory for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyWeight)]
         versions = [version_of(memory) for memory in memories if not memory.is_inference()]
 
-        def run(*own: Any) -> Any:
+        def run(*positional: Any) -> Any:
             if versions != [version_of(memory) for memory in memories if not memory.is_inference()]:
                 raise RuntimeError("a memory that the backward needs was modified by an inplace operation")
-            own, named = tree_map_only(LazyWeight, lambda weight: weight._recipe.values(), (own, kwargs))
-            return func(*own, **named)
+            positional, named = tree_map_only(
+                LazyWeight, lambda weight: weight._spec.values(), (positional, kwargs)
+            )
+            return func(*positional, **named)
 
         if name in _PRODUCTS and torch.is_grad_enabled():  # the backward builds the matrix again
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
@@ -202,7 +207,7 @@ class LazyWeight(Tensor):
         if is_mutating(func) and isinstance(args[0], LazyWeight):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(
-            LazyWeight, lambda weight: weight._recipe.detached().values(), (args, kwargs or {})
+            LazyWeight, lambda weight: weight._spec.detached().values(), (args, kwargs or {})
         )
         return func(*args, **kwargs)
 
@@ -211,27 +216,28 @@ class _Connect(torch.autograd.Function):
     """Takes a gradient that reaches the stand-in itself, as from a custom Function, on to the memory."""
 
     @staticmethod
-    def forward(ctx: Any, memory: Tensor, recipe: Recipe) -> Tensor:
-        ctx.recipe = recipe.detached()
-        return LazyWeight(recipe)
+    def forward(ctx: Any, memory: Tensor, spec: WeightSpec) -> Tensor:
+        ctx.spec = spec.detached()
+        return LazyWeight(spec)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        differentiable, recipe = torch.is_grad_enabled(), ctx.recipe.detached()
-        recipe.memory.requires_grad_()
+        differentiable = torch.is_grad_enabled()
+        spec = ctx.spec.detached()
+        spec.memory.requires_grad_()
         with torch.enable_grad():
-            dense = recipe.values()
-        return torch.autograd.grad(dense, recipe.memory, grads, create_graph=differentiable)[0], None
+            dense = spec.values()
+        return torch.autograd.grad(dense, spec.memory, grads, create_graph=differentiable)[0], None
 
 
 def weight_of(source: Source) -> Tensor:
-    recipe = Recipe(source, source.memory.weight)
+    spec = WeightSpec(source, source.memory.weight)
     if not (CAN_WRAP_TENSORS and CAN_SEE_DISPATCH_MODES):
         if not torch.compiler.is_compiling():
             warn_once(
                 "with this torch, a compressed layer's weight is a full copy, and writes to it are lost"
             )
-        return recipe.values()
+        return spec.values()
     if is_traced() or are_transforms_active():  # a compiler drops it if it is not used
-        return recipe.values()
-    return _Connect.apply(recipe.memory, recipe._replace(source=source._for_the_backward()))
+        return spec.values()
+    return _Connect.apply(spec.memory, spec._replace(source=source._for_the_backward()))

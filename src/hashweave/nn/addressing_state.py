@@ -29,7 +29,7 @@ def _counted(words: Tensor) -> list[Tensor]:
 
 
 def _scheme_words(scheme: Scheme) -> list[Tensor]:
-    """What follows the nine words that all schemes have."""
+    """Return the scheme's words that follow the header of nine."""
     if isinstance(scheme, Uma):
         signature = _words() if scheme.signature is None else scheme.signature
         settings = _words(scheme.id_offset, scheme.key_bits, scheme.keys_to_use)
@@ -67,7 +67,8 @@ def pack_matrix_state(scheme: Any, out_features: int, in_features: int, scale: f
     fields: tuple[Any, ...]
     rest: list[Any]
     if isinstance(scheme, Rz):
-        fields, rest = (0, scheme.chunk, 1, 0), [int(scheme.tiled), *scheme.random_numbers]
+        fields = (0, scheme.chunk, 1, 0)
+        rest = [int(scheme.tiled), *scheme.random_numbers]
     else:
         columns, rest = (scheme.columns, [scheme.rows]) if isinstance(scheme, Tiles) else (scheme.chunk, [])
         fields = (scheme.seed, columns, scheme.align, int(scheme.signed))
@@ -106,14 +107,17 @@ class _Reader:
     def take(self, count: int) -> Tensor:
         if not 0 <= count <= len(self.rest):
             raise ValueError(f"{_DAMAGED}: it ends early")
-        taken, self.rest = self.rest[:count], self.rest[count:]
+        taken = self.rest[:count]
+        self.rest = self.rest[count:]
         return taken.clone(memory_format=torch.contiguous_format)
 
     def counted(self) -> Tensor:
         return self.take(int(self.take(1)))
 
     def signatures(self) -> tuple[str, Signatures]:
-        table, ids, hashes = bytes(self.counted().tolist()).decode(), self.counted(), int(self.take(1))
+        table = bytes(self.counted().tolist()).decode()
+        ids = self.counted()
+        hashes = int(self.take(1))
         pairs = self.take((len(ids) * hashes + 1) // 2)
         return table, Signatures(ids, pairs.view(torch.int32)[: len(ids) * hashes].view(len(ids), hashes))
 
@@ -126,8 +130,9 @@ def unpack_state(state: object) -> tuple[Scheme, int, float]:
     if number == _NUMBERS[Robe]:
         scheme = Robe(chunk, align=align, signed=signed, seed=seed)
     elif number == _NUMBERS[Admitted]:
-        (own_seed, count), salts = reader.take(2).tolist(), tuple(reader.counted().tolist())
-        admission = Admission._restore(own_seed, count, salts, reader.counted())
+        filter_seed, count = reader.take(2).tolist()
+        salts = tuple(reader.counted().tolist())
+        admission = Admission._restore(filter_seed, count, salts, reader.counted())
         scheme = Admitted(Robe(chunk, align=align, signed=signed, seed=seed), admission)
     elif number == _NUMBERS[RandomSigns]:
         scheme = RandomSigns(seed=seed)
@@ -137,7 +142,8 @@ def unpack_state(state: object) -> tuple[Scheme, int, float]:
         scheme = Lma(by_table, chunk, hashes_per_chunk=length, align=align, signed=signed, seed=seed)
     else:
         id_offset, key_bits, keys_to_use = reader.take(3).tolist()
-        numbers, signature = tuple(reader.counted().tolist()), reader.counted()
+        numbers = tuple(reader.counted().tolist())
+        signature = reader.counted()
         scheme = Uma(
             numbers, chunk, id_offset, key_bits, keys_to_use, signed, signature if len(signature) else None
         )
@@ -146,7 +152,7 @@ def unpack_state(state: object) -> tuple[Scheme, int, float]:
 
 
 def unpack_matrix_state(state: object) -> tuple[Tiles | Robe | Rz, int, int, float]:
-    """What `pack_matrix_state` was given."""
+    """Return the scheme, out_features, in_features and scale that `pack_matrix_state` was given."""
     reader = _Reader(state)
     number, in_features, seed, columns, align, signed, scale = reader.header(_MATRIX_NUMBERS)
     out_features = int(reader.take(1))

@@ -16,7 +16,7 @@ _torch_update = AveragedModel.update_parameters
 
 
 def _differ_in_admission_alone(one: AddressedLayer, other: AddressedLayer) -> bool:
-    """An id that both filters admit has the same addresses, so such weights can be averaged."""
+    """Return whether only the filters differ. An id that both admit keeps its addresses."""
     if not (isinstance(one, HashedEmbeddingCollection) and isinstance(other, HashedEmbeddingCollection)):
         return False
     has_filter = one.admission is not None or other.admission is not None

@@ -74,7 +74,7 @@ def _pooling_of(config: Any) -> str:
 
 
 def common_scheme(scheme: Robe, dims: Iterable[int]) -> Robe:
-    """One chunk for all tables: by default the narrowest table's, so that each vector has enough chunks."""
+    """Fill in one chunk for all tables: by default the narrowest's, so that each has enough chunks."""
     layout = scheme._layout(min(dims))
     return replace(scheme, chunk=layout.chunk, align=layout.align)
 
@@ -116,7 +116,7 @@ def _check_rows(bags: Bags, keys: tuple[str, ...], row_counts: dict[str, int], b
 
 
 class _LaidOutAsTorchRec(ABC):  # noqa: B024
-    """Python lets `compress` change an object's class only if both classes descend first from one base."""
+    """A first base like TorchRec's, without which Python would not let `compress` change the class."""
 
 
 class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
@@ -308,7 +308,7 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return self.embedding_bags[feature.table](bags.ids[span], offsets, weights)
 
     def _read_deduplicated(self, features: Any, dtype: torch.dtype) -> Tensor:
-        """For an input that has each feature's distinct bags, and the bag of each sample."""
+        """Read an input that has each feature's distinct bags, and the bag of each sample."""
         names, bag_of_sample = features.inverse_indices()
         by_name = features.to_dict()
         vectors = []
@@ -365,7 +365,7 @@ def _plan_again(collection: Any, _: Any) -> None:
 
 
 def plan_collections(model: torch.nn.Module) -> None:
-    """After tables have changed their addressing. A compiled forward could do so only with a graph break."""
+    """Plan launches anew after tables change their addressing, which spares a compiled graph break."""
     for module in model.modules():
         if isinstance(module, HashedEmbeddingBagCollection):
             module._plan()

@@ -60,7 +60,8 @@ class HashedTables(AddressedLayer):
             check_memory(self.memory.weight, lookup)
 
     def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
-        self._scheme, self._lookup = scheme, lookup
+        self._scheme = scheme
+        self._lookup = lookup
         if self.memory is None:
             self._fix_memory_like(self._fixed_memory)
         else:
@@ -68,7 +69,8 @@ class HashedTables(AddressedLayer):
         self._set_constants(scheme._constants(lookup.dim, self._tables))
 
     def _fix_memory_like(self, like: Tensor) -> None:
-        fixed, old = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype), self._fixed_memory
+        fixed = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype)
+        old = self._fixed_memory
         if (fixed.shape, fixed.device, fixed.dtype) != (old.shape, old.device, old.dtype):
             self._fixed_memory = fixed
 
@@ -119,7 +121,7 @@ class HashedTables(AddressedLayer):
         return pack_state(self._scheme, self.embedding_dim, self.scale)
 
     def _lookup_for(self, scheme: Scheme, scale: float) -> Lookup:
-        """This layer's, with another scheme."""
+        """Return this layer's lookup with another scheme and scale, after checking them."""
         kept = ("padding_idx", "sparse", "mode", "features", "include_last_offset")
         settings = {name: getattr(self._lookup, name) for name in kept}
         lookup = make_lookup(scheme, self.embedding_dim, scale=scale, **settings)
@@ -147,7 +149,8 @@ class HashedTables(AddressedLayer):
     def _addresses(self, ids: Tensor, feature: int) -> Tensor:
         if self.memory is None:
             raise ValueError("fixed signs have no addresses, since they read no memory")
-        weight, lookup = self.memory.weight, self._lookup
+        weight = self.memory.weight
+        lookup = self._lookup
         constants = self._constants_beside(weight)
         check_lookup(weight, single_ids(ids, constants), lookup)
         if lookup.rows is not None:
@@ -157,11 +160,16 @@ class HashedTables(AddressedLayer):
     def _materialize(self, num_embeddings: int, feature: int) -> Tensor:
         if integer("num_embeddings", num_embeddings) < 0:
             raise ValueError(f"num_embeddings must not be negative, and is {num_embeddings}")
-        weight, own = self._weight(), self._lookup
+        weight = self._weight()
+        settings = self._lookup
         lookup = make_lookup(
-            self._scheme, own.dim, padding_idx=own.padding_idx, scale=own.scale, sparse=own.sparse
+            self._scheme,
+            settings.dim,
+            padding_idx=settings.padding_idx,
+            scale=settings.scale,
+            sparse=settings.sparse,
         )
-        lookup = lookup._replace(reads_padding=True) if own.reads_padding else lookup
+        lookup = lookup._replace(reads_padding=True) if settings.reads_padding else lookup
         constants = self._constants_beside(weight)
         if lookup.scheme == "robe":
             constants = constants[feature : feature + 1]

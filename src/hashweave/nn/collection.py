@@ -179,7 +179,8 @@ class HashedEmbeddingCollection(HashedTables):
                     f"not {list(ids.shape)}"
                 )
             if ids.dim() == 2:
-                ids, weights = ids[..., None], None if weights is None else weights[..., None]
+                ids = ids[..., None]
+                weights = None if weights is None else weights[..., None]
         return Bags(ids, offsets, weights, None, constants)
 
     def _keyed_bags(self, jagged: KeyedJagged, constants: Tensor) -> Bags:
@@ -188,7 +189,9 @@ class HashedEmbeddingCollection(HashedTables):
         if keys != self._features:
             indices = tuple(self._feature_index.get(key, -1) for key in keys)
             field_features = shared_constants(indices, constants.device)
-        ids, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
+        ids = jagged.values()
+        offsets = jagged.offsets()
+        weights = jagged.weights_or_none()
         check_bag_tensors(ids, offsets, weights)
         return Bags(ids, offsets, weights, field_features, constants)
 

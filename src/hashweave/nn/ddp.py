@@ -35,7 +35,7 @@ class _Replica:
         self.meeting_key = f"hashweave/{int(broadcast_words(token, self.device, self.group))}"
 
     def wait_for_the_others(self) -> None:
-        """Through the store, since a rank without a change would take a collective for its gradients'."""
+        """Wait in the store. A rank that has no change would mistake a collective for its gradients'."""
         store = store_of(self.group)
         store.set(f"{self.meeting_key}/{self.group.rank()}", "changed")
         try:
@@ -52,7 +52,7 @@ _replicas: weakref.WeakKeyDictionary[Module, _Replica] = weakref.WeakKeyDictiona
 
 @never_compiled
 def _follow_changes(ddp: Any, _: Any) -> None:
-    """As after each rank has set a filter of its own ids. Without gradients, a rank may be running alone."""
+    """Synchronize again if the addressing has changed. Without gradients, a rank may be running alone."""
     replica = _replicas.get(ddp)
     if replica is not None and torch.is_grad_enabled() and replica.digests() != replica.agreed:
         replica.wait_for_the_others()
@@ -60,7 +60,7 @@ def _follow_changes(ddp: Any, _: Any) -> None:
 
 
 class _ShareLimits:
-    """DDP's next forward copies the first rank's limits, which would forget the other ranks' values."""
+    """A forward hook that raises the limits to the ranks' largest, before DDP copies the first rank's."""
 
     def __init__(self, layers: list[IndexLinear]) -> None:
         self.layers = layers

@@ -19,7 +19,8 @@ class DotInteraction(torch.nn.Module):
 
     def __init__(self, order: str = "dlrm", pad_to: int = 1) -> None:
         super().__init__()
-        self.order, self.pad_to = order, check_interaction_settings(order, pad_to)
+        self.order = order
+        self.pad_to = check_interaction_settings(order, pad_to)
 
     def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
         return dot_interaction(dense, sparse, order=self.order, pad_to=self.pad_to)

@@ -46,7 +46,7 @@ def _covers(memory: Memory, modules: Sequence[Module]) -> bool:
 
 
 def _check_covers(memory: Memory, modules: Sequence[Module]) -> None:
-    """FSDP2 gathers a parameter only for the forward of the modules that it was sharded with."""
+    """Raise unless the modules hold all the memory's layers. FSDP2 gathers it only for their forward."""
     if not _covers(memory, modules):
         raise ValueError(
             "FSDP2 cannot shard a memory with a module that holds only some of its layers. Call fully_shard "

@@ -14,7 +14,7 @@ from hashweave.ops.prepare import lasting_copy
 
 
 class HashedLayer(torch.nn.Module, ABC):
-    """The constants are no buffers: DDP would broadcast them at every step, and to_empty() spoil them."""
+    """A layer with a scheme's constants. As buffers, DDP would broadcast them and to_empty() spoil them."""
 
     _constants: Tensor
     _host_constants: Tensor
@@ -105,7 +105,7 @@ def _state_of(layer: AddressedLayer) -> Tensor:
 
 @never_compiled
 def _swap_state(layer: AddressedLayer, state: Tensor) -> None:
-    """The backward runs after the swap is undone, so each state has constants in a tensor of its own."""
+    """Apply or undo a swap. Each state gets a new tensor of constants, since its backward runs later."""
 
     def matches(other: Tensor) -> bool:
         return isinstance(state, Tensor) and state.dtype == other.dtype and state.cpu().equal(other)

@@ -47,7 +47,8 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         super().__init__()
         self.in_features = positive("in_features", in_features)
         self.out_features = positive("out_features", out_features)
-        self.key_offset, self.sparse = int64("key_offset", key_offset), bool(sparse)
+        self.key_offset = int64("key_offset", key_offset)
+        self.sparse = bool(sparse)
         check_float_dtype("dtype", dtype or torch.get_default_dtype())
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.weight = Parameter(torch.empty(self.in_features, self.out_features, **place))
@@ -107,7 +108,9 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         return Bags(keys, offsets, values, None, None)
 
     def forward(self, keys: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-        weight, bias, bags = self.weight, self.bias, self._bags(keys, values, offsets)
+        weight = self.weight
+        bias = self.bias
+        bags = self._bags(keys, values, offsets)
         lookup = table_lookup(*weight.shape, sparse=bool(self.sparse), first_id=-self.key_offset)
         if self.normalize:
             scaled = normalized_values(self.shift, self.max_abs, self.training, bags, lookup, self)

@@ -10,7 +10,7 @@ from torch import Tensor
 from hashweave.arguments import finite, positive
 from hashweave.backends.matrix import Corner, Matrix, tile_size
 from hashweave.backends.reference.matrix import locate_panel
-from hashweave.memory import INITIAL_SPREAD, Memory
+from hashweave.memory import INITIAL_STD, Memory
 from hashweave.nn.addressing_state import pack_matrix_state, unpack_matrix_state
 from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_matrix_memory
@@ -23,8 +23,8 @@ from hashweave.schemes.tiles import Rz, Tiles
 MatrixScheme = Tiles | Robe | Rz
 
 
-def fresh_spread(in_features: int) -> float:
-    """That of `torch.nn.Linear`, whose weights are uniform within 1 / sqrt(in_features)."""
+def default_std(in_features: int) -> float:
+    """Return the std of `torch.nn.Linear`'s first weights, which are uniform within 1 / sqrt(in_features)."""
     return 1 / math.sqrt(3 * in_features)
 
 
@@ -61,11 +61,9 @@ class HashedLinear(AddressedLayer):
         super().__init__()
         if not isinstance(memory, Memory):
             raise TypeError(f"memory must be a hashweave.Memory, not {type(memory).__name__}")
-        in_features, out_features = (
-            positive("in_features", in_features),
-            positive("out_features", out_features),
-        )
-        scale = fresh_spread(in_features) / INITIAL_SPREAD if scale is None else finite("scale", scale)
+        in_features = positive("in_features", in_features)
+        out_features = positive("out_features", out_features)
+        scale = default_std(in_features) / INITIAL_STD if scale is None else finite("scale", scale)
         scheme = Tiles() if scheme is None else scheme
         if isinstance(scheme, Tiles):
             scheme = scheme._shaped_for(out_features, in_features, memory.weight.numel())
@@ -74,7 +72,8 @@ class HashedLinear(AddressedLayer):
             scheme = replace(scheme, chunk=chunk, align=align)
         elif not isinstance(scheme, Rz):
             raise TypeError(f"a HashedLinear's scheme must be Tiles() or Robe(), not {scheme!r}")
-        self.memory, self._place_in_memory = memory, len(memory._layouts)
+        self.memory = memory
+        self._place_in_memory = len(memory._layouts)
         self._configure(scheme, out_features, in_features, scale)
         self.register_parameter(
             "bias", torch.nn.Parameter(memory.weight.new_empty(out_features)) if bias else None
@@ -89,7 +88,8 @@ class HashedLinear(AddressedLayer):
         else:
             scheme = replace(scheme, seed=self.memory._claim_seed(scheme.seed))
             self._set_constants(table_salts(scheme.seed, UNNAMED_TABLE))
-        self._scheme, self._matrix = scheme, matrix
+        self._scheme = scheme
+        self._matrix = matrix
         self._flipped = isinstance(scheme, Rz) and scheme.tiled
         self.memory._layouts[self._place_in_memory] = (tile_size(matrix), matrix.align)
 
@@ -131,8 +131,10 @@ class HashedLinear(AddressedLayer):
 
     def addresses(self) -> Tensor:
         """[out_features, in_features]: each weight's index in the flat memory."""
-        weight, matrix = self.memory.weight, self._matrix
-        shape, constants = (matrix.rows, matrix.columns), self._constants_beside(weight)
+        weight = self.memory.weight
+        matrix = self._matrix
+        shape = (matrix.rows, matrix.columns)
+        constants = self._constants_beside(weight)
         addresses = locate_panel(shape, weight.numel(), constants, matrix, Corner())[0]
         return addresses.T.contiguous() if self._flipped else addresses
 

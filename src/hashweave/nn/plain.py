@@ -17,7 +17,7 @@ from hashweave.ops.renormalize import limit_norms
 
 
 def _obstacle(ids: Any, weight: Any) -> str | None:
-    """What the kernels lack for a call that torch's own layer can take."""
+    """Name what the kernels lack for this call, or return None if they can run it."""
     if isinstance(ids, torch.fx.Proxy) or isinstance(weight, torch.fx.Proxy) or torch.jit.is_tracing():
         return "tracing by torch.fx or torch.jit"
     if is_transformed():

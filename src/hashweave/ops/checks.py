@@ -9,7 +9,7 @@ from hashweave.backends.lookup import Bags, Lookup, field_count
 from hashweave.backends.matrix import Matrix, outputs_and_depth, tile_size
 from hashweave.backends.rows import widest_row
 
-# Kernels number the ids and the bags of one call in 32 bits, with room for a tile to overhang.
+# Kernels number the ids and the bags of one call in 32 bits, with a margin for a tile to overhang.
 MAX_COUNT = 2**31 - 2**16
 
 
@@ -44,7 +44,8 @@ def _check_offsets(offsets: Tensor, bags: Bags, lookup: Lookup) -> None:
         raise ValueError(f"offsets must have one dimension, not shape {list(offsets.shape)}")
     if bags.ids.dim() != 1:
         raise ValueError(f"with offsets the ids must have one dimension, not shape {list(bags.ids.shape)}")
-    count, fields = offsets.shape[0], field_count(bags, lookup)
+    count = offsets.shape[0]
+    fields = field_count(bags, lookup)
     if lookup.include_last_offset and (count == 0 or (count - 1) % fields):
         raise ValueError(f"{fields} feature(s) need {fields} * batch + 1 offsets, but there are {count}")
     if count == 0 and bags.ids.numel():
@@ -53,7 +54,9 @@ def _check_offsets(offsets: Tensor, bags: Bags, lookup: Lookup) -> None:
 
 def check_lookup(memory: Tensor, bags: Bags, lookup: Lookup) -> None:
     check_memory(memory, lookup)
-    ids, offsets, weights = bags.ids, bags.offsets, bags.weights
+    ids = bags.ids
+    offsets = bags.offsets
+    weights = bags.weights
     if ids.dtype not in (int32, int64):
         raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
     for name, tensor in (("ids", ids), ("offsets", offsets), ("per_sample_weights", weights)):
@@ -92,7 +95,7 @@ def check_product(inputs: Tensor, memory: Tensor, bias: Tensor | None, matrix: M
 
 
 def check_counts(bags: Bags) -> None:
-    """For real tensors alone: on traced sizes, the comparison would add a guard that torch.export refuses."""
+    """Raise if there are too many ids or bags. On traced sizes this would add a guard that export refuses."""
     bag_count = bags.ids.shape[0] * bags.ids.shape[1] if bags.offsets is None else bags.offsets.shape[0]
     count = max(bags.ids.numel(), bag_count)
     if count > MAX_COUNT:

@@ -39,7 +39,7 @@ def register(
 
 
 def run_below_autograd(operator: Any, *arguments: Any) -> Any:
-    """Without gradients, this skips a Python wrapper that would have nothing to do."""
+    """Call an operator. Without gradients, skip its Python autograd wrapper, which would do nothing."""
     if torch.is_grad_enabled():
         return operator(*arguments)
     with below_autograd():
@@ -54,39 +54,37 @@ def regroup(arguments: tuple[Any, ...], leading: int) -> tuple[Any, ...]:
 
 
 def route_for(first: Tensor, *others: Tensor | None) -> Route:
-    """The dispatcher takes longer over so many arguments than a small lookup does, so eager code skips it
-    where it would only hand them on.
-    """
+    """Choose the kernels if the dispatcher would only pass the call on, which outlasts a small lookup."""
     return "operator" if is_watched() or not are_readable(first, *others) or first.is_meta else "kernels"
 
 
-def call(name: str, route: Route, own: tuple[Any, ...], bags: Bags, lookup: Lookup) -> Any:
-    """For eager code, below `never_compiled`. Only the operator is differentiable."""
+def call(name: str, route: Route, leading_args: tuple[Any, ...], bags: Bags, lookup: Lookup) -> Any:
+    """Run a backend's function eagerly, below `never_compiled`. Only the operator route is differentiable."""
     if route == "operator":
-        return run_below_autograd(getattr(torch.ops.hashweave, name).default, *own, *bags, *lookup)
+        return run_below_autograd(getattr(torch.ops.hashweave, name).default, *leading_args, *bags, *lookup)
     if route == "reference":
         kernels = reference
     else:
         if name in ("gather", "renormalize"):  # here, so that an exported program checks its inputs too
-            check_lookup(own[0], bags, lookup)
+            check_lookup(leading_args[0], bags, lookup)
         check_counts(bags)
-        kernels = backends.kernels_beside(own[0])
-    return getattr(kernels, name)(*own, bags, forward_lookup(lookup) if name == "gather" else lookup)
+        kernels = backends.kernels_beside(leading_args[0])
+    return getattr(kernels, name)(*leading_args, bags, forward_lookup(lookup) if name == "gather" else lookup)
 
 
-def define(name: str, own_arguments: str, results: str, fake: Callable[..., Any]) -> Any:
-    leading = own_arguments.count(",") + 1
+def define(name: str, leading_schema: str, results: str, fake: Callable[..., Any]) -> Any:
+    leading = leading_schema.count(",") + 1
 
     @never_compiled
     def run(*arguments: Any) -> Any:
-        *own, bags, lookup = regroup(arguments, leading)
-        results = call(name, "kernels", tuple(own), bags, lookup)
+        *leading_args, bags, lookup = regroup(arguments, leading)
+        results = call(name, "kernels", tuple(leading_args), bags, lookup)
         return with_winners(*results) if name == "gather" else results
 
-    arguments = f"{own_arguments}, {_SHARED_ARGUMENTS}"
+    arguments = f"{leading_schema}, {_SHARED_ARGUMENTS}"
     return register(name, arguments, results, run, lambda *arguments: fake(*regroup(arguments, leading)))
 
 
 def with_winners(output: Tensor, winners: Tensor | None) -> tuple[Tensor, Tensor]:
-    """An operator must return tensors."""
+    """Replace absent winners by an empty tensor, since an operator must return tensors."""
     return output, output.new_empty(0, dtype=torch.int32) if winners is None else winners

@@ -56,7 +56,7 @@ def _register_pass() -> None:
 
 
 def fake_memory_gradient(like: torch.Tensor, numel: int, dtype: torch.dtype) -> torch.Tensor:
-    """For the fakes of the operators that make one. Only a compilation has imported Inductor."""
+    """Return a fake gradient of a memory, and register the pass if Inductor is compiling."""
     if is_inductor_loaded():
         _register_pass()
     return like.new_empty(numel, dtype=dtype)

@@ -98,7 +98,8 @@ def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_t
     pad_to = check_interaction_settings(order, pad_to)
     check_tensor("dense", dense)
     check_tensor("sparse", sparse)
-    dense, sparse = autocast(dense), autocast(sparse)
+    dense = autocast(dense)
+    sparse = autocast(sparse)
     _check(dense, sparse)
     if backends.override.reference:
         return reference.interact(dense, sparse, order == "torchrec", pad_to)

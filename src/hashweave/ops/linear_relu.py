@@ -43,7 +43,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _can_fuse(inputs: Tensor, weight: Tensor) -> bool:
-    """Compilers and transforms get torch's own two operators, which also name any fault in the input."""
+    """Return whether to fuse. Compilers, transforms and faulty inputs get torch's two operators."""
     if backends.override.reference or is_traced() or torch.jit.is_tracing():
         return False
     if is_transformed():
@@ -57,7 +57,9 @@ def _can_fuse(inputs: Tensor, weight: Tensor) -> bool:
 def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _can_fuse(inputs, weight):
         return torch.relu(torch.nn.functional.linear(inputs, weight, bias))
-    rows, weight, bias = autocast(inputs), autocast(weight), None if bias is None else autocast(bias)
+    rows = autocast(inputs)
+    weight = autocast(weight)
+    bias = None if bias is None else autocast(bias)
     apply: Any = _LinearReLU.apply if torch.is_grad_enabled() else _forward
     if inputs.dim() == 2:
         return apply(rows, weight, bias)

@@ -74,7 +74,8 @@ def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor])
 
 def _divided_by_frequency(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> Bags:
     assert lookup.rows is not None
-    rows, in_bags = bags.ids.reshape(-1).long().clamp(0, lookup.rows - 1), ids_in_bags(bags, lookup)
+    rows = bags.ids.reshape(-1).long().clamp(0, lookup.rows - 1)
+    in_bags = ids_in_bags(bags, lookup)
     ones = torch.ones_like(rows, dtype=torch.int32) if in_bags is None else in_bags.int()
     counts = ones.new_zeros(lookup.rows).index_add_(0, rows, ones)[rows].view(bags.ids.shape)
     return bags._replace(
@@ -113,8 +114,8 @@ def _memory_gradient(ctx: Any, parts: list[Contribution], route: Route) -> Tenso
     return flat if len(shape) == 1 else flat.view(shape)
 
 
-def _hand_on(ctx: Any, parts: list[Contribution], on_reference: bool) -> bool:
-    """Says whether an optimizer that steps in the backward, or a sparse `.grad`, took the parts."""
+def _deliver_parts(ctx: Any, parts: list[Contribution], on_reference: bool) -> bool:
+    """Offer the parts to an optimizer that steps in the backward, or a sparse `.grad`. Return if taken."""
     deliver = getattr(ctx, "deliver", None)
     if deliver is not None and deliver(ctx.next_functions[0][0], parts, on_reference):
         return True
@@ -131,7 +132,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if grad.dim() == 2:  # of a result without its features' dimension
         grad = grad.unsqueeze(1)
     memory, winners, *tensors = ctx.saved_tensors
-    bags, lookup, on_reference = Bags(*tensors), ctx.lookup, getattr(ctx, "on_reference", False)
+    bags = Bags(*tensors)
+    lookup = ctx.lookup
+    on_reference = getattr(ctx, "on_reference", False)
     if (
         lookup.scheme == "table" and torch.is_grad_enabled() and not on_reference
     ):  # torch's layers have second derivatives
@@ -143,7 +146,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if ctx.needs_input_grad[0]:
         shares = _divided_by_frequency(bags, lookup, sum_dtype(ctx.dtype)) if lookup.by_frequency else bags
         parts = contributions(grad, winners, shares, lookup)
-        if not _hand_on(ctx, parts, on_reference):
+        if not _deliver_parts(ctx, parts, on_reference):
             grads[0] = _memory_gradient(ctx, parts, route)
     if ctx.needs_input_grad[_WEIGHTS_INPUT]:
         by_group = (
@@ -244,7 +247,8 @@ def look_up(
     `dtype` overrides autocast, and `shares` says that other layers read this memory too. `squeezes` gives
     one feature's as [batch, dim], at less cost than a reshape that autograd must follow.
     """
-    dtype, on_reference = autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
+    dtype = autocast_dtype(memory) if dtype is None else dtype
+    on_reference = backends.override.reference
     # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
     special = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
     needs_eager = special and memory.requires_grad and torch.is_grad_enabled()

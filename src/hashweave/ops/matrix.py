@@ -33,7 +33,7 @@ _FIELDS = len(Matrix._fields)
 
 
 def _readable(memory: Tensor, matrix: Matrix) -> Tensor:
-    """Flat, and with its start repeated for the tiles that wrap."""
+    """Return the memory flat, and with its start repeated at the end if tiles wrap around."""
     flat = memory.contiguous().view(-1)
     return torch.cat([flat, flat[: tile_size(matrix) - 1]]) if matrix.wraps else flat
 
@@ -50,7 +50,7 @@ def _writable(target: Tensor, matrix: Matrix) -> Iterator[Tensor]:
 
 
 def _unwrapped(matrix: Matrix) -> Matrix:
-    """As it lies in what `_readable` and `_writable` give."""
+    """Return the matrix as it lies in the buffers of `_readable` and `_writable`, where no tile wraps."""
     return matrix._replace(wraps=False) if matrix.wraps else matrix
 
 
@@ -84,23 +84,25 @@ def _cleared(like: Tensor, numel: int, dtype: torch.dtype) -> Tensor:
 def _fold_product(
     left: Tensor, right: Tensor, numel: int, dtype: torch.dtype, constants: Tensor, matrix: Matrix
 ) -> Tensor:
-    _add_product(target := _cleared(left, numel, dtype), left, right, constants, matrix)
+    target = _cleared(left, numel, dtype)
+    _add_product(target, left, right, constants, matrix)
     return target.to(dtype)
 
 
 def _fold(dense: Tensor, numel: int, constants: Tensor, matrix: Matrix) -> Tensor:
-    with _writable(target := _cleared(dense, numel, dense.dtype), matrix) as sums:
+    target = _cleared(dense, numel, dense.dtype)
+    with _writable(target, matrix) as sums:
         backends.kernels_beside(dense).accumulate(
             dense.contiguous(), sums, constants, _unwrapped(matrix), Corner()
         )
     return target.to(dense.dtype)
 
 
-def _define(name: str, own_arguments: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def _define(name: str, leading_schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
     def regrouping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *arguments: function(*arguments[:-_FIELDS], Matrix(*arguments[-_FIELDS:]))
 
-    arguments = f"{own_arguments}, {_MATRIX_ARGUMENTS}"
+    arguments = f"{leading_schema}, {_MATRIX_ARGUMENTS}"
     return register(name, arguments, "Tensor", regrouping(never_compiled(run)), regrouping(fake))
 
 
@@ -144,14 +146,17 @@ def _padded(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
 
 def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     values, memory, _, ctx.flipped = inputs[:4]
-    ctx.shape, ctx.dtype = memory.shape, memory.dtype
+    ctx.shape = memory.shape
+    ctx.dtype = memory.dtype
     _save(ctx, inputs, values if memory.requires_grad else None, memory if values.requires_grad else None)
 
 
 @never_compiled
 def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (inputs, memory, constants), matrix = ctx.saved_tensors, ctx.matrix
-    inputs_grad = memory_grad = None
+    inputs, memory, constants = ctx.saved_tensors
+    matrix = ctx.matrix
+    inputs_grad = None
+    memory_grad = None
     if 0 in grad.stride() or 1 not in grad.stride():  # each matmul would copy it
         grad = grad.contiguous()
     if ctx.needs_input_grad[0]:
@@ -162,7 +167,8 @@ def _multiply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         def alone(dtype: torch.dtype) -> Tensor:
             return run_below_autograd(fold_product, left, right, ctx.shape.numel(), dtype, constants, *matrix)
 
-        if (shared := getattr(ctx, "shared", None)) is not None and is_in_plain_backward(grad):
+        shared = getattr(ctx, "shared", None)
+        if shared is not None and is_in_plain_backward(grad):
             shared.add(alone, lambda target: _add_product(target, left, right, constants, matrix))
         else:
             memory_grad = reshaped(alone(ctx.dtype), *ctx.shape)
@@ -236,7 +242,9 @@ def linear(
 ) -> Tensor:
     """`inputs @ W.T + bias`, or with W itself if flipped, for any leading dimensions."""
     check_product(inputs, memory, bias, matrix, flipped)
-    given, inputs, dtype = inputs.dtype, autocast(inputs), autocast_dtype(memory)
+    given = inputs.dtype
+    inputs = autocast(inputs)
+    dtype = autocast_dtype(memory)
     if inputs.dtype != dtype:
         raise TypeError(f"the input is {given}, but the layer's memory is {memory.dtype}")
     bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)

@@ -17,12 +17,12 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_transformed() -> bool:
-    """By torch.func, or for a forward-mode derivative."""
+    """Return whether torch.func or a forward-mode derivative is active."""
     return are_transforms_active() or is_forward_ad_active()
 
 
 def are_readable(*tensors: Tensor | None) -> bool:
-    """Their memory holds their values, so a kernel can read them without the dispatcher."""
+    """Return whether each tensor's storage holds its values, so that a kernel can read it directly."""
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in PLAIN_TYPES
@@ -35,18 +35,19 @@ def are_readable(*tensors: Tensor | None) -> bool:
 
 
 def is_plain(grad: Tensor) -> bool:
-    """A kernel can read this gradient, and nothing traces or differentiates it."""
+    """Return whether a kernel can read this gradient, and nothing traces or differentiates it."""
     return not (torch.is_grad_enabled() or is_traced()) and are_readable(grad)
 
 
 def is_in_plain_backward(grad: Tensor) -> bool:
-    """And autograd's own engine is running, so that work can be left for its end."""
+    """Return whether the gradient is plain, and work can be left for the end of this backward."""
     return is_plain(grad) and can_defer_now()
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matmul would take this tensor."""
-    device_type, dtype = device_type_of(tensor), tensor.dtype
+    device_type = device_type_of(tensor)
+    dtype = tensor.dtype
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return dtype
     return (

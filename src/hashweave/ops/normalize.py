@@ -74,7 +74,7 @@ def _earlier_limits(layer: int, rows: Tensor, values: Tensor) -> Tensor | None:
 
 
 def _pinned(limits: Tensor, rows: Tensor, values: Tensor, layer: int) -> Tensor:
-    """The limits as they are, or for a recomputation those that its forward had."""
+    """Return the present limits, or in a recomputation those that its forward had."""
     values = values.detach()
     if not is_recomputing():
         call = _Call(layer, rows.clone(), values.clone(), limits.clone())  # a compiled graph reuses buffers

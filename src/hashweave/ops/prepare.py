@@ -72,13 +72,13 @@ def shared_constants(values: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def single_ids(ids: Tensor, constants: Tensor | None) -> Bags:
-    """A bag for each id."""
+    """Return bags of one id each."""
     check_tensor("the ids", ids)
     return Bags(ids.reshape(-1, 1, 1), None, None, None, constants)
 
 
 def reshaped(result: Tensor, *shape: int) -> Tensor:
-    """A fresh result in another shape. As a view, it would refuse some changes in place."""
+    """Reshape a fresh result without making it a view, which would refuse some changes in place."""
     return unsafe_view(result, shape)
 
 
@@ -100,7 +100,7 @@ def check_bag_tensors(ids: Tensor, offsets: Tensor | None, weights: Tensor | Non
 
 
 def table_bags(ids: Tensor, offsets: Tensor | None, weights: Tensor | None, constants: Tensor | None) -> Bags:
-    """The arguments of torch's EmbeddingBag."""
+    """Check the arguments of torch's EmbeddingBag, and return them as Bags."""
     check_bag_tensors(ids, offsets, weights)
     if offsets is not None:
         return Bags(ids, offsets, weights, None, constants)

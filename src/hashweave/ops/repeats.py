@@ -17,12 +17,13 @@ from hashweave._compat import tensor_guard
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, forward_lookup
 from hashweave.ops.modes import PLAIN_TYPES
 
-_EARLY_LESSONS, _MISSES_BETWEEN_LESSONS = (2, 4, 8), 16
+_EARLY_BINDS = (2, 4, 8)
+_MISSES_BETWEEN_BINDS = 16
 _is_given = functools.partial(operator.is_not, None)
 
 
 class Repeats:
-    """Calls with the same settings and sizes."""
+    """Remembers a checked gather, for later calls with the same settings and sizes."""
 
     def __init__(self) -> None:
         self._misses = 0
@@ -36,9 +37,12 @@ class Repeats:
         return known[1](memory, bags)
 
     def learn(self, memory: Tensor, output: Tensor, bags: Bags, lookup: Lookup) -> None:
-        """From a call that has passed every check. Only now and then, in case the calls do not repeat."""
+        """Bind a call that has passed every check.
+
+        It does so only now and then, in case calls do not repeat.
+        """
         self._misses += 1
-        if self._misses not in _EARLY_LESSONS and self._misses % _MISSES_BETWEEN_LESSONS:
+        if self._misses not in _EARLY_BINDS and self._misses % _MISSES_BETWEEN_BINDS:
             return
         bind = getattr(backends.kernels_beside(memory), "bind_gather", None)
         bound = bind and bind(memory, output, bags, forward_lookup(lookup))
@@ -56,7 +60,7 @@ def _kept(*key: Hashable) -> Repeats:
 def repeats_of(
     memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup, squeezes: bool
 ) -> Repeats | None:
-    """None for a subclass, whose sizes may be symbols."""
+    """Return the record of such calls, or None for a tensor subclass, whose sizes may be symbols."""
     if type(bags.ids) is not Tensor or type(memory) not in PLAIN_TYPES:
         return None
     return _kept(lookup, dtype, squeezes, memory.numel(), bags.ids.numel(), *map(type, bags))

@@ -30,12 +30,12 @@ _RUNS_WHEN_READY = 2**64 - 2  # a node's priority, just below that of a paramete
 
 
 def token_gradient(shared: "SharedGradient | None") -> Tensor | None:
-    """Compiled autograd adds up whatever the layers return, so it needs tensors."""
+    """Return the token's gradient: None, or a tensor for compiled autograd, which adds them up."""
     return torch.empty_like(shared.token) if shared is not None and autograd_is_compiled() else None
 
 
 class _Sum:
-    """Its backward owns it, so that one that fails leaves nothing behind."""
+    """One backward's gradient. That backward keeps it alive, so a failed one leaves nothing behind."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
@@ -44,10 +44,13 @@ class _Sum:
         pass
 
 
-class _HandOn(torch.autograd.Function):
+class _SharedGradientNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, memory: Tensor, sums: Any) -> Tensor:
-        ctx.sums, ctx.shape, ctx.dtype, ctx.device = sums, memory.shape, memory.dtype, memory.device
+        ctx.sums = sums
+        ctx.shape = memory.shape
+        ctx.dtype = memory.dtype
+        ctx.device = memory.device
         ctx.set_materialize_grads(False)
         return memory.new_empty(0)
 
@@ -65,8 +68,9 @@ class SharedGradient:
 
     def __init__(self, memory: Tensor) -> None:
         self._sums: weakref.WeakValueDictionary[int, _Sum] = weakref.WeakValueDictionary()  # by backward
-        self._shape, self._dtype = memory.shape, sum_dtype(memory.dtype)
-        self.token = _HandOn.apply(memory, self._sums)
+        self._shape = memory.shape
+        self._dtype = sum_dtype(memory.dtype)
+        self.token = _SharedGradientNode.apply(memory, self._sums)
         # By age it would run last, after FSDP has collected the gradients of its block.
         set_node_priority(self.token.grad_fn, _RUNS_WHEN_READY)
 
@@ -75,10 +79,12 @@ class SharedGradient:
         if not will_execute(self.token.grad_fn):
             return  # this backward is for other inputs
         task = backward_id()
-        if (total := self._sums.get(task)) is not None:
+        total = self._sums.get(task)
+        if total is not None:
             later(total.values.view(-1))
             return
-        total = self._sums[task] = _Sum(reshaped(first(self._dtype), *self._shape))
+        total = _Sum(reshaped(first(self._dtype), *self._shape))
+        self._sums[task] = total
         at_end_of_backward(total)  # makes the backward its owner
 
 

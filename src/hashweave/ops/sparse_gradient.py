@@ -50,7 +50,7 @@ _lock = threading.RLock()  # backwards on several threads may reach one paramete
 
 
 def common_width(parameter: Tensor, parts: Sequence[Contribution]) -> int:
-    """The parameter's own row width if the lookups cover whole rows of that, else the widest that they do."""
+    """Return the parameter's row width if the lookups cover whole rows, else the widest that they do."""
     widest = math.gcd(*[widest_row(part.lookup) for part in parts])
     width = row_width(parameter)
     return width if width is not None and widest % width == 0 else widest
@@ -84,7 +84,7 @@ def _watch_data_assignments() -> torch.library.Library:
 
 
 class SparseGradient(Tensor):
-    """It holds rows, or a COO tensor, or both on the same values; and in a backward, unsummed parts too."""
+    """A gradient held as rows, as a COO tensor, or as both. In a backward it has unsummed parts too."""
 
     __torch_function__ = disabled_torch_function
     _rows: RowGradient | None = None
@@ -137,7 +137,7 @@ class SparseGradient(Tensor):
         self._is_listed = False
 
     def rows(self) -> RowGradient | None:
-        """None if an operator has changed the COO tensor, which is then all that is known."""
+        """Return the summed rows, or None if an operator has changed the COO tensor since."""
         self._sum_pending()
         if self._rows is None and self._coo is None:
             self._rows = no_rows(self._width, self.dtype, self.device)
@@ -153,7 +153,7 @@ class SparseGradient(Tensor):
         return self._rows
 
     def _drop_lone_spares(self) -> None:
-        """Before an operator sees the COO form, whose spares could name no row that was touched."""
+        """Empty a gradient that has only spare rows, which in a COO tensor would name an untouched row."""
         rows = self._listed_rows()
         if rows is not None and self._may_be_empty:
             self._may_be_empty = False

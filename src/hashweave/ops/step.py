@@ -76,7 +76,7 @@ def coo_rows(grad: Tensor, width: int | None, kernels: ModuleType) -> RowGradien
 
 
 def _join_pieces(pieces: RowGradient, per_row: int, row_count: int) -> RowGradient:
-    """Single elements as rows. The host waits, since padding each to a row would take too much memory."""
+    """Join single elements into rows. The host waits, since padding each to a row takes too much memory."""
     indices = row_indices(pieces)
     elements = indices[indices >= 0]
     rows, ranks = torch.unique(elements // per_row, return_inverse=True)
@@ -88,7 +88,7 @@ def _join_pieces(pieces: RowGradient, per_row: int, row_count: int) -> RowGradie
 
 
 def _in_one_layout(tensor: Trained, by_rows: bool, copies: list[tuple[Tensor, Tensor]]) -> Trained:
-    """Notes in `copies` what it had to copy, and what must thus be copied back."""
+    """Give a parameter and its state one layout. Append to `copies` the pairs that must be copied back."""
     if is_zero_tensor(tensor.grad) or tensor.grad.is_neg():  # flags, which a kernel would not see
         tensor = tensor._replace(grad=torch.empty_like(tensor.grad).copy_(tensor.grad))
     parts = [part for part in tensor[:6] if part is not None]

@@ -24,7 +24,7 @@ from hashweave.backends.rule import Rule, Scaling, Trained
 from hashweave.memory import row_width
 from hashweave.ops.sparse_gradient import SparseGradient
 from hashweave.ops.step import Update, apply_updates, coo_rows
-from hashweave.optim.in_backward import BackwardSteps, Enrolment, check_not_enrolled
+from hashweave.optim.in_backward import BackwardStepHandle, BackwardSteps, check_not_enrolled
 from hashweave.optim.settings import check_group, check_parameter
 from hashweave.optim.state import LOW_BITS, Moments, ready_parts, restored_state
 
@@ -106,11 +106,13 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         return rule
 
     def _scaling(self) -> Scaling:
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scale = getattr(self, "grad_scale", None)
+        found_inf = getattr(self, "found_inf", None)
         return Scaling(scale, found_inf if isinstance(found_inf, Tensor) else None)
 
     def _step_all(self) -> None:
-        on_reference, planned = backends.override.reference, []
+        on_reference = backends.override.reference
+        planned = []
         for group in self.param_groups:  # all of them first, so that an error leaves no step half taken
             check_not_enrolled(self, group["params"])
             moments = self._moments(group)
@@ -164,7 +166,8 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         """A copy of the exact value: for a bfloat16 parameter, the float32 number that it stands for."""
         if self._group_of(parameter) is None:
             raise ValueError("this tensor is not among the optimizer's parameters")
-        value, low_bits = parameter.detach(), self.state.get(parameter, {}).get(LOW_BITS)
+        value = parameter.detach()
+        low_bits = self.state.get(parameter, {}).get(LOW_BITS)
         if value.dtype != torch.bfloat16:
             return value.clone()
         return value.float() if low_bits is None else join(value, low_bits.to(value.device))
@@ -179,7 +182,8 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         held &= set(model.parameters())
         if not held:
             raise ValueError("none of the model's parameters is among this optimizer's")
-        if unfit := {parameter.dtype for parameter in held} - {torch.float32, torch.bfloat16}:
+        unfit = {parameter.dtype for parameter in held} - {torch.float32, torch.bfloat16}
+        if unfit:
             raise TypeError(f"to_bfloat16 keeps float32 values exactly, but the model has {unfit.pop()} ones")
         others |= {parameter.grad for parameter in others if parameter.grad is not None}
 
@@ -197,7 +201,7 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                     ready_parts(self.state[parameter], parameter, self._moments(group))
         return model
 
-    def step_in_backward(self, layer: torch.nn.Module) -> Enrolment:
+    def step_in_backward(self, layer: torch.nn.Module) -> BackwardStepHandle:
         """From now on each backward steps the embeddings and IndexLinears in `layer`, and leaves no gradient.
 
         Returns a handle, whose `remove()` undoes this.
@@ -214,15 +218,16 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             groups = saved["param_groups"]
             if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
                 return saved  # torch names this error
-            for group, own in zip(groups, self.param_groups, strict=True):
-                if foreign := [name for name in self._own_settings() if name not in group]:
+            for group, live_group in zip(groups, self.param_groups, strict=True):
+                foreign = [name for name in self._identifying_settings() if name not in group]
+                if foreign:
                     raise ValueError(f"the state_dict is another kind of optimizer's: it lacks {foreign}")
-                for key, parameter in zip(group["params"], own["params"], strict=True):
+                for key, parameter in zip(group["params"], live_group["params"], strict=True):
                     if key in saved["state"]:
                         state = restored_state(saved["state"][key], parameter, self._moments(group))
                         # A float32 run's state has no low bits, and leaves those that to_bfloat16 kept.
-                        own_bits = self.state.get(parameter, {}).get(LOW_BITS)
-                        states[parameter] = state if own_bits is None else {LOW_BITS: own_bits} | state
+                        low_bits = self.state.get(parameter, {}).get(LOW_BITS)
+                        states[parameter] = state if low_bits is None else {LOW_BITS: low_bits} | state
             return saved | {"state": {}, "param_groups": [self.defaults | group for group in groups]}
 
         with (
@@ -231,7 +236,7 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         ):
             super().load_state_dict(state_dict)
 
-    def _own_settings(self) -> list[str]:
+    def _identifying_settings(self) -> list[str]:
         return [
             name
             for name in ("momentum", "lr_decay", "betas", "amsgrad", "bias_correction")

@@ -22,7 +22,7 @@ _wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, _Buckets] = weakre
 
 
 def enter_running_ddp() -> Any:
-    """For a forward inside a wrapper's: takes its enrolled parameters out, and returns its process group."""
+    """Exclude enrolled parameters from the DDP wrapper that is running, and return its process group."""
     ddp = running_ddp()
     if ddp is None:
         return None
@@ -33,7 +33,7 @@ def enter_running_ddp() -> Any:
 
 
 def update_exclusions() -> None:
-    """After a parameter has been enrolled or released."""
+    """Rebuild each wrapper's reducer after a parameter has been enrolled or released."""
     for ddp, buckets in list(_wrappers.items()):
         excluded = {parameter for parameter in buckets.parameters if receiver_of(parameter) is not None}
         if excluded != buckets.excluded:

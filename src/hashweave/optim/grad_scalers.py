@@ -10,29 +10,29 @@ from hashweave._compat import may_have_scaled
 
 
 def _references(kind: type) -> int:
-    """It grows with each new instance, since an instance refers to its class."""
+    """Count references to a class and its subclasses. Each new instance adds one."""
     return sys.getrefcount(kind) + sum(map(_references, kind.__subclasses__()))
 
 
-class _Census:
-    """Searching the process takes many milliseconds, so it is done only when the scalers may have changed."""
+class _ScalerSearch:
+    """Finds the process's scalers. A search takes milliseconds, so it is repeated only after a change."""
 
     def __init__(self) -> None:
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._counts = (-1, -1)
 
-    def finds_one_at_work(self) -> bool:
+    def finds_active_scaler(self) -> bool:
         if self._counts != (_references(GradScaler), len(self._scalers)):
             self._scalers.update(value for value in gc.get_objects() if issubclass(type(value), GradScaler))
             self._counts = (_references(GradScaler), len(self._scalers))
         return bool(self._scalers) and any(map(may_have_scaled, self._scalers))
 
 
-_census = _Census()
+_scaler_search = _ScalerSearch()
 
 
 def a_scaler_is_in_use() -> bool:
-    if not _census.finds_one_at_work():
+    if not _scaler_search.finds_active_scaler():
         return False
     gc.collect()  # it may be garbage
-    return _census.finds_one_at_work()
+    return _scaler_search.finds_active_scaler()

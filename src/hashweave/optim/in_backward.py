@@ -47,32 +47,36 @@ _SCALED = "scaled gradients must be unscaled and checked before any step"
 _UNSCALED = Scaling()
 
 
-def _refusal(reason: str) -> RuntimeError:
+def _wrong_weights_error(reason: str) -> RuntimeError:
     return RuntimeError(f"step_in_backward would give wrong weights: {reason}")
 
 
 def check_not_enrolled(optimizer: "FusedOptimizer", parameters: Iterable[Tensor]) -> None:
-    """For an ordinary step."""
+    """Raise if an ordinary step would conflict with steps in the backward."""
     for parameter in parameters:
         receiver = receiver_of(parameter)
         if isinstance(receiver, BackwardSteps):
             if receiver.optimizer is not optimizer:
-                raise _refusal("another optimizer steps this parameter in the backward; remove() its handle")
+                raise _wrong_weights_error(
+                    "another optimizer steps this parameter in the backward; remove() its handle"
+                )
             if hasattr(optimizer, "found_inf"):
-                raise _refusal(f"a GradScaler's {_SCALED}. The last backward may have applied some")
+                raise _wrong_weights_error(
+                    f"a GradScaler's {_SCALED}. The last backward may have applied some"
+                )
 
 
-def _check_unread_rows_rest(group: "Group") -> None:
-    """For a layer with sparse=False."""
+def _check_unread_rows_stay(group: "Group") -> None:
+    """Raise if the settings would move rows that a layer with sparse=False did not read."""
     if group["weight_decay"] or group.get("momentum") or "betas" in group:
-        raise _refusal(
+        raise _wrong_weights_error(
             "with sparse=False, weight decay, momentum and Adam move every row, and it moves only those "
             "read. Build the layer with sparse=True if that is what you want"
         )
 
 
 def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, bool | None]]:
-    """Each with the `sparse` of its lookups, or None if no lookup reads it."""
+    """Return a layer's parameters, each with its lookups' `sparse`, or None if no lookup reads it."""
     if isinstance(layer, HashedTables) and layer.memory is not None:
         return [(layer.memory.weight, layer.sparse)]
     if isinstance(layer, Embedding | EmbeddingBag | IndexLinear):
@@ -82,13 +86,13 @@ def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, bool | None]]:
 
 
 @never_compiled
-def _wait_for_the_end(parameter: Tensor) -> None:
+def _queue_dense_gradient(parameter: Tensor) -> None:
     receiver = receiver_of(parameter)
     if isinstance(receiver, BackwardSteps) and parameter.grad is not None:
         receiver.queue(parameter, (), False)
 
 
-class Enrolment:
+class BackwardStepHandle:
     def __init__(self, receiver: "BackwardSteps", parameters: list[Tensor], hooks: list[Any]) -> None:
         self._receiver = receiver
         self._parameters = parameters
@@ -126,7 +130,7 @@ class BackwardSteps:
         # A copy of the parameter is not this optimizer's. `weights_only=True` can load this stand-in.
         return OrderedDict, ()
 
-    def enrol(self, layer: torch.nn.Module) -> Enrolment:
+    def enrol(self, layer: torch.nn.Module) -> BackwardStepHandle:
         if not CAN_DEFER_TO_END_OF_BACKWARD:
             raise unsupported("step_in_backward")
         optimizer = self.optimizer
@@ -135,7 +139,9 @@ class BackwardSteps:
         if not isinstance(layer, torch.nn.Module):
             raise TypeError(f"step_in_backward takes a layer, not {type(layer).__name__}")
         if has_other_ranks() and any(getattr(module, "max_norm", None) for module in layer.modules()):
-            raise _refusal("with max_norm, each rank shortens other rows, so the replicas would drift apart")
+            raise _wrong_weights_error(
+                "with max_norm, each rank shortens other rows, so the replicas would drift apart"
+            )
         found = [pair for module in layer.modules() for pair in _parameters_of(module)]
         if not found:
             raise TypeError(
@@ -148,7 +154,7 @@ class BackwardSteps:
                 check_parameter(parameter)
             if group is not None:
                 if sparse is False:
-                    _check_unread_rows_rest(group)
+                    _check_unread_rows_stay(group)
                 held.append((parameter, sparse))
         if all(sparse is None for _, sparse in held):
             raise ValueError("the layer's weights are not among this optimizer's parameters")
@@ -159,14 +165,14 @@ class BackwardSteps:
             self._readers[parameter] = layers_reading(parameter)
             # For a gradient that no lookup hands over, such as a bias's. A frozen parameter may thaw later.
             trains = parameter.requires_grad
-            hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_wait_for_the_end))
+            hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_queue_dense_gradient))
             parameter.requires_grad_(trains)
         for module in layer.modules():
             if isinstance(module, IndexLinear) and module.shift in self._parameters:
                 self._normalizers[module.shift] = module
         update_exclusions()
         self._has_checked_replicas = False
-        return Enrolment(self, [parameter for parameter, _ in held], hooks)
+        return BackwardStepHandle(self, [parameter for parameter, _ in held], hooks)
 
     def release(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
@@ -196,17 +202,18 @@ class BackwardSteps:
             return accumulates is not None
         if torch.is_grad_enabled():
             reason = "create_graph=True needs the weights as they were"
-        if any(hook is not _wait_for_the_end for hook in gradient_hooks(parameter)):
+        if any(hook is not _queue_dense_gradient for hook in gradient_hooks(parameter)):
             reason = "the parameter has gradient hooks, which would never see a gradient"
         if reason is not None:
-            raise _refusal(reason)
+            raise _wrong_weights_error(reason)
         self.queue(parameter, parts, on_reference)
         return True
 
     def queue(self, parameter: Tensor, parts: Sequence[Contribution], on_reference: bool) -> None:
         backward = self._backward
         if backward is None or backward.task != backward_id():
-            backward = self._backward = _Backward()  # what a failed backward left is dropped here
+            backward = _Backward()  # what a failed backward left is dropped here
+            self._backward = backward
             at_end_of_backward(functools.partial(self._finish, backward))
         backward.parts.setdefault(parameter, []).extend(parts)
         backward.streams.add_current(parameter)
@@ -215,7 +222,7 @@ class BackwardSteps:
     def _group_of(self, parameter: Tensor) -> "Group":
         group = self.optimizer._group_of(parameter)
         if group is None:
-            raise _refusal("the parameter is no longer among the optimizer's")
+            raise _wrong_weights_error("the parameter is no longer among the optimizer's")
         return group
 
     def _gradient(
@@ -224,13 +231,13 @@ class BackwardSteps:
         if not parts:
             return parameter.grad
         if parameter.grad is not None:
-            raise _refusal(
+            raise _wrong_weights_error(
                 "the parameter also has an ordinary gradient: from a tied layer, a penalty, or an earlier "
                 "backward that zero_grad() has not cleared"
             )
         check_parameter(parameter)
         if not all(part.lookup.sparse for part in parts):
-            _check_unread_rows_rest(self._group_of(parameter))
+            _check_unread_rows_stay(self._group_of(parameter))
         width = common_width(parameter, parts)
         kernels = kernels_beside(parameter, on_reference)
         return kernels.sum_rows(parts, parameter.numel(), width, sum_dtype(parameter.dtype))
@@ -242,7 +249,7 @@ class BackwardSteps:
         readers = [layer for parameter in parameters for layer in self._readers[parameter]]
         if not self._has_checked_replicas:
             if not replicas.are_replicas(parameters, self._process_group):
-                raise _refusal(
+                raise _wrong_weights_error(
                     "it averages over the ranks, but their weights differ. Wrap the model in "
                     "DistributedDataParallel, or build it from one seed"
                 )
@@ -273,7 +280,7 @@ class BackwardSteps:
             updates = optimizer._updates(parameter, gradient, moments, on_reference)
             by_rows = moments.rowwise and isinstance(gradient, RowGradient)
             if by_rows and updates[0].tensor.grad.shape[1] != (row_width(parameter) or 1):
-                raise _refusal("a lookup's chunks do not cover whole rows of the memory")
+                raise _wrong_weights_error("a lookup's chunks do not cover whole rows of the memory")
             planned.append((parameter, optimizer._checked_rule(group, updates), updates))
         for parameter, rule, updates in planned:
             apply_updates(rule, updates, _UNSCALED, on_reference)
@@ -283,7 +290,7 @@ class BackwardSteps:
     def _finish(self, backward: _Backward) -> None:
         self._backward = None
         if a_scaler_is_in_use():
-            raise _refusal(f"a GradScaler is in use in this process, and {_SCALED}")
+            raise _wrong_weights_error(f"a GradScaler is in use in this process, and {_SCALED}")
         mark_as_stepped(self.optimizer)
         on_reference = backward.on_reference
         with backward.streams, torch.no_grad():

@@ -18,13 +18,13 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
 
 
-def _rule(name: str, group: Group, **own: Any) -> Rule:
-    return Rule(name, group["lr"], float(group["weight_decay"]), bool(group.get("maximize")), **own)
+def _rule(name: str, group: Group, **fields: Any) -> Rule:
+    return Rule(name, group["lr"], float(group["weight_decay"]), bool(group.get("maximize")), **fields)
 
 
-def _adam_rule(name: str, group: Group, **own: Any) -> Rule:
+def _adam_rule(name: str, group: Group, **fields: Any) -> Rule:
     beta1, beta2 = map(float, group["betas"])
-    return _rule(name, group, beta1=beta1, beta2=beta2, eps=float(group["eps"]), **own)
+    return _rule(name, group, beta1=beta1, beta2=beta2, eps=float(group["eps"]), **fields)
 
 
 def _as_matrices(tensor: Trained, width: int) -> list[Trained]:
@@ -63,7 +63,8 @@ class SGD(FusedOptimizer):
         super().__init__(params, _settings(locals()))
 
     def _rule(self, group: Group) -> Rule:
-        momentum, dampening = float(group["momentum"]), float(group["dampening"])
+        momentum = float(group["momentum"])
+        dampening = float(group["dampening"])
         return _rule("sgd", group, beta1=momentum, dampening=dampening, nesterov=bool(group["nesterov"]))
 
     def _moments(self, group: Group) -> Moments:

@@ -14,7 +14,9 @@ from hashweave.backends.rows import SPARE, RowGradient, as_contribution, no_rows
 from hashweave.nn.hashed import AddressedLayer
 
 Gradient = RowGradient | Tensor | None  # None if this rank's backward did not reach the parameter
-_NO_GRADIENT, _DENSE = -1, -2  # in place of a count of rows
+# In place of a count of rows.
+_NO_GRADIENT = -1
+_DENSE = -2
 
 
 def _all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
@@ -24,7 +26,7 @@ def _all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
 
 
 def _touched_rows(gradient: RowGradient) -> RowGradient:
-    """Without spares. The host waits here, since a collective must know its sizes."""
+    """Drop the spare rows. The host waits here, since a collective must know its sizes."""
     if gradient.length is not None:
         assert gradient.indices is not None
         count = int(gradient.length)

@@ -10,7 +10,8 @@ from hashweave.backends.rows import is_capturing
 from hashweave.memory import row_width
 from hashweave.pages import on_huge_pages
 
-LOW_BITS, STEP = "low_bits", "step"
+LOW_BITS = "low_bits"
+STEP = "step"
 _ROWS_MAY_HAVE_CHANGED = ". A memory's rows follow its layers' chunks: was a layer added, or a scheme loaded?"
 
 
@@ -28,8 +29,9 @@ Part = tuple[str | None, tuple[int, ...], torch.dtype, float]  # a name, shape, 
 
 
 def _parts(parameter: Tensor, moments: Moments) -> tuple[Part, ...]:
-    """In the order of Trained's fields."""
-    shape, dtype = parameter.shape, parameter.dtype
+    """Describe each tensor of a parameter's state, in the order of Trained's fields."""
+    shape = parameter.shape
+    dtype = parameter.dtype
     wide = sum_dtype(dtype)
     second_shape: tuple[int, ...] = shape
     if moments.rowwise:
@@ -53,10 +55,10 @@ def _made(part: Part, value: Any, parameter: Tensor) -> Tensor:
             "take one step before capturing a CUDA graph, or each replay would reset the state"
         )
     like = shape == parameter.shape
-    room = torch.empty_like(parameter, dtype=dtype) if like else parameter.new_empty(shape, dtype=dtype)
-    on_huge_pages(room)
+    buffer = torch.empty_like(parameter, dtype=dtype) if like else parameter.new_empty(shape, dtype=dtype)
+    on_huge_pages(buffer)
     if value is None:
-        return room.fill_(start)
+        return buffer.fill_(start)
     value = torch.as_tensor(value)
     if value.shape != shape:
         raise ValueError(
@@ -65,19 +67,21 @@ def _made(part: Part, value: Any, parameter: Tensor) -> Tensor:
         )
     if name == LOW_BITS and value.dtype != dtype:
         raise ValueError(f"the state's {name} must be int16, not {value.dtype}. Was the state_dict cast?")
-    return room.copy_(value)
+    return buffer.copy_(value)
 
 
 def ready_parts(state: dict[str, Any], parameter: Tensor, moments: Moments) -> list[Any]:
-    """Kernels trust these tensors. So one is made anew if it is missing, or the model was moved or cast."""
-    device, ready = parameter.device, []
+    """Return the state for a kernel, making anew what is missing or has another dtype, shape or device."""
+    device = parameter.device
+    ready = []
     for part in _parts(parameter, moments):
         name, shape, dtype, _ = part
         value = None
         if name is not None:
             value = state.get(name)
             if value is None or value.dtype != dtype or value.shape != shape or value.device != device:
-                value = state[name] = _made(part, value, parameter)
+                value = _made(part, value, parameter)
+                state[name] = value
         ready.append(value)
     if ready[0] is None:
         state.pop(LOW_BITS, None)

@@ -20,7 +20,7 @@ from hashweave.sizes import format_size, parse_size
 
 PROBES = 4  # bits of one word, so that an id costs one read
 _WORD_BITS = 64
-_MOST_WORDS = 2**32 - 1
+_MAX_WORDS = 2**32 - 1
 _FILTER_SEEDS = 0xAD317  # keeps a filter's hash apart from that of a layer with the same seed
 
 # The constants are the count of words and their start, these four for each feature, and then the words.
@@ -138,10 +138,11 @@ class Admission:
         previous: "Admission | None" = None,
         seed: int | None = None,
     ) -> None:
-        most_words = min(parse_size(size) * 8 // _WORD_BITS, _MOST_WORDS)
-        min_count, bits_per_id = positive("min_count", min_count), positive("bits_per_id", bits_per_id)
+        max_words = min(parse_size(size) * 8 // _WORD_BITS, _MAX_WORDS)
+        min_count = positive("min_count", min_count)
+        bits_per_id = positive("bits_per_id", bits_per_id)
         most_room = None if most_room is None else positive("most_room", most_room)
-        if most_words * _WORD_BITS < bits_per_id:
+        if max_words * _WORD_BITS < bits_per_id:
             raise ValueError(
                 f"a filter of size {size!r} has no room for an id: it grows by 8 bytes at a time"
             )
@@ -152,16 +153,17 @@ class Admission:
         self._seed: int = int64("seed", seed or 0) if previous is None else previous._seed
         salts: set[int] = set()
         with scratch_file() as file:
-            ranking, keys = Ranking(file), self._stream_keys(ids, salts, 1 if previous else min_count)
+            ranking = Ranking(file)
+            keys = self._stream_keys(ids, salts, 1 if previous else min_count)
             newcomers = _rank(ranking, keys, min_count, previous)
             if not salts:
                 raise ValueError("there are no ids to count. Was the iterable read before?")
             count = len(ranking) if previous is None else previous.count + newcomers
             if most_room is not None:
                 wanted = math.ceil(most_room * count * bits_per_id / _WORD_BITS)
-                most_words = min(most_words, max(wanted, 1 if previous is None else len(previous._words)))
-            kept = None if previous is None else previous._grown(most_words)
-            words = np.zeros(most_words if kept is None else len(kept), np.uint64)
+                max_words = min(max_words, max(wanted, 1 if previous is None else len(previous._words)))
+            kept = None if previous is None else previous._grown(max_words)
+            words = np.zeros(max_words if kept is None else len(kept), np.uint64)
             self._count = min(len(ranking), len(words) * _WORD_BITS // bits_per_id)
             for admitted in ranking.top(self._count):
                 np.bitwise_or.at(words, *_places(admitted, len(words)))
@@ -176,39 +178,45 @@ class Admission:
             if share < 1:
                 previous._report_eviction(salts, share)
             salts |= set(previous._salts)
-        self._words, self._salts = torch.from_numpy(words.view(np.int64)), tuple(sorted(salts))
+        self._words = torch.from_numpy(words.view(np.int64))
+        self._salts = tuple(sorted(salts))
 
     @classmethod
     def _restore(cls, seed: int, count: int, salts: tuple[int, ...], words: Tensor) -> Self:
         if not len(words):
             raise ValueError("a saved admission filter is damaged: it has no words")
         restored = cls.__new__(cls)
-        restored._seed, restored._count, restored._salts, restored._words = seed, count, salts, words
+        restored._seed = seed
+        restored._count = count
+        restored._salts = salts
+        restored._words = words
         return restored
 
-    def _stream_keys(
-        self, ids: Ids | Iterable[Ids], salts: set[int], least_count: int
-    ) -> Iterator[np.ndarray]:
-        """A GPU that has counted them all keeps back the keys that were seen under `least_count` times."""
+    def _stream_keys(self, ids: Ids | Iterable[Ids], salts: set[int], min_count: int) -> Iterator[np.ndarray]:
+        """Yield the ids' keys.
+
+        A GPU that has counted them all leaves out those seen under `min_count` times.
+        """
         counters: dict[torch.device, DeviceCounter] = {}
         has_given_some = False
-        for keys in self._keys_not_kept(ids, salts, counters):
+        for keys in self._host_keys(ids, salts, counters):
             has_given_some = True
             yield keys
         for counter in counters.values():
-            yield counter.emptied(1 if has_given_some or len(counters) > 1 else least_count)
+            yield counter.emptied(1 if has_given_some or len(counters) > 1 else min_count)
 
-    def _keys_not_kept(
+    def _host_keys(
         self, ids: Ids | Iterable[Ids], salts: set[int], counters: dict[torch.device, DeviceCounter]
     ) -> Iterator[np.ndarray]:
-        """Those of the CPU's ids, and the runs that a GPU's counter has no room for."""
+        """Yield the keys of the CPU's ids, and the runs that overflow a GPU's counter."""
         for batch in ids if isinstance(ids, Iterable) and not isinstance(ids, Mapping | Tensor) else [ids]:
             if not isinstance(batch, Mapping):
                 raise TypeError(
                     f"ids must be a dict of table to ids, or an iterable of those, not {type(batch).__name__}"
                 )
             for table, values in batch.items():
-                salts.add(salt := _filter_salt(self._seed, table))
+                salt = _filter_salt(self._seed, table)
+                salts.add(salt)
                 if _is_for_a_gpu(values):
                     if values.device not in counters:
                         counters[values.device] = DeviceCounter(values.device)
@@ -223,9 +231,12 @@ class Admission:
         indices, bits = _places(keys, len(self._words))
         return self._words.numpy().view(np.uint64)[indices] & bits == bits
 
-    def _grown(self, most_words: int) -> np.ndarray | None:
-        """Its words, each as often as fits. A key's word is a fraction of their count, so all stay."""
-        factor = most_words // len(self._words)
+    def _grown(self, max_words: int) -> np.ndarray | None:
+        """Repeat each word as often as fits, or return None.
+
+        A key's place is a fraction, so all keys stay.
+        """
+        factor = max_words // len(self._words)
         return self._words.numpy().view(np.uint64).repeat(factor) if factor else None
 
     def _report_eviction(self, salts: set[int], share: float) -> None:
@@ -254,7 +265,8 @@ class Admission:
 
     def admits(self, ids: Tensor, table: str) -> Tensor:
         """Whether each id has a vector of its own. In a table that was not counted, all do."""
-        salt, ids = _filter_salt(self._seed, table), torch.as_tensor(ids)
+        salt = _filter_salt(self._seed, table)
+        ids = torch.as_tensor(ids)
         admitted = self._holds(_keys(_flat_ids(table, ids), salt)) | (salt not in self._salts)
         return torch.from_numpy(admitted).view(ids.shape).to(ids.device)
 
@@ -295,7 +307,8 @@ class Admitted(Scheme):
         return replace(self, robe=self.robe._filled_in(dim, tables, claim_seed))
 
     def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
-        words, seed = self.admission._words, self.admission._seed
+        words = self.admission._words
+        seed = self.admission._seed
         header = [len(words), SALT + PER_FEATURE * len(tables)]
         for table, salt in zip(tables, self.robe._constants(dim, tables).tolist(), strict=True):
             header += [

@@ -14,7 +14,7 @@ GOLDEN = 0x9E3779B97F4A7C15
 MIX_FIRST = 0xBF58476D1CE4E5B9
 MIX_SECOND = 0x94D049BB133111EB
 # Carries a chunk's word into the high bits, from which its place is drawn.
-SPREAD = 0xD1342543DE82EF95
+SLOT_MULTIPLIER = 0xD1342543DE82EF95
 
 _WORD = 2**64
 UNNAMED_TABLE = ("",)  # the tables of a layer that has only one
@@ -35,7 +35,7 @@ def mix_all(words: np.ndarray) -> np.ndarray:
 
 
 def shift_right(words: Tensor, bits: int) -> Tensor:
-    """Of int64 tensors that stand for unsigned words."""
+    """Shift int64 tensors right as if they were unsigned."""
     return (words >> bits) & (2 ** (64 - bits) - 1)
 
 

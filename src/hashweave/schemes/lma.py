@@ -62,17 +62,20 @@ class Lma(Scheme):
         return Layout("lma", *chunk_and_align(self.chunk, self.align, dim), self.signed)
 
     def _filled_in(self, dim: int, tables: tuple[str, ...], claim_seed: Callable[[int | None], int]) -> Self:
-        names, signatures = list(dict.fromkeys(tables)), self._by_table(tables[0])
+        names = list(dict.fromkeys(tables))
+        signatures = self._by_table(tables[0])
         if len(names) > 1 and not isinstance(self.signatures, Mapping):
             raise ValueError(f"tables {names} have ids of their own: give Lma a dict of table to signatures")
-        if unknown := [name for name in signatures if name not in names]:
+        unknown = [name for name in signatures if name not in names]
+        if unknown:
             raise ValueError(f"there are signatures for {unknown}, but the layer's tables are {names}")
         chunk, align = chunk_and_align(self.chunk, self.align, dim)
         return replace(self, signatures=signatures, chunk=chunk, align=align, seed=claim_seed(self.seed))
 
     def _band_words(self, signatures: Signatures, chunks: int) -> np.ndarray:
         """[ids, bands]: a word for each run of `hashes_per_chunk` MinHashes that a chunk will use."""
-        minhashes, length = signatures.minhashes.numpy().view(np.uint32), self.hashes_per_chunk
+        minhashes = signatures.minhashes.numpy().view(np.uint32)
+        length = self.hashes_per_chunk
         bands = min(chunks, minhashes.shape[1] // length)
         # No table's name goes in, so that similar ids of different tables share chunks too.
         words = np.full(
@@ -83,13 +86,16 @@ class Lma(Scheme):
         return words.view(np.int64)
 
     def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
-        by_table, chunks = self._by_table(tables[0]), -(-dim // self._layout(dim).chunk)
-        spans, count = {}, 0
+        by_table = self._by_table(tables[0])
+        chunks = -(-dim // self._layout(dim).chunk)
+        spans = {}
+        count = 0
         for table, signatures in by_table.items():
             spans[table] = (count, count + len(signatures.ids))
             count += len(signatures.ids)
         words = np.concatenate([self._band_words(signatures, chunks) for signatures in by_table.values()])
-        spans_at, ids_at = HEADER + len(tables), HEADER + 3 * len(tables)
+        spans_at = HEADER + len(tables)
+        ids_at = HEADER + 3 * len(tables)
         parts: list[Any] = [
             [count, words.shape[1], spans_at, ids_at, ids_at + count + 1, (1 << count.bit_length()) // 2],
             table_salts(self.seed, tables).numpy(),

@@ -62,7 +62,7 @@ def _integers(name: str, values: Any) -> np.ndarray:
 
 
 def _dimensions(item: Any) -> list[int] | None:
-    """Of each part, if the item is a list or tuple of arrays."""
+    """Return each part's number of dimensions if the item is a list or tuple of arrays, else None."""
     if isinstance(item, list | tuple) and item and isinstance(item[0], Tensor | np.ndarray) and item[0].ndim:
         return [getattr(part, "ndim", -1) for part in item]
     return None
@@ -71,7 +71,8 @@ def _dimensions(item: Any) -> list[int] | None:
 def _ids_and_starts(item: Any) -> tuple[np.ndarray, np.ndarray]:
     parts = _dimensions(item)  # a DataLoader gives its batches as lists
     if parts == [1, 1]:
-        ids, starts = _integers("ids", item[0]), _integers("offsets", item[1])
+        ids = _integers("ids", item[0])
+        starts = _integers("offsets", item[1])
         if starts[:1].any() or (np.diff(starts, append=len(ids)) < 0).any() or (len(ids) and not len(starts)):
             raise ValueError("offsets must start at 0, and neither decrease nor pass the end of the ids")
         return ids, starts
@@ -99,7 +100,8 @@ def _as_items(samples: Any) -> Iterable[Any]:
 def _slices(items: Iterable[Any]) -> Iterator[Occurrences]:
     """Cuts large batches and joins small ones."""
     held: list[np.ndarray] = []
-    held_count = samples_before = 0
+    held_count = 0
+    samples_before = 0
     for item in items:
         ids, starts = _ids_and_starts(item)
         for first in range(0, len(ids), _SLICE):
@@ -109,7 +111,8 @@ def _slices(items: Iterable[Any]) -> Iterator[Occurrences]:
             held_count += len(positions)
             if held_count >= _SLICE:
                 yield tuple(np.concatenate(held, 1))
-                held, held_count = [], 0
+                held = []
+                held_count = 0
         samples_before += len(starts)
     if held:
         yield tuple(np.concatenate(held, 1))
@@ -119,8 +122,10 @@ class _Tally:
     """The first `limit` distinct ids. None is ever dropped, so each one's MinHashes cover all its samples."""
 
     def __init__(self, salts: list[int], limit: int) -> None:
-        self.salts, self.limit = salts, limit
-        self.ids, self.counts = np.empty(0, np.int64), np.empty(0, np.int64)
+        self.salts = salts
+        self.limit = limit
+        self.ids = np.empty(0, np.int64)
+        self.counts = np.empty(0, np.int64)
         self.minima = np.empty((len(salts), 0), np.uint64)
 
     def _find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -131,14 +136,16 @@ class _Tally:
         new, first_seen = np.unique(ids[~self._find(ids)[1]], return_index=True)
         new = np.sort(new[first_seen.argsort()[: self.limit - len(self.ids)]])
         places = self.ids.searchsorted(new)
-        self.ids, self.counts = np.insert(self.ids, places, new), np.insert(self.counts, places, 0)
+        self.ids = np.insert(self.ids, places, new)
+        self.counts = np.insert(self.counts, places, 0)
         self.minima = np.insert(self.minima, places, np.iinfo(np.uint64).max, axis=1)
 
     def add(self, ids: np.ndarray, samples: np.ndarray) -> None:
         if len(self.ids) < self.limit:
             self._admit(ids)
         places, known = self._find(ids)
-        places, words = places[known], samples[known].astype(np.uint64) * GOLDEN
+        places = places[known]
+        words = samples[known].astype(np.uint64) * GOLDEN
         np.add.at(self.counts, places, 1)
         for minima, salt in zip(self.minima, self.salts, strict=True):
             np.minimum.at(minima, places, mix_all(words ^ salt))
@@ -163,7 +170,8 @@ def minhash_signatures(
         max_ids: only the first so many distinct ids are followed. Frequent ids come early.
         padding_idx: an id to leave out.
     """
-    seed, min_count = int64("seed", seed), positive("min_count", min_count)
+    seed = int64("seed", seed)
+    min_count = positive("min_count", min_count)
     salts = [mix(mix(seed) + (index + 1) * GOLDEN) for index in range(positive("num_hashes", num_hashes))]
     tally = _Tally(salts, positive("max_ids", max_ids))
     padding_idx = None if padding_idx is None else int64("padding_idx", padding_idx)

@@ -10,7 +10,7 @@ from hashweave.arguments import positive
 from hashweave.schemes.base import check_settings
 from hashweave.schemes.uma import HEADER
 
-MOST_TILE_SIZE = 2**20
+MAX_TILE_SIZE = 2**20
 _DEFAULT_SIDES = (64, 32, 16)
 _TILES_IN_A_MEMORY = 16  # a default tile shrinks until so many fit
 _DEFAULT_ALIGN = 16
@@ -41,8 +41,9 @@ class Tiles:
         for name in ("rows", "columns"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
-        if (size := (self.rows or 1) * (self.columns or 1)) > MOST_TILE_SIZE:
-            raise ValueError(f"a tile holds at most {MOST_TILE_SIZE} weights, not {size}")
+        size = (self.rows or 1) * (self.columns or 1)
+        if size > MAX_TILE_SIZE:
+            raise ValueError(f"a tile holds at most {MAX_TILE_SIZE} weights, not {size}")
 
     def _shaped_for(self, out_features: int, in_features: int, numel: int) -> Self:
         """This scheme with no default left open but the seed."""
@@ -71,7 +72,10 @@ class Rz:
         positive("random_numbers[0], the modulus,", self.random_numbers[0])
 
     def _constants(self) -> Tensor:
-        """As `Uma` has them. Its key is the row of tiles, which in the chunked layout is the output."""
+        """Return constants in `Uma`'s form.
+
+        The key is the row of tiles, or in the chunked layout the output.
+        """
         modulus, term, by_output, by_input = self.random_numbers
         factors = (by_output, by_input) if self.tiled else (by_input, by_output)
         return torch.tensor([modulus, term, *factors] + [0] * (HEADER - 4), dtype=torch.int64, device="cpu")

@@ -11,8 +11,10 @@ from hashweave.arguments import int64, positive
 from hashweave.schemes.base import Layout, Scheme
 from hashweave.schemes.hashing import as_int64
 
-SIGN_FACTOR, SIGN_TERM, SIGN_MODULUS = 71371560971, 46023704752, 100000004987
-MOST_KEY_BITS = 59
+SIGN_FACTOR = 71371560971
+SIGN_TERM = 46023704752
+SIGN_MODULUS = 100000004987
+MAX_KEY_BITS = 59
 _FIRST_FIELD_NUMBER = 11
 
 # The constants are the first four random numbers, the rest of this header, the shift of each chunk's each
@@ -36,7 +38,7 @@ class Uma(Scheme):
         positive("chunk", self.chunk)
         int64("-id_offset", -int64("id_offset", self.id_offset))
         bits = positive("key_bits", self.key_bits) * positive("keys_to_use", self.keys_to_use)
-        if bits > MOST_KEY_BITS or self.key_bits > 32:
+        if bits > MAX_KEY_BITS or self.key_bits > 32:
             raise ValueError(
                 f"key_bits must be at most 32, and key_bits * keys_to_use under 60, but they are "
                 f"{self.key_bits} and {bits}"

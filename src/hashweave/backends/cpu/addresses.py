@@ -9,7 +9,7 @@ from numba.extending import intrinsic, overload
 
 from hashweave.backends.cpu.jit import helper
 from hashweave.schemes import admission, lma, uma
-from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SPREAD
+from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SLOT_MULTIPLIER
 
 
 @intrinsic
@@ -22,8 +22,10 @@ def _draw_below_twice(_: Any, word: Any, slots: Any) -> Any:
     """The upper half of `word * 2 * slots`. For 32-bit `slots`, in a form that vectorises."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        i64, i128 = ir.IntType(64), ir.IntType(128)
-        bits, factor = arguments[0], builder.add(arguments[1], arguments[1])
+        i64 = ir.IntType(64)
+        i128 = ir.IntType(128)
+        bits = arguments[0]
+        factor = builder.add(arguments[1], arguments[1])
         if slots.bitwidth == 64:
             product = builder.mul(builder.zext(bits, i128), builder.zext(factor, i128))
             return builder.trunc(builder.lshr(product, i128(64)), i64)
@@ -45,27 +47,26 @@ def robe_key(id_: int, feature: int, constants: np.ndarray) -> int:
 
 @helper
 def robe_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
-    word = (uint64(key) ^ (uint64(chunk_index) * uint64(GOLDEN))) * uint64(SPREAD)
+    word = (uint64(key) ^ (uint64(chunk_index) * uint64(GOLDEN))) * uint64(SLOT_MULTIPLIER)
     return _draw_below_twice(word, slots)
 
 
 @helper
 def admitted_key(id_: int, feature: int, constants: np.ndarray) -> int:
-    own = feature * admission.PER_FEATURE
-    hashed = uint64(robe_key(id_, own + admission.FILTER_SALT, constants))
+    feature_at = feature * admission.PER_FEATURE
+    hashed = uint64(robe_key(id_, feature_at + admission.FILTER_SALT, constants))
     index = (hashed >> uint64(32)) * uint64(constants[admission.WORD_COUNT]) >> uint64(32)
-    lacking, misses = ~uint64(constants[uint64(constants[admission.WORDS_AT]) + index]), uint64(0)
+    lacking = ~uint64(constants[uint64(constants[admission.WORDS_AT]) + index])
+    misses = uint64(0)
     for probe in range(admission.PROBES):
         misses |= lacking >> (hashed >> uint64(6 * probe) & uint64(63))
-    key, default = (
-        robe_key(id_, own + admission.SALT, constants),
-        constants[uint64(own + admission.DEFAULT_KEY)],
-    )
-    return default if misses & uint64(constants[uint64(own + admission.IS_FILTERED)]) else key
+    key = robe_key(id_, feature_at + admission.SALT, constants)
+    default = constants[uint64(feature_at + admission.DEFAULT_KEY)]
+    return default if misses & uint64(constants[uint64(feature_at + admission.IS_FILTERED)]) else key
 
 
 @helper
-def own_key(id_: int, feature: int, constants: np.ndarray) -> int:
+def identity_key(id_: int, feature: int, constants: np.ndarray) -> int:
     return int64(id_)
 
 
@@ -76,16 +77,18 @@ def table_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) ->
 
 @helper
 def lma_key(id_: int, feature: int, constants: np.ndarray) -> int:
-    span, ids_at = constants[lma.SPANS_AT] + 2 * feature, constants[lma.IDS_AT]
-    row, left = constants[uint64(span)], constants[uint64(span + 1)] - constants[uint64(span)]
+    span = constants[lma.SPANS_AT] + 2 * feature
+    ids_at = constants[lma.IDS_AT]
+    row = constants[uint64(span)]
+    left = constants[uint64(span + 1)] - constants[uint64(span)]
     while left > 1:
         half = left >> 1
         row += half * (constants[uint64(ids_at + row + half)] <= id_)
         left -= half
     if left and constants[uint64(ids_at + row)] == id_:
         return row + 1
-    own = robe_key(id_, feature + lma.HEADER, constants)
-    return ~own if 0 < own <= constants[lma.COUNT] else own
+    fallback_key = robe_key(id_, feature + lma.HEADER, constants)
+    return ~fallback_key if 0 < fallback_key <= constants[lma.COUNT] else fallback_key
 
 
 @helper
@@ -109,7 +112,8 @@ def uma_signature(id_: int, feature: int, constants: np.ndarray) -> int:
 
 @helper
 def _uma_hash(key: int, chunk_index: int, constants: np.ndarray) -> int:
-    bits, fields = constants[uma.KEY_BITS], constants[uma.FIELDS]
+    bits = constants[uma.KEY_BITS]
+    fields = constants[uma.FIELDS]
     picked = 0 if fields else key
     for field in range(fields):
         shift = constants[uint64(uma.HEADER + chunk_index * fields + field)]
@@ -139,7 +143,7 @@ def row_code(chunk_code: int, index: int, chunk_rows: int, align_rows: int) -> i
 SCHEMES = {
     "robe": (robe_key, robe_code),
     "admitted robe": (admitted_key, robe_code),
-    "table": (own_key, table_code),
+    "table": (identity_key, table_code),
     "lma": (lma_key, lma_code),
     "uma": (uma_key, uma_code),
     "uma signs": (uma_key, uma_sign_code),

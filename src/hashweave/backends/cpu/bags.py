@@ -14,7 +14,8 @@ from hashweave.backends.value_checks import check_ids, check_offsets
 from hashweave.schemes.hashing import as_int64
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-_NO_INTEGERS, _NO_WINNERS = np.empty(0, np.int64), np.empty(0, np.int32)
+_NO_INTEGERS = np.empty(0, np.int64)
+_NO_WINNERS = np.empty(0, np.int32)
 # By an id's bytes.
 _UNSIGNED: dict[int, tuple[np.dtype, int]] = {
     4: (np.dtype(np.uint32), 2**31 - 1),
@@ -23,7 +24,7 @@ _UNSIGNED: dict[int, tuple[np.dtype, int]] = {
 
 
 def flat(tensor: Tensor) -> np.ndarray:
-    """A view, if the tensor is contiguous."""
+    """Return the tensor as a flat array, which is a view if the tensor is contiguous."""
     if tensor.dtype in _STAND_INS:
         tensor = tensor.view(_STAND_INS[tensor.dtype])
     return tensor.numpy(force=True).ravel()
@@ -70,7 +71,7 @@ def shape_of(bags: Bags, lookup: Lookup) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def _defaults(lookup: Lookup, dtype: torch.dtype) -> tuple[np.ndarray, np.ndarray, int, np.floating]:
-    """Absent weights, absent field_features, padding and scale."""
+    """Return the kernel's stand-ins for absent weights and field_features, then the padding and scale."""
     scale = np.float64(lookup.scale) if dtype == torch.float64 else np.float32(lookup.scale)
     padding = as_int64((lookup.padding_idx or 0) - lookup.first_id)
     return np.empty(0, scale.dtype), np.arange(lookup.features), padding, scale
@@ -78,19 +79,20 @@ def _defaults(lookup: Lookup, dtype: torch.dtype) -> tuple[np.ndarray, np.ndarra
 
 def _checked_rows(ids: np.ndarray, rows: int, first_id: int) -> np.ndarray:
     numbers = ids.astype(np.int64) - first_id if first_id else ids
-    unsigned_type, most = _UNSIGNED[numbers.itemsize]
+    unsigned_type, max_rows = _UNSIGNED[numbers.itemsize]
     unsigned = numbers.view(unsigned_type)  # so that a negative id is huge
-    if len(ids) and unsigned.item(unsigned.argmax()) >= min(rows, most):
+    if len(ids) and unsigned.item(unsigned.argmax()) >= min(rows, max_rows):
         check_ids(torch.from_numpy(ids), rows, first_id)
     return numbers
 
 
 def checked_ids(bags: Bags, lookup: Lookup) -> tuple[np.ndarray, np.ndarray]:
-    """And the offsets. It raises on malformed ones and on ids out of range, so no kernel checks an index.
+    """Return the ids and offsets, or raise if any is invalid, so that no kernel need check an index.
 
     On a few values, `count_nonzero` and `argmax` take a fraction of the time of `any` and `max`.
     """
-    ids, offsets = flat(bags.ids), _NO_INTEGERS
+    ids = flat(bags.ids)
+    offsets = _NO_INTEGERS
     if bags.offsets is not None:
         offsets = flat(bags.offsets)
         if len(offsets) and (
@@ -121,7 +123,7 @@ def flat_constants(bags: Bags) -> np.ndarray:
 
 
 class BagArguments(NamedTuple):
-    """In the order in which kernels take them."""
+    """A lookup's arrays and numbers, in the order in which kernels take them."""
 
     ids: np.ndarray
     offsets: np.ndarray
@@ -164,7 +166,8 @@ def share_samples(part: int, parts: int, batch: int, offsets: np.ndarray, fields
 
 @helper
 def _first_sample_from(work: int, batch: int, offsets: np.ndarray) -> int:
-    low, high = 0, batch
+    low = 0
+    high = batch
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if offsets[middle] + middle < work else (low, middle)
@@ -175,7 +178,7 @@ def _first_sample_from(work: int, batch: int, offsets: np.ndarray) -> int:
 def bag_bounds(
     ragged: bool, offsets: np.ndarray, length: int, batch: int, fields: int, sample: int, field: int
 ) -> tuple[int, int]:
-    """`length` is that of every bag, or with offsets that of all the ids."""
+    """Return a bag's bounds. `length` is that of every bag, or with offsets that of all the ids."""
     if not ragged:
         start = (sample * fields + field) * length
         return start, start + length

@@ -71,7 +71,7 @@ def _entries_kernel(shape: Shape, chunks: int, chunk_rows: int, align_rows: int)
 def list_entries(
     grad: Tensor, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup, width: int | None = None
 ) -> Entries:
-    """Ids past the last offset get no entry. With a width, each row of a chunk is a chunk."""
+    """List the entries of the ids before the last offset. With a width, each row of a chunk is a chunk."""
     chunks = -(-lookup.dim // (width or lookup.chunk))
     rows = (1, 1) if width is None else (lookup.chunk // width, lookup.align // width)
     arguments = bag_arguments(bags, lookup, dtype)

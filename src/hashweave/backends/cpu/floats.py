@@ -9,8 +9,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-BFLOAT16, FLOAT16 = types.uint16, types.int16
-_I16, _I32, _F32, _F64 = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.DoubleType()
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
+_I16 = ir.IntType(16)
+_I32 = ir.IntType(32)
+_F32 = ir.FloatType()
+_F64 = ir.DoubleType()
 _HALF_REBIAS = (127 - 15) << 23
 
 
@@ -22,7 +26,8 @@ class Lanes:
     """Emits operations on vectors of one length."""
 
     def __init__(self, builder: Any, count: int) -> None:
-        self.builder, self.count = builder, count
+        self.builder = builder
+        self.count = count
 
     def of(self, element: Any) -> Any:
         return ir.VectorType(element, self.count)
@@ -55,19 +60,22 @@ class Lanes:
         """Floats as `dtype` stores them, rounded to the nearest, ties to even."""
         if dtype not in (BFLOAT16, FLOAT16):
             return self._resize(values, stored_type(dtype))
-        b, k = self.builder, self._constant
+        b = self.builder
+        k = self._constant
         values = self._resize(values, _F32)
         bits = b.bitcast(values, self.of(_I32))
         rounded = self._round_off(bits, 16) if dtype == BFLOAT16 else self._single_to_half(bits)
         return b.trunc(b.select(b.fcmp_unordered("uno", values, values), k(0x7FFF), rounded), self.of(_I16))
 
     def _round_off(self, bits: Any, dropped: int) -> Any:
-        b, k = self.builder, self._constant
+        b = self.builder
+        k = self._constant
         is_odd = b.and_(b.lshr(bits, k(dropped)), k(1))
         return b.lshr(b.add(b.add(bits, is_odd), k(2 ** (dropped - 1) - 1)), k(dropped))
 
     def _half_to_single(self, bits: Any) -> Any:
-        b, k = self.builder, self._constant
+        b = self.builder
+        k = self._constant
         size = b.and_(bits, k(0x7FFF))
         normal = b.add(b.shl(size, k(13)), k(_HALF_REBIAS))
         subnormal = b.bitcast(b.fmul(b.sitofp(size, self.of(_F32)), k(2.0**-24, _F32)), self.of(_I32))
@@ -76,7 +84,8 @@ class Lanes:
         return b.or_(single, b.shl(b.xor(bits, size), k(16)))
 
     def _single_to_half(self, bits: Any) -> Any:
-        b, k = self.builder, self._constant
+        b = self.builder
+        k = self._constant
         size = b.and_(bits, k(0x7FFFFFFF))
         normal = self._round_off(b.sub(size, k(_HALF_REBIAS)), 13)
         # Floats near 0.5 are 2^-24 apart, as subnormal halves are, so this addition does the rounding.

@@ -46,17 +46,21 @@ def _keep_maxima(
     factor: Any, width: int, position: int,
 ) -> None:  # fmt: skip
     for within in range(width):
-        column, winner = uint64(first_column + within), uint64(row + first_column + within)
-        value, best = read_scaled(memory, address + within, factor), pooled[column]
+        column = uint64(first_column + within)
+        winner = uint64(row + first_column + within)
+        value = read_scaled(memory, address + within, factor)
+        best = pooled[column]
         beats = (winners[winner] < 0) | (value > best) | ((value != value) & (best == best))
         pooled[column] = value if beats else best
         winners[winner] = np.int32(position) if beats else winners[winner]
 
 
 def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
-    """Features lie `unit` apart in the output."""
+    """Build the gather kernel. Features lie `unit` apart in the output."""
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
-    is_mean, is_max, last_chunk = mode == "mean", mode == "max", dim - (chunks - 1) * chunk
+    is_mean = mode == "mean"
+    is_max = mode == "max"
+    last_chunk = dim - (chunks - 1) * chunk
     is_table = scheme == "table"
 
     def gather_kernel(
@@ -66,11 +70,14 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
     ) -> None:  # fmt: skip
         fields = len(field_features)
         keys, codes = run_scratch(chunks)
-        pooled, factors = np.empty(dim, weights.dtype), np.array([scale, -scale])  # by a code's sign bit
+        pooled = np.empty(dim, weights.dtype)
+        factors = np.array([scale, -scale])  # by a code's sign bit
         first, last = share_samples(part, parts, batch, offsets, fields)
         for item in range((last - first + RUN - 1) // RUN * fields):
-            field, first_sample = item % fields, first + item // fields * RUN
-            feature, count = field_features[field], min(RUN, last - first_sample)
+            field = item % fields
+            first_sample = first + item // fields * RUN
+            feature = field_features[field]
+            count = min(RUN, last - first_sample)
             if feature < 0:
                 continue
             if not (is_max or weighted) and locate_singles(
@@ -83,8 +90,10 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
                         prefetch_row(output, row + dim, dim)
                     for index in range(chunks):
                         prefetch_chunk(memory, codes, index * RUN + bag, align, chunk)
-                        code, is_last = codes[uint64(index * RUN + bag)], index == chunks - 1
-                        address, factor = (code >> 1) * align, factors[uint64(code & sign_bit)]
+                        code = codes[uint64(index * RUN + bag)]
+                        is_last = index == chunks - 1
+                        address = (code >> 1) * align
+                        factor = factors[uint64(code & sign_bit)]
                         to = row + index * chunk
                         if streamed:
                             stream_scaled(output, to, memory, address, factor, chunk, last_chunk, is_last)
@@ -94,7 +103,8 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
 
             for sample in range(first_sample, first_sample + count):
                 start, end = bag_bounds(ragged, offsets, length, batch, fields, sample, field)
-                row, counted = (sample * features + feature) * unit, 0
+                row = (sample * features + feature) * unit
+                counted = 0
                 prefetch_row(output, row + dim, dim)
                 for column in range(dim):
                     pooled[column] = 0
@@ -107,8 +117,10 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
                         continue
                     key = key_of(scheme, ids[position], feature, constants)
                     for index in range(chunks):
-                        code, is_last = code_of(scheme, key, index, constants, slots), index == chunks - 1
-                        address, factor = (code >> 1) * align, factors[uint64(code & sign_bit)]
+                        code = code_of(scheme, key, index, constants, slots)
+                        is_last = index == chunks - 1
+                        address = (code >> 1) * align
+                        factor = factors[uint64(code & sign_bit)]
                         if is_max:
                             width = last_chunk if is_last else chunk
                             _keep_maxima(
@@ -136,7 +148,7 @@ def _is_streamed(output: Tensor, bags: Bags, lookup: Lookup) -> bool:
 
 
 def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape, bool, int], int]:
-    """What `run` takes before the kernel's own arguments."""
+    """Return the arguments that `run` takes before those of the kernel."""
     unit = output.shape[-1]
     settings = shape_of(bags, lookup), unit == lookup.dim and _is_streamed(output, bags, lookup), unit
     return _gather_kernel, settings, max(output.numel(), bags.ids.numel() * lookup.dim)
@@ -163,7 +175,7 @@ def gather_at(
     memory_like: np.ndarray, output_like: np.ndarray, ids_like: np.ndarray, offsets_like: np.ndarray,
     scales: np.ndarray, field_features: np.ndarray,
 ) -> bool:  # fmt: skip
-    """Runs the kernel on tensors at these addresses, and says so, unless their ids or offsets are bad."""
+    """Run the kernel on tensors at these addresses. Return False if their ids or offsets are bad."""
     numel, output_numel, id_count, offset_count, constant_count = numbers[:5]
     slots, features, batch, length, padding, rows, has_last_offset = numbers[5:]
     ids = carray(pointer_like(ids_at, ids_like), id_count)

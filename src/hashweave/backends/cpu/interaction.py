@@ -28,13 +28,13 @@ def _padded(count: int) -> int:
 @helper
 def _scratch(count: int, one: Any) -> np.ndarray:
     """Zeros that start at a cache line, so that no register's load spans two."""
-    room = np.zeros(count + LANES, type(one))
-    return room[(LINE_BYTES - np.int64(room.ctypes.data) % LINE_BYTES) % LINE_BYTES // room.itemsize :]
+    buffer = np.zeros(count + LANES, type(one))
+    return buffer[(LINE_BYTES - np.int64(buffer.ctypes.data) % LINE_BYTES) % LINE_BYTES // buffer.itemsize :]
 
 
 @helper
 def _prefetch_rows(sparse: np.ndarray, sample: int, top: int, count: int, dim: int) -> None:
-    """A block's worth of the next sample, which then arrives while this one is multiplied."""
+    """Prefetch a block of the next sample, which then arrives while this one is multiplied."""
     for row in range(top, min(top + _ROWS, count - 1)):
         prefetch_row(sparse, ((sample + 1) * (count - 1) + row) * dim, dim)
 
@@ -44,10 +44,15 @@ def _multiply_block(
     result: np.ndarray, left: np.ndarray, right: np.ndarray, top: int, column: int, depth: int, width: int
 ) -> None:
     """_ROWS by LANES of result[:, width] = left[:, padded depth] @ right[depth, width]."""
-    zero, stride = result.dtype.type(0), _padded(depth)
-    first = second = third = fourth = splat(zero)
+    zero = result.dtype.type(0)
+    stride = _padded(depth)
+    first = splat(zero)
+    second = first
+    third = first
+    fourth = first
     for step in range(depth):
-        values, at = load(right, step * width + column, zero), top * stride + step
+        values = load(right, step * width + column, zero)
+        at = top * stride + step
         first = multiply_add(splat(left[uint64(at)]), values, first)
         second = multiply_add(splat(left[uint64(at + stride)]), values, second)
         third = multiply_add(splat(left[uint64(at + 2 * stride)]), values, third)
@@ -78,9 +83,12 @@ def _interact_kernel() -> Kernel:
         part: int, parts: int, result: np.ndarray, dense: np.ndarray, sparse: np.ndarray, batch: int,
         count: int, dim: int, width: int, by_upper: bool, one: Any,
     ) -> None:  # fmt: skip
-        side, stride = _padded(count), _padded(dim)
-        stacked, transposed = _scratch(side * stride, one), _scratch(stride * side, one)
-        products, line = _scratch(side * side, one), _scratch(width, one)
+        side = _padded(count)
+        stride = _padded(dim)
+        stacked = _scratch(side * stride, one)
+        transposed = _scratch(stride * side, one)
+        products = _scratch(side * side, one)
+        line = _scratch(width, one)
         first, last = share(part, parts, batch)
         for sample in range(first, last):
             _stack(stacked, dense, sparse, sample, count, dim, one)
@@ -111,9 +119,12 @@ def _gradients_kernel() -> Kernel:
         dense: np.ndarray, sparse: np.ndarray, batch: int, count: int, dim: int, width: int, by_upper: bool,
         one: Any,
     ) -> None:  # fmt: skip
-        side, stride = _padded(count), _padded(dim)
-        stacked, totals = _scratch(side * stride, one), _scratch(side * stride, one)
-        factors, line = _scratch(side * side, one), _scratch(width, one)
+        side = _padded(count)
+        stride = _padded(dim)
+        stacked = _scratch(side * stride, one)
+        totals = _scratch(side * stride, one)
+        factors = _scratch(side * side, one)
+        line = _scratch(width, one)
         first, last = share(part, parts, batch)
         for sample in range(first, last):
             _stack(stacked, dense, sparse, sample, count, dim, one)
@@ -122,7 +133,8 @@ def _gradients_kernel() -> Kernel:
             for row in range(count):
                 begin, end = _partners(row, count, by_upper)
                 for partner in range(begin, end):
-                    factors[uint64(row * side + partner)] = factors[uint64(partner * side + row)] = line[pair]
+                    factors[uint64(row * side + partner)] = line[pair]
+                    factors[uint64(partner * side + row)] = line[pair]
                     pair += uint64(1)
             for top in range(0, count, _ROWS):
                 _prefetch_rows(sparse, sample, top, count, dim)

@@ -18,7 +18,7 @@ helper = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=Tr
 
 @functools.cache
 def _source_digest() -> str:
-    """Numba notices edits to a kernel's own file alone, and not to the helpers that it inlines."""
+    """Hash the sources for the cache's key. Numba notices no edit to a helper in another file."""
     backends = Path(__file__).parent.parent
     folders = (backends / "cpu", backends, backends.parent / "schemes")
     paths = [path for folder in folders for path in sorted(folder.glob("*.py"))]
@@ -26,7 +26,7 @@ def _source_digest() -> str:
 
 
 class _ForgivingCache(FunctionCache):
-    """A full disk or a damaged cache file costs a compilation, and no more."""
+    """Numba's cache, where a full disk or a damaged file costs only a compilation."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
@@ -74,6 +74,7 @@ def compile_kernel(
         fastmath={"contract"} if fused else False,
         no_cfunc_wrapper=True,
     )
-    if cache := _open_cache(renamed):
+    cache = _open_cache(renamed)
+    if cache:
         dispatcher._cache = cache
     return dispatcher

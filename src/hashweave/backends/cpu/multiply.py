@@ -18,7 +18,7 @@ from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.matrix import Matrix, outputs_and_depth
 from hashweave.backends.panels import add_product_by_panels, multiply_by_panels
 
-_MOST_FUSED_SAMPLES = 16
+_MAX_FUSED_SAMPLES = 16
 
 
 def _rows_kernel(scheme: str) -> Kernel:
@@ -28,23 +28,25 @@ def _rows_kernel(scheme: str) -> Kernel:
         factors: np.ndarray,
     ) -> None:  # fmt: skip
         """result += inputs @ W.T. Threads share out the rows of tiles."""
-        zero, one = result.dtype.type(0), result.dtype.type(1)
+        zero = result.dtype.type(0)
+        one = result.dtype.type(1)
         sums = np.empty(batch * min(tile_rows, rows) * LANES, result.dtype)
         first, last = share(part, parts, -(-rows // tile_rows))
         for tile_row in range(first, last):
-            key, height = key_of(scheme, tile_row, 0, constants), min(tile_rows, rows - tile_row * tile_rows)
+            key = key_of(scheme, tile_row, 0, constants)
+            height = min(tile_rows, rows - tile_row * tile_rows)
             for at in range(0, len(sums), LANES):
                 store(sums, at, splat(zero))
             for index, left in enumerate(range(0, columns, tile_columns)):
-                code, length = (
-                    code_of(scheme, key, index, constants, slots),
-                    min(tile_columns, columns - left),
-                )
-                factor, whole = factors[code & 1], length & -LANES
+                code = code_of(scheme, key, index, constants, slots)
+                length = min(tile_columns, columns - left)
+                factor = factors[code & 1]
+                whole = length & -LANES
                 for sample in range(batch):
                     source = sample * columns + left
                     for row in range(height):
-                        start, to = (code >> 1) * align + row * tile_columns, (sample * height + row) * LANES
+                        start = (code >> 1) * align + row * tile_columns
+                        to = (sample * height + row) * LANES
                         total = splat(zero)
                         for at in range(0, whole, LANES):
                             total = multiply_add(
@@ -74,7 +76,8 @@ def _columns_kernel(scheme: str) -> Kernel:
         for tile_row, top in enumerate(range(0, rows, tile_rows)):
             key = key_of(scheme, tile_row, 0, constants)
             for index in range(first, last):
-                code, left = code_of(scheme, key, index, constants, slots), index * tile_columns
+                code = code_of(scheme, key, index, constants, slots)
+                left = index * tile_columns
                 length = min(tile_columns, columns - left)
                 for row in range(min(tile_rows, rows - top)):
                     start = (code >> 1) * align + row * tile_columns
@@ -88,7 +91,7 @@ def _columns_kernel(scheme: str) -> Kernel:
 def multiply(
     inputs: Tensor, memory: Tensor, bias: Tensor | None, constants: Tensor, matrix: Matrix, flipped: bool
 ) -> Tensor:
-    if len(inputs) > _MOST_FUSED_SAMPLES:
+    if len(inputs) > _MAX_FUSED_SAMPLES:
         return multiply_by_panels(expand, inputs, memory, bias, constants, matrix, flipped)
     wide = sum_dtype(inputs.dtype)
     result = inputs.new_zeros((len(inputs), outputs_and_depth(matrix, flipped)[0]), dtype=wide)

@@ -33,9 +33,11 @@ def _expand_kernel(scheme: str) -> Kernel:
     ) -> None:  # fmt: skip
         first, last = share(part, parts, -(-height // tile_rows))
         for tile_row in range(first, last):
-            key, top = key_of(scheme, first_row // tile_rows + tile_row, 0, constants), tile_row * tile_rows
+            key = key_of(scheme, first_row // tile_rows + tile_row, 0, constants)
+            top = tile_row * tile_rows
             for index, left in enumerate(range(0, width, tile_columns), first_column // tile_columns):
-                code, length = code_of(scheme, key, index, constants, slots), min(tile_columns, width - left)
+                code = code_of(scheme, key, index, constants, slots)
+                length = min(tile_columns, width - left)
                 for row in range(min(tile_rows, height - top)):
                     start = (code >> 1) * align + row * tile_columns
                     copy_run(panel, (top + row) * width + left, memory, start, factors[code & 1], length)
@@ -54,12 +56,14 @@ def _accumulate_kernel(scheme: str) -> Kernel:
         for tile_row, top in enumerate(range(0, height, tile_rows), first_row // tile_rows):
             key = key_of(scheme, tile_row, 0, constants)
             for index, left in enumerate(range(0, width, tile_columns), first_column // tile_columns):
-                code, length = code_of(scheme, key, index, constants, slots), min(tile_columns, width - left)
+                code = code_of(scheme, key, index, constants, slots)
+                length = min(tile_columns, width - left)
                 if not low - tile_rows * tile_columns < (code >> 1) * align < high:
                     continue
                 for row in range(min(tile_rows, height - top)):
                     start = (code >> 1) * align + row * tile_columns
-                    begin, end = max(start, low), min(start + length, high)
+                    begin = max(start, low)
+                    end = min(start + length, high)
                     source = (top + row) * width + left + begin - start
                     add_run(target, begin, panel, source, factors[code & 1], max(end - begin, 0))
 

@@ -58,7 +58,8 @@ def _bind_read_weight(weights: Any, low_bits: Any, at: Any) -> Any:
 def _bind_write_weight(weights: Any, low_bits: Any, at: Any, value: Any) -> Any:
     def split(weights: Any, low_bits: Any, at: int, value: Any) -> None:
         bits = np.float32(value).view(np.int32) if value == value else np.int32(SPLIT_NAN)
-        weights[at], low_bits[at] = np.int32(bits + 0x8000) >> 16, bits
+        weights[at] = np.int32(bits + 0x8000) >> 16
+        low_bits[at] = bits
 
     def whole(weights: Any, low_bits: Any, at: int, value: Any) -> None:
         weights[at] = value

@@ -67,8 +67,10 @@ def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
 @intrinsic
 def sum_lanes(_: Any, values: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        total, count = arguments[0], LANES
-        while count := count // 2:
+        total = arguments[0]
+        count = LANES
+        while count > 1:
+            count //= 2
             picks = (
                 ir.Constant(ir.VectorType(cgutils.int32_t, count), [*range(at, at + count)])
                 for at in (0, count)
@@ -86,7 +88,8 @@ def transpose_square(
     """SQUARE by SQUARE elements, between arrays of one type. Each round swaps a bit of row and column."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        lanes, element = Lanes(builder, SQUARE), stored_type(source.dtype)
+        lanes = Lanes(builder, SQUARE)
+        element = stored_type(source.dtype)
 
         def row_pointer(array: Any, first: int, row: int) -> Any:
             values, origin, step = arguments[first : first + 3]
@@ -98,8 +101,8 @@ def transpose_square(
         ]
         for bit in (1 << power for power in range(SQUARE.bit_length() - 1)):
             picks = (
-                [(SQUARE if lane & bit else 0) + (lane & ~bit | own) for lane in range(SQUARE)]
-                for own in (0, bit)
+                [(SQUARE if lane & bit else 0) + (lane & ~bit | row_bit) for lane in range(SQUARE)]
+                for row_bit in (0, bit)
             )
             low, high = (ir.Constant(lanes.of(cgutils.int32_t), pick) for pick in picks)
             rows = [

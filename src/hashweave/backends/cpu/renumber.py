@@ -36,7 +36,7 @@ def _rank_kernel() -> Kernel:
     def rank_kernel(
         part: int, parts: int, codes: np.ndarray, marks: np.ndarray, before: np.ndarray, rows: np.ndarray
     ) -> None:
-        """Also lists the rows. Threads that meet at one write the same number."""
+        """Number and list the distinct rows. Threads that meet at one write the same number."""
         first, last = share(part, parts, len(codes))
         for at in range(uint64(first), uint64(last)):
             code = codes[at]

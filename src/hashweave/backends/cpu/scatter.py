@@ -37,14 +37,17 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
         sources: np.ndarray, factors: np.ndarray, clears: bool,
     ) -> None:  # fmt: skip
         low, high = share(part, parts, (len(target) + align - 1) // align)
-        low, high = low * align, min(high * align, len(target))
+        low = low * align
+        high = min(high * align, len(target))
         for at in range(low, high if clears else low):
             target[uint64(at)] = 0
         # With align < chunk, chunks from just below the range reach into it.
         first_code = 2 * (max(low - chunk + align, 0) // align)
         code_span = uint64(2 * ((high + align - 1) // align) - first_code)
-        owned, signs = np.empty(_BLOCK + _PREFETCH_AHEAD, np.uint64), np.empty(2, target.dtype)
-        signs[0], signs[1] = 1, -1
+        owned = np.empty(_BLOCK + _PREFETCH_AHEAD, np.uint64)
+        signs = np.empty(2, target.dtype)
+        signs[0] = 1
+        signs[1] = -1
         for block in range(0, len(codes), _BLOCK):
             count = uint64(0)
             for origin in range(uint64(block), uint64(min(block + _BLOCK, len(codes)))):
@@ -58,8 +61,11 @@ def _scatter_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int
                         prefetch_near(target, (codes[origin] >> 1) * align + line)
                         prefetch_near(grad, source + line)
                 origin = owned[uint64(turn)]
-                entry, index, code = origin // uint64(chunks), int64(origin % uint64(chunks)), codes[origin]
-                address, source = (code >> 1) * align, sources[entry] + index * chunk
+                entry = origin // uint64(chunks)
+                index = int64(origin % uint64(chunks))
+                code = codes[origin]
+                address = (code >> 1) * align
+                source = sources[entry] + index * chunk
                 factor = factors[entry] * signs[uint64(code & sign_bit)]
                 if is_max or (align < chunk and (address < low or address + chunk > high)):
                     width = chunk if index < chunks - 1 else last_chunk
@@ -103,7 +109,7 @@ def _entries_by_rows(part: Contribution, numel: int, width: int, dtype: torch.dt
 def sum_rows(
     parts: Sequence[Contribution], numel: int, width: int, dtype: torch.dtype, in_order: bool = False
 ) -> RowGradient:
-    """It is always in order, and has no spare rows."""
+    """Sum the parts by touched row. The result is always deterministic, and has no spare rows."""
     listed = [_entries_by_rows(part, numel, width, dtype) for part in parts]
     indices = torch.from_numpy(renumber_rows([entries.codes for entries in listed], numel // width))
     values = allocate(parts[0].grad, (len(indices), width), dtype=dtype)

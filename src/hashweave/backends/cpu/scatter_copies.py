@@ -28,25 +28,29 @@ from hashweave.pages import allocate
 
 def _copies_kernel(shape: Shape) -> Kernel:
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
-    is_mean, last_chunk = mode == "mean", dim - (chunks - 1) * chunk
+    is_mean = mode == "mean"
+    last_chunk = dim - (chunks - 1) * chunk
 
     def copies_kernel(
         part: int, parts: int, first_copy: np.ndarray, other_copies: np.ndarray, slots: int, grad: np.ndarray,
         sample_stride: int, feature_stride: int, ids: np.ndarray, offsets: np.ndarray, weights: np.ndarray,
         field_features: np.ndarray, constants: np.ndarray, batch: int, length: int, padding: int, scale: Any,
     ) -> None:  # fmt: skip
-        fields, copies = len(field_features), 1 + len(other_copies)
+        fields = len(field_features)
+        copies = 1 + len(other_copies)
         keys, codes = run_scratch(chunks)
         factors = np.array([scale, -scale])  # by a code's sign bit
-        own_first, own_last = share(part, parts, copies)
-        for copy in range(own_first, own_last):
+        copy_start, copy_stop = share(part, parts, copies)
+        for copy in range(copy_start, copy_stop):
             target = other_copies[copy - 1] if copy else first_copy
             for at in range(len(target)):
                 target[at] = 0
             first, last = share_samples(copy, copies, batch, offsets, fields)
             for item in range((last - first + RUN - 1) // RUN * fields):
-                field, first_sample = item % fields, first + item // fields * RUN
-                feature, count = field_features[field], min(RUN, last - first_sample)
+                field = item % fields
+                first_sample = first + item // fields * RUN
+                feature = field_features[field]
+                count = min(RUN, last - first_sample)
                 if feature < 0:
                     continue
                 first_row = first_sample * sample_stride + feature * feature_stride
@@ -60,7 +64,8 @@ def _copies_kernel(shape: Shape) -> Kernel:
                         for index in range(chunks):
                             prefetch_chunk(target, codes, index * RUN + bag, align, chunk)
                             code = codes[uint64(index * RUN + bag)]
-                            address, factor = (code >> 1) * align, factors[uint64(code & sign_bit)]
+                            address = (code >> 1) * align
+                            factor = factors[uint64(code & sign_bit)]
                             is_last = index == chunks - 1
                             add_scaled(
                                 target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last
@@ -78,7 +83,8 @@ def _copies_kernel(shape: Shape) -> Kernel:
                         weight = share_of_bag * weights[position] if weighted else share_of_bag
                         for index in range(chunks):
                             code = code_of(scheme, key, index, constants, slots)
-                            address, factor = (code >> 1) * align, weight * factors[uint64(code & sign_bit)]
+                            address = (code >> 1) * align
+                            factor = weight * factors[uint64(code & sign_bit)]
                             is_last = index == chunks - 1
                             add_scaled(
                                 target, address, grad, row + index * chunk, factor, chunk, last_chunk, is_last

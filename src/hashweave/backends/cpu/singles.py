@@ -25,7 +25,8 @@ def locate_singles(
     last_start, end = bag_bounds(ragged, offsets, length, batch, fields, first_sample + count - 1, field)
     singles = slots < _NARROW_SLOTS and end - last_start == 1 and (not ragged or end - start == count)
     if singles:
-        first_bag, step = field * batch + first_sample, 1 if ragged else fields
+        first_bag = field * batch + first_sample
+        step = 1 if ragged else fields
         for bag in range(count):
             id_ = ids[uint64(start + bag * step)]
             keys[uint64(bag)] = key_of(scheme, id_, feature, constants)

@@ -22,8 +22,10 @@ from hashweave.backends.rule import Rule, Scaling, Trained, addresses, rowwise_w
 
 _BLOCK = 4096
 # The arithmetic leaves a core too few loads in flight, so each piece of a span asks for a later one.
-_AHEAD, _ROWS_AHEAD = 512, 12
-_INT16, _NO_SLOTS = np.empty(0, np.int16), np.empty(0, np.int64)
+_AHEAD = 512
+_ROWS_AHEAD = 12
+_INT16 = np.empty(0, np.int16)
+_NO_SLOTS = np.empty(0, np.int64)
 
 
 class _Form(NamedTuple):
@@ -54,7 +56,7 @@ def _sum_of_squares(values: np.ndarray, count: int) -> float:
 
 @intrinsic
 def _multiply_add(_: Any, first: Any, second: Any, term: Any) -> Any:
-    """Fused where the processor can, and so alike in every kernel that says so."""
+    """Multiply and add, fused where the processor can, so that every kernel rounds alike."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         real = arguments[0].type
@@ -78,24 +80,40 @@ def _step_kernel(form: _Form) -> Kernel:
     ) -> None:  # fmt: skip
         low, high = share(part, parts, first_spans[-1])
         real = coefficients.dtype.type
-        kept_weights, kept_steps = np.empty(width, real), np.empty(width, real)
+        kept_weights = np.empty(width, real)
+        kept_steps = np.empty(width, real)
         for tensor in range(len(sizes)):
-            address, c = pointers[tensor], coefficients[tensor]
-            weights, grads = pointer_like(address[0], weight_like), pointer_like(address[1], grad_like)
-            low_bits, firsts = pointer_like(address[2], low_like), pointer_like(address[3], c)
-            seconds, peaks = pointer_like(address[4], c), pointer_like(address[5], c)
-            unscale, rate, decay, eps = c[at.UNSCALE], -c[at.LR], c[at.DECAY], c[at.EPS]
-            keep_first, take_first, fix_first = c[at.KEEP_FIRST], c[at.TAKE_FIRST], c[at.FIX_FIRST]
-            keep_second, take_second, fix_second = c[at.KEEP_SECOND], c[at.TAKE_SECOND], c[at.FIX_SECOND]
-            first_span, size = first_spans[tensor], sizes[tensor]
+            address = pointers[tensor]
+            c = coefficients[tensor]
+            weights = pointer_like(address[0], weight_like)
+            grads = pointer_like(address[1], grad_like)
+            low_bits = pointer_like(address[2], low_like)
+            firsts = pointer_like(address[3], c)
+            seconds = pointer_like(address[4], c)
+            peaks = pointer_like(address[5], c)
+            unscale = c[at.UNSCALE]
+            rate = -c[at.LR]
+            decay = c[at.DECAY]
+            eps = c[at.EPS]
+            keep_first = c[at.KEEP_FIRST]
+            take_first = c[at.TAKE_FIRST]
+            fix_first = c[at.FIX_FIRST]
+            keep_second = c[at.KEEP_SECOND]
+            take_second = c[at.TAKE_SECOND]
+            fix_second = c[at.FIX_SECOND]
+            first_span = first_spans[tensor]
+            size = sizes[tensor]
             for span in range(max(low, first_span), min(high, first_spans[tensor + 1])):
-                row, source = slots[span] if sparse else span - first_span, (span - first_span) * width
-                start, count = row * width, width if by_rows else min(width, size - source)
+                row = slots[span] if sparse else span - first_span
+                source = (span - first_span) * width
+                start = row * width
+                count = width if by_rows else min(width, size - source)
                 ahead = slots[min(span + _ROWS_AHEAD, high - 1)] * width if sparse else start + _AHEAD
                 if rowwise and sparse:
                     prefetch_row(seconds, ahead // width, 1)
                 for piece in range(0, count, piece_length):
-                    later, length = ahead + piece, min(width, piece_length)
+                    later = ahead + piece
+                    length = min(width, piece_length)
                     prefetch_row(weights, later, length)
                     prefetch_row(grads, later, 0 if sparse or measured else length)
                     prefetch_row(low_bits, later, length if split else 0)
@@ -104,24 +122,29 @@ def _step_kernel(form: _Form) -> Kernel:
                     for column in range(piece, min(piece + piece_length, count)):
                         place = start + column
                         weight = read_weight(weights, low_bits, place)
-                        change = grad = real(0) if measured else real(read(grads, source + column)) * unscale
+                        grad = real(0) if measured else real(read(grads, source + column)) * unscale
+                        change = grad
                         if decays and not is_adam:
-                            change = grad = _multiply_add(decay, weight, grad)
+                            grad = _multiply_add(decay, weight, grad)
+                            change = grad
                         if has_first:
                             change = firsts[place]
                             if not measured:
-                                firsts[place] = change = _multiply_add(keep_first, change, take_first * grad)
+                                change = _multiply_add(keep_first, change, take_first * grad)
+                                firsts[place] = change
                             if nesterov:
                                 change = _multiply_add(keep_first, change, grad)
                         if has_second and not rowwise:
                             second = seconds[place]
                             if not is_adam:
-                                seconds[place] = second = _multiply_add(grad, grad, second)
+                                second = _multiply_add(grad, grad, second)
+                                seconds[place] = second
                             elif not measured:
                                 second = _multiply_add(take_second * grad, grad, keep_second * second)
                                 seconds[place] = second
                             if has_peak:
-                                peaks[place] = second = peaks[place] if peaks[place] > second else second
+                                second = peaks[place] if peaks[place] > second else second
+                                peaks[place] = second
                             if is_adam:
                                 change = change * fix_first / _multiply_add(np.sqrt(second), fix_second, eps)
                             else:
@@ -130,7 +153,8 @@ def _step_kernel(form: _Form) -> Kernel:
                             change = _multiply_add(decay, weight, change)
                         if measures or rowwise:
                             kept = np.uint64(column)  # an index that might be negative stops vectorisation
-                            kept_weights[kept], kept_steps[kept] = weight, change
+                            kept_weights[kept] = weight
+                            kept_steps[kept] = change
                         else:
                             write_weight(weights, low_bits, place, _multiply_add(rate, change, weight))
                 if measures:
@@ -150,14 +174,18 @@ def _coefficients(rule: Rule, count: int, scale: float) -> list[float]:
     c = [1.0] * at.COEFFICIENTS
     c[at.UNSCALE] = (-1 if rule.maximize else 1) / scale
     c[at.LR] = float(rule.lr) / (1 + (count - 1) * rule.lr_decay)
-    c[at.DECAY], c[at.EPS] = rule.weight_decay, rule.eps
-    c[at.KEEP_FIRST], c[at.KEEP_SECOND] = rule.beta1, rule.beta2
+    c[at.DECAY] = rule.weight_decay
+    c[at.EPS] = rule.eps
+    c[at.KEEP_FIRST] = rule.beta1
+    c[at.KEEP_SECOND] = rule.beta2
     if rule.is_adam:
-        c[at.TAKE_FIRST], c[at.TAKE_SECOND] = 1 - rule.beta1, 1 - rule.beta2
+        c[at.TAKE_FIRST] = 1 - rule.beta1
+        c[at.TAKE_SECOND] = 1 - rule.beta2
     elif count > 1:
         c[at.TAKE_FIRST] = 1 - rule.dampening
     if rule.bias_correction:
-        c[at.FIX_FIRST], c[at.FIX_SECOND] = 1 / (1 - rule.beta1**count), (1 - rule.beta2**count) ** -0.5
+        c[at.FIX_FIRST] = 1 / (1 - rule.beta1**count)
+        c[at.FIX_SECOND] = (1 - rule.beta2**count) ** -0.5
     return c
 
 
@@ -178,10 +206,8 @@ def _step(rule: Rule, tensors: list[Trained], slots: Tensor | None, scaling: Sca
         rule.nesterov, rule.weight_decay != 0, *(part is not None for part in sample[2:6]),
     )  # fmt: skip
     foreach_add_([tensor.step for tensor in tensors], 1)
-    counts, scale = (
-        [int(tensor.step) for tensor in tensors],
-        1 if scaling.scale is None else float(scaling.scale),
-    )
+    counts = [int(tensor.step) for tensor in tensors]
+    scale = 1 if scaling.scale is None else float(scaling.scale)
     by_count = {count: _coefficients(rule, count, scale or math.nan) for count in set(counts)}
     real = np.float64 if sum_dtype(sample.weight.dtype) == torch.float64 else np.float32
     coefficients: np.ndarray = np.array([by_count[count] for count in counts], real)
@@ -209,6 +235,6 @@ def step(rule: Rule, tensors: list[Trained], scaling: Scaling) -> None:
 def step_rows(
     rule: Rule, tensor: Trained, indices: Tensor | None, length: Tensor | None, scaling: Scaling
 ) -> None:
-    """For a RowGradient as the CPU makes them: with indices, and no spares."""
+    """Step the rows of a RowGradient as the CPU makes them: with indices, and no spares."""
     assert indices is not None and length is None
     _step(rule, [tensor], indices, scaling)

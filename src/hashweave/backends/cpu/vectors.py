@@ -18,7 +18,7 @@ from hashweave.backends.cpu.jit import helper
 
 LINE_BYTES = 64
 CACHE_LINE = LINE_BYTES // 4  # float32 elements
-_MOST_LANES = 32
+_MAX_LANES = 32
 
 
 def element_pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -34,7 +34,8 @@ def load_vector(lanes: Lanes, pointer: Any, dtype: Any, element: Any) -> Any:
 
 
 def store_vector(lanes: Lanes, values: Any, pointer: Any, dtype: Any, streamed: bool) -> None:
-    builder, stored = lanes.builder, lanes.narrow(values, dtype)
+    builder = lanes.builder
+    stored = lanes.narrow(values, dtype)
     store = builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=1)
     if streamed:
         store.align = LINE_BYTES
@@ -42,10 +43,10 @@ def store_vector(lanes: Lanes, values: Any, pointer: Any, dtype: Any, streamed: 
 
 
 def _for_each_vector(builder: Any, count: int, emit: Callable[[Lanes, Any], None]) -> None:
-    whole, rest = divmod(count, _MOST_LANES)
+    whole, rest = divmod(count, _MAX_LANES)
     if whole:
         with cgutils.for_range(builder, cgutils.intp_t(whole)) as loop:
-            emit(Lanes(builder, _MOST_LANES), builder.mul(loop.index, cgutils.intp_t(_MOST_LANES)))
+            emit(Lanes(builder, _MAX_LANES), builder.mul(loop.index, cgutils.intp_t(_MAX_LANES)))
     if rest:
         emit(Lanes(builder, rest), cgutils.intp_t(count - rest))
 
@@ -60,7 +61,8 @@ def _scaled_move(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         to = element_pointer(context, builder, target, *arguments[0:2])
         start = element_pointer(context, builder, source, *arguments[2:4])
-        scalar, is_last = arguments[4], arguments[7]
+        scalar = arguments[4]
+        is_last = arguments[7]
 
         def emit(lanes: Lanes, offset: Any) -> None:
             destination = builder.gep(to, [offset])
@@ -98,7 +100,7 @@ stream_scaled = _mover(streamed=True)  # past the cache; the run must be whole, 
 
 @intrinsic
 def finish_streams(_: Any) -> Any:
-    """Other threads may not see streamed stores until this has run."""
+    """Emit the fence after which other threads see streamed stores."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.fence("seq_cst")
@@ -135,11 +137,12 @@ def _prefetch_into(locality: int) -> Any:
     return prefetch
 
 
-prefetch_near, _prefetch_far = _prefetch_into(3), _prefetch_into(2)  # the first cache level, and the second
+prefetch_near = _prefetch_into(3)  # into the first cache level
+_prefetch_far = _prefetch_into(2)  # into the second
 
 
 @helper
 def prefetch_row(array: np.ndarray, start: int, length: int) -> None:
-    """Rows of one field lie too far apart for the hardware to foresee. It does follow a long row."""
+    """Prefetch an output row. The hardware cannot foresee rows so far apart, but does follow a long one."""
     for line in range(0, min(length, 8 * CACHE_LINE), CACHE_LINE):
         _prefetch_far(array, start + line)

@@ -28,7 +28,8 @@ def _dots_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int) -
                 sums[within] = 0
             for index in range(chunks):
                 code = codes[uint64(entry * chunks + index)]
-                address, source = (code >> 1) * align, sources[entry] + index * chunk
+                address = (code >> 1) * align
+                source = sources[entry] + index * chunk
                 sign = dots.dtype.type(1 - 2 * (code & sign_bit))
                 for within in range(min(chunk, dim - index * chunk)):
                     value = read_scaled(memory, address + within, sign)

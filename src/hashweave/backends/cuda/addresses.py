@@ -13,7 +13,7 @@ from hashweave.schemes import admission, hashing, lma, uma
 GOLDEN = tl.constexpr(hashing.GOLDEN)
 MIX_FIRST = tl.constexpr(hashing.MIX_FIRST)
 MIX_SECOND = tl.constexpr(hashing.MIX_SECOND)
-SPREAD = tl.constexpr(hashing.SPREAD)
+SLOT_MULTIPLIER = tl.constexpr(hashing.SLOT_MULTIPLIER)
 WORD_COUNT, WORDS_AT, PER_FEATURE = map(
     tl.constexpr, (admission.WORD_COUNT, admission.WORDS_AT, admission.PER_FEATURE)
 )
@@ -42,25 +42,27 @@ def robe_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.te
 
 @triton.jit
 def robe_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    word = (keys.to(tl.uint64) ^ (chunk_index.to(tl.uint64) * GOLDEN)) * SPREAD
+    word = (keys.to(tl.uint64) ^ (chunk_index.to(tl.uint64) * GOLDEN)) * SLOT_MULTIPLIER
     return tl.umulhi(word, tl.zeros_like(word) + slots.to(tl.uint64) * 2)
 
 
 @triton.jit
 def admitted_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
-    own = features * PER_FEATURE
-    hashed = robe_key(ids, own + FILTER_SALT, constants).to(tl.uint64)
+    feature_at = features * PER_FEATURE
+    hashed = robe_key(ids, feature_at + FILTER_SALT, constants).to(tl.uint64)
     index = ((hashed >> 32) * tl.load(constants + WORD_COUNT).to(tl.uint64) >> 32).to(tl.int64)
     word = tl.load(constants + tl.load(constants + WORDS_AT) + index).to(tl.uint64)
     hits = word >> (hashed & 63)
     for probe in tl.static_range(1, PROBES):
         hits &= word >> (hashed >> 6 * probe & 63)
-    is_refused = (hits & 1).to(tl.int64) < tl.load(constants + own + IS_FILTERED)
-    return tl.where(is_refused, tl.load(constants + own + DEFAULT_KEY), robe_key(ids, own + SALT, constants))
+    is_refused = (hits & 1).to(tl.int64) < tl.load(constants + feature_at + IS_FILTERED)
+    return tl.where(
+        is_refused, tl.load(constants + feature_at + DEFAULT_KEY), robe_key(ids, feature_at + SALT, constants)
+    )
 
 
 @triton.jit
-def own_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+def identity_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
     return ids
 
 
@@ -78,15 +80,19 @@ def ranked_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, s
 @triton.jit
 def lma_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
     span = constants + tl.load(constants + LMA_SPANS_AT) + 2 * features
-    signed_ids, step = constants + tl.load(constants + LMA_IDS_AT), tl.load(constants + LMA_FIRST_STEP)
-    row, end = tl.load(span) + tl.zeros_like(ids), tl.load(span + 1)
+    signed_ids = constants + tl.load(constants + LMA_IDS_AT)
+    step = tl.load(constants + LMA_FIRST_STEP)
+    row = tl.load(span) + tl.zeros_like(ids)
+    end = tl.load(span + 1)
     while step > 0:
         probe = tl.minimum(row + step, end)
         row = tl.where((probe < end) & (tl.load(signed_ids + probe) <= ids), probe, row)
         step //= 2
-    own = robe_key(ids, features + LMA_HEADER, constants)
-    own = tl.where((own > 0) & (own <= tl.load(constants + LMA_COUNT)), -1 - own, own)
-    return tl.where((row < end) & (tl.load(signed_ids + row) == ids), row + 1, own)
+    fallback_key = robe_key(ids, features + LMA_HEADER, constants)
+    fallback_key = tl.where(
+        (fallback_key > 0) & (fallback_key <= tl.load(constants + LMA_COUNT)), -1 - fallback_key, fallback_key
+    )
+    return tl.where((row < end) & (tl.load(signed_ids + row) == ids), row + 1, fallback_key)
 
 
 @triton.jit
@@ -110,8 +116,10 @@ def uma_signature(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> 
 
 @triton.jit
 def _uma_hash(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor) -> tl.tensor:
-    bits, fields = tl.load(constants + UMA_KEY_BITS), tl.load(constants + UMA_FIELDS)
-    picked, left = tl.where(fields > 0, 0, keys), fields
+    bits = tl.load(constants + UMA_KEY_BITS)
+    fields = tl.load(constants + UMA_FIELDS)
+    picked = tl.where(fields > 0, 0, keys)
+    left = fields
     while left > 0:
         left -= 1
         field = keys >> tl.load(constants + UMA_HEADER + chunk_index * fields + left)
@@ -145,8 +153,8 @@ class Scheme(NamedTuple):
 SCHEMES = {
     "robe": Scheme(robe_key, robe_code),
     "admitted robe": Scheme(admitted_key, robe_code),
-    "table": Scheme(own_key, table_code),
-    "ranked table": Scheme(own_key, ranked_code),
+    "table": Scheme(identity_key, table_code),
+    "ranked table": Scheme(identity_key, ranked_code),
     "lma": Scheme(lma_key, lma_code),
     "uma": Scheme(uma_key, uma_code),
     "uma signs": Scheme(uma_key, uma_sign_code),

@@ -20,7 +20,7 @@ _CLEARED_AT_A_TIME = 2048
 
 @triton.jit
 def _count_ones(bits: tl.tensor) -> tl.tensor:
-    """Of a uint32. In this form the interpreter can run it too."""
+    """Count the set bits of a uint32, in a form that the interpreter can run too."""
     bits -= (bits >> 1) & 0x55555555
     bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
     return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
@@ -79,7 +79,7 @@ def list_rows_kernel(
 
 
 def empty_bitmap(like: Tensor, rows: int) -> Tensor:
-    """A last word serves as the count of the rows listed."""
+    """Allocate a cleared bitmap, with a last word that counts the rows listed."""
     return like.new_zeros(ceil_div(rows, 32) + 1, dtype=torch.int64)
 
 

@@ -1,4 +1,4 @@
-"""Room for the sums of the rows that a batch reads, whose number only the GPU knows."""
+"""Buffers for the sums of the rows that a batch reads, whose number only the GPU knows."""
 
 import torch
 import triton
@@ -26,7 +26,8 @@ def mark_kernel(
 
 def rank_rows(entries: Entries, rows: int) -> Tensor:
     """[rows + 1]: how many rows before each were read."""
-    marks, count = entries.keys.new_zeros(rows + 1, dtype=torch.int32), len(entries.keys)
+    marks = entries.keys.new_zeros(rows + 1, dtype=torch.int32)
+    count = len(entries.keys)
     programs = ceil_div(count, _MARKS_PER_PROGRAM)
     launch(mark_kernel, programs, marks, entries.keys, entries.sources, count, _MARKS_PER_PROGRAM)
     return marks.cumsum_(0)
@@ -38,15 +39,15 @@ def clear_kernel(target: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, PER_P
     tl.store(target + at, 0, at < tl.load(count).to(tl.int64) * WIDTH)
 
 
-def cleared_rows(count: Tensor, most: int, width: int, dtype: torch.dtype) -> Tensor:
-    """[most, width], of which the first `count` rows are zeros and the rest undefined."""
-    rows = unfilled(count, (most, width), dtype=dtype)
+def cleared_rows(count: Tensor, capacity: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Return [capacity, width], of which the first `count` rows are zeros and the rest undefined."""
+    rows = unfilled(count, (capacity, width), dtype=dtype)
     launch(clear_kernel, ceil_div(rows.numel(), _PER_PROGRAM), rows, count, width, _PER_PROGRAM)
     return rows
 
 
 @triton.jit(do_not_specialize=["rows"])
-def spread_kernel(
+def expand_rows_kernel(
     target: tl.tensor,
     sums: tl.tensor,
     ranks: tl.tensor,
@@ -67,11 +68,15 @@ def spread_kernel(
     tl.store(target + at, values.to(target.dtype.element_ty), live[:, None] & exists)
 
 
-def spread_rows(sums: Tensor, ranks: Tensor, dtype: torch.dtype) -> Tensor:
-    """The whole flat table: each sum in its own row, and zeros in the others."""
-    rows, dim = len(ranks) - 1, sums.shape[1]
-    target, pieces = unfilled(sums, (rows * dim,), dtype=dtype), cut_into_pieces(table_lookup(rows, dim))
+def expand_rows(sums: Tensor, ranks: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the whole flat table: each sum in its row, and zeros in the others."""
+    rows = len(ranks) - 1
+    dim = sums.shape[1]
+    target = unfilled(sums, (rows * dim,), dtype=dtype)
+    pieces = cut_into_pieces(table_lookup(rows, dim))
     tile = pieces.per_warp(dtype.itemsize) * WARPS * _STORES_PER_THREAD
     programs = ceil_div(rows * pieces.per_vector, tile)
-    launch(spread_kernel, programs, target, sums, ranks, rows, dim, **pieces.constexprs(), TILE_PIECES=tile)
+    launch(
+        expand_rows_kernel, programs, target, sums, ranks, rows, dim, **pieces.constexprs(), TILE_PIECES=tile
+    )
     return target

@@ -28,7 +28,7 @@ _FINGERPRINT = tl.constexpr(0x9E3779B1)
 
 
 class Entries(NamedTuple):
-    """In the order in which the backward kernels take them."""
+    """The tensors that describe a backward's entries, in the order in which its kernels take them."""
 
     grad: Tensor
     winners: Tensor | None  # laid out as grad is
@@ -103,15 +103,20 @@ def entries_kernel(
     if offsets is None:
         if GROUPED:
             # Feature-major, so that a group holds the ids of one table.
-            field, rest = position // (batch * length), position % (batch * length)
+            field = position // (batch * length)
+            rest = position % (batch * length)
             position = (rest // length * FIELDS + field) * length + rest % length
         bag = position // length
-        sample, feature, start, end = bag // FIELDS, bag % FIELDS, bag * length, (bag + 1) * length
+        sample = bag // FIELDS
+        feature = bag % FIELDS
+        start = bag * length
+        end = (bag + 1) * length
     else:
         first = tl.program_id(0) * GROUP
         bag = last_at_most_nearby(offsets, position, first, first + (GROUP - 1), offset_count)
         counts &= bag < batch * FIELDS
-        sample, feature = bag % batch, tl.minimum(bag // batch, FIELDS - 1)
+        sample = bag % batch
+        feature = tl.minimum(bag // batch, FIELDS - 1)
         if field_features is not None:
             feature = tl.load(field_features + feature).to(tl.int32)
             counts &= feature >= 0
@@ -140,7 +145,8 @@ def entries_kernel(
 
     if GROUPED:
         order = _order_by_key(key, GROUP)
-        key, source = tl.gather(key, order, 0), tl.gather(source, order, 0)
+        key = tl.gather(key, order, 0)
+        source = tl.gather(source, order, 0)
         if factors is not None:
             factor = tl.gather(factor, order, 0)
         if positions is not None:
@@ -173,7 +179,7 @@ def _counted_before(ids: Tensor, lookup: Lookup) -> Tensor | None:
 
 @kept
 def _launcher(lookup: Lookup, fields: int, group: int, grouped: bool, numel: int, width: int) -> Launcher:
-    """Without a bitmap the width is 0, so that one kernel serves every memory."""
+    """Build the launcher. Without a bitmap the width is 0, so that one kernel serves every memory."""
     return Launcher(
         entries_kernel,
         **keying(lookup),
@@ -200,9 +206,11 @@ def list_entries(
     They are padded to whole groups with entries that count in no row.
     """
     grad, strides = readable_gradient(grad, lookup)
-    ids, batch = bags.ids, grad.shape[0]
+    ids = bags.ids
+    batch = grad.shape[0]
     groups = ceil_div(ids.numel(), GROUP) if batch else 0
-    size, unit = groups * GROUP, math.gcd(*strides, lookup.dim, 8)
+    size = groups * GROUP
+    unit = math.gcd(*strides, lookup.dim, 8)
     span = batch * strides[0] + lookup.features * strides[1] + lookup.dim
     entries = Entries(
         grad,

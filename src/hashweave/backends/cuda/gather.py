@@ -39,7 +39,7 @@ MUST_STAY_INSIDE = tl.constexpr(f"hashweave: {value_checks.MUST_STAY_INSIDE}")
 # A tile's loop lasts as long as its longest bag. So in ragged bags, a first launch sums each
 # aligned block of ids that lies wholly inside one bag, and the second takes that sum in place of its ids.
 BLOCK = 128
-_FEWEST_BLOCKS = 8  # fewer do not repay a launch
+_MIN_BLOCKS = 8  # fewer do not repay a launch
 _RUN = 32
 
 
@@ -175,18 +175,21 @@ def gather_kernel(
         first_block = (start + BLOCK - 1) // BLOCK
         blocks = tl.maximum((start + count) // BLOCK - first_block, 0)
         count -= blocks * BLOCK
-        most, taken = tl.max(blocks), 0
-        while taken < most:
+        max_blocks = tl.max(blocks)
+        taken = 0
+        while taken < max_blocks:
             block = taken + tl.arange(0, TILE_IDS)[None, :]
             at = ((first_block[:, None] + block).to(tl.int64) * DIM)[:, :, None] + columns[:, None, :]
             summed = (block < blocks[:, None])[:, :, None] & exists[:, None, :]
             pooled += tl.sum(tl.load(block_sums + at, summed, other=0), 1)
             taken += TILE_IDS
-    longest, done = tl.max(count), 0
+    longest = tl.max(count)
+    done = 0
     while done < longest:
         # [pieces, ids, elements]: in this order Triton keeps a bag's ids in one thread, where a sum is free.
         step = done + tl.arange(0, TILE_IDS)[None, :]
-        position, present = start[:, None] + step, step < count[:, None]
+        position = start[:, None] + step
+        present = step < count[:, None]
         if block_sums is not None:
             position += tl.where(position >= first_block[:, None] * BLOCK, blocks[:, None] * BLOCK, 0)
         bag_ids = tl.load(ids + position, present, other=0).to(tl.int64)
@@ -208,7 +211,8 @@ def gather_kernel(
             vector = tl.reshape(vectors, [TILE_PIECES, WIDTH]) * scale  # TILE_IDS is 1
             beats = (winner < 0) | (vector > pooled) | ((vector != vector) & (pooled == pooled))
             beats &= tl.reshape(readable, [TILE_PIECES, WIDTH])
-            pooled, winner = tl.where(beats, vector, pooled), tl.where(beats, start[:, None] + done, winner)
+            pooled = tl.where(beats, vector, pooled)
+            winner = tl.where(beats, start[:, None] + done, winner)
         else:
             pooled += tl.sum(vectors, 1)
             counted += present.to(tl.int32)
@@ -237,8 +241,9 @@ def gather_kernel(
 
 
 def _tile(pieces: Pieces, itemsize: int, mean_length: int, lookup: Lookup) -> dict[str, int]:
-    """A thread has several loads in flight: of one bag if bags are long, else of several bags."""
-    per_warp, mode = pieces.per_warp(itemsize), lookup.mode
+    """Choose a tile's shape, so that a thread has several loads in flight: of one long bag, or of several."""
+    per_warp = pieces.per_warp(itemsize)
+    mode = lookup.mode
     if pieces.per_vector == 1 and per_warp == WARP and mean_length >= WARP and mode != "max":
         return {"TILE_IDS": WARP, "TILE_PIECES": WARPS}  # a vector to a lane, and a bag to a warp
     # Enough for each lane to hash a piece of its own. With fewer, lanes repeat hashes: up to thrice the time.
@@ -322,9 +327,9 @@ def _blocks_launch(memory: Tensor, sums: Tensor, batch: int, bags: Bags, lookup:
 
 
 def _empty_block_sums(memory: Tensor, batch: int, bags: Bags, lookup: Lookup) -> Tensor | None:
-    """None if no first launch sums the blocks, as for hashed bags that look like single ids."""
+    """Allocate the blocks' sums, or return None if no first launch will sum the blocks."""
     count = bags.ids.numel()
-    if bags.offsets is None or count < _FEWEST_BLOCKS * BLOCK or not batch:
+    if bags.offsets is None or count < _MIN_BLOCKS * BLOCK or not batch:
         return None
     adds_up = lookup.mode == "sum" or (lookup.mode == "mean" and lookup.padding_idx is None)
     if not adds_up or (lookup.scheme != "table" and count == batch * field_count(bags, lookup)):

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.language.target_info import is_hip
 
 from hashweave.backends.cuda.launch import (
-    LEAST_DOT,
+    MIN_DOT_SIZE,
     TRITON_DTYPES,
     ceil_div,
     dot_precision,
@@ -19,8 +19,10 @@ from hashweave.backends.cuda.launch import (
 from hashweave.backends.interaction import interaction_width
 from hashweave.backends.lookup import sum_dtype
 
-_MOST_VECTORS = 32
-_FORWARD_BYTES, _BACKWARD_BYTES = 128, 256  # of each vector in one step
+_MAX_VECTORS = 32
+# Of each vector, in one step.
+_FORWARD_BYTES = 128
+_BACKWARD_BYTES = 256
 
 
 @triton.jit
@@ -59,12 +61,14 @@ def interact_kernel(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (COUNT + BLOCK - 1) // BLOCK
-    sample, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
+    sample = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    block = tl.program_id(0) % BLOCKS
     result += sample * WIDTH
     rows = block * BLOCK + tl.arange(0, BLOCK)
     for other in range(BLOCKS):
         if other >= block if BY_UPPER else other <= block:
-            partners, products = other * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK, BLOCK], SUM)
+            partners = other * BLOCK + tl.arange(0, BLOCK)
+            products = tl.zeros([BLOCK, BLOCK], SUM)
             for first in range(0, DIM, BLOCK_DIM):
                 columns = first + tl.arange(0, BLOCK_DIM)
                 places, exists = _places(dense, sparse, sample, rows, columns, COUNT, DIM)
@@ -79,8 +83,12 @@ def interact_kernel(
             tl.store(pairs, products, (low < high) & (high < COUNT))
     if block == 0:
         for first in range(0, DIM, BLOCK_DIM):
-            own = first + tl.arange(0, BLOCK_DIM)
-            tl.store(result + own, tl.load(dense + sample * DIM + own, own < DIM), own < DIM)
+            dense_columns = first + tl.arange(0, BLOCK_DIM)
+            tl.store(
+                result + dense_columns,
+                tl.load(dense + sample * DIM + dense_columns, dense_columns < DIM),
+                dense_columns < DIM,
+            )
         for first in range(DIM + COUNT * (COUNT - 1) // 2, WIDTH, BLOCK):
             padding = first + tl.arange(0, BLOCK)
             tl.store(result + padding, 0.0, padding < WIDTH)
@@ -107,15 +115,14 @@ def interaction_gradients_kernel(
     grad += sample * WIDTH
     rows = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     for first in range(0, DIM, BLOCK_DIM):
-        columns, total = first + tl.arange(0, BLOCK_DIM), tl.zeros([BLOCK, BLOCK_DIM], SUM)
+        columns = first + tl.arange(0, BLOCK_DIM)
+        total = tl.zeros([BLOCK, BLOCK_DIM], SUM)
         for other in range(BLOCKS):
             partners = other * BLOCK + tl.arange(0, BLOCK)
             places, exists = _places(dense, sparse, sample, partners, columns, COUNT, DIM)
             vectors = tl.load(places, exists, other=0)
-            low, high = (
-                tl.minimum(rows[:, None], partners[None, :]),
-                tl.maximum(rows[:, None], partners[None, :]),
-            )
+            low = tl.minimum(rows[:, None], partners[None, :])
+            high = tl.maximum(rows[:, None], partners[None, :])
             pairs = grad + DIM + _pair_number(low, high, COUNT, BY_UPPER)
             factors = tl.load(pairs, (low < high) & (high < COUNT), other=0)
             total = tl.dot(factors, vectors, total, input_precision=PRECISION, out_dtype=SUM)
@@ -128,7 +135,7 @@ def interaction_gradients_kernel(
 def _run(kernel: Any, step_bytes: int, width: int, by_upper: bool, *tensors: Tensor) -> None:
     sparse = tensors[-1]
     batch, features, dim = sparse.shape
-    block = min(max(next_power_of_2(features + 1), LEAST_DOT), _MOST_VECTORS)
+    block = min(max(next_power_of_2(features + 1), MIN_DOT_SIZE), _MAX_VECTORS)
     launch(
         kernel,
         batch * ceil_div(features + 1, block),
@@ -140,7 +147,7 @@ def _run(kernel: Any, step_bytes: int, width: int, by_upper: bool, *tensors: Ten
         SUM=TRITON_DTYPES[sum_dtype(sparse.dtype)],
         PRECISION=dot_precision(sparse.dtype),
         BLOCK=block,
-        BLOCK_DIM=max(min(next_power_of_2(dim), step_bytes // sparse.itemsize), LEAST_DOT),
+        BLOCK_DIM=max(min(next_power_of_2(dim), step_bytes // sparse.itemsize), MIN_DOT_SIZE),
         num_warps=1,
     )
 

@@ -20,7 +20,7 @@ TRITON_DTYPES = {
 }
 WARP = 32
 WARPS = 4  # in a program, unless its launch says otherwise
-LEAST_DOT = 16  # of each side of a tl.dot
+MIN_DOT_SIZE = 16  # of each side of a tl.dot
 _WIDEST_PIECE = 128
 _WIDEST_ACCESS_BYTES = 16
 
@@ -72,7 +72,7 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def unfilled(like: Tensor, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
-    """Room that a kernel will write. In deterministic mode, `new_empty` spends a launch on filling it."""
+    """Allocate a buffer for a kernel to write. In deterministic mode, `new_empty` would fill it first."""
     if not is_deterministic():
         return like.new_empty(*shape, dtype=dtype)  # a tuple of sizes takes longer to parse
     storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=like.device)

@@ -69,12 +69,19 @@ class Launcher:
         return specialised, device, _settings(self._kernel)
 
     def __call__(self, programs: int, *arguments: Any) -> None:
-        kernel, device, gpu = self._kernel, arguments[0].get_device(), driver.active if self._reuses else None
+        kernel = self._kernel
+        device = arguments[0].get_device()
+        gpu = driver.active if self._reuses else None
         if not (programs and gpu) or _has_hooks(kernel) or device != gpu.get_current_device():
             launch(kernel, programs, *arguments, **self._keywords)
-        elif (variant := self._variants.get(key := self._key(arguments, device))) is not None:
+            return
+        key = self._key(arguments, device)
+        variant = self._variants.get(key)
+        if variant is not None:
             _run(variant, programs, gpu.get_current_stream(device), arguments + self._last)
-        elif isinstance(variant := launch(kernel, programs, *arguments, **self._keywords), CompiledKernel):
+            return
+        variant = launch(kernel, programs, *arguments, **self._keywords)
+        if isinstance(variant, CompiledKernel):
             self._variants[key] = variant
 
     def bind(self, programs: int, *arguments: Any) -> Callable[..., bool] | None:
@@ -82,20 +89,25 @@ class Launcher:
 
         The result takes the first arguments again, all tensors or None, and says whether it could launch.
         """
-        kernel, device = self._kernel, arguments[0].get_device()
+        kernel = self._kernel
+        device = arguments[0].get_device()
         places = [place for place, value in enumerate(arguments) if isinstance(value, Tensor)]
         if not (programs and self._reuses) or any(arguments[at].data_ptr() % _ALIGNMENT for at in places):
             return None
-        if (variant := self._variants.get(self._key(arguments, device))) is None:
+        variant = self._variants.get(self._key(arguments, device))
+        if variant is None:
             return None
         template = [None if isinstance(value, Tensor) else value for value in (*arguments, *self._last)]
         settings = _settings(kernel)
-        current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
+        current_device = driver.active.get_current_device
+        current_stream = driver.active.get_current_stream
 
         def launch_again(*tensors: Any) -> bool:
-            values, low_bits = template.copy(), 0
+            values = template.copy()
+            low_bits = 0
             for place in places:
-                values[place] = address = tensors[place].data_ptr()
+                address = tensors[place].data_ptr()
+                values[place] = address
                 low_bits |= address
             if (
                 low_bits % _ALIGNMENT

@@ -16,7 +16,7 @@ from hashweave.backends.panels import multiply_by_panels
 
 _LARGE_MATRIX = 2**24  # weights; the panels of a smaller one stay in the cache
 _PROGRAMS_TO_FILL = 128
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _FEW_STEPS = 12  # they take less time than the launch that sums the splits
 _STAGED_BYTES = (
     96 * 2**10
@@ -66,7 +66,8 @@ def multiply_kernel(
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     BLOCK_ROWS: tl.constexpr = BLOCK_DEPTH if FLIPPED else BLOCK_OUTPUTS
     IN_ONE_TILE: tl.constexpr = TILE_ROWS % BLOCK_ROWS == 0
-    output_block, split = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS % SPLITS
+    output_block = tl.program_id(0) % BLOCKS
+    split = tl.program_id(0) // BLOCKS % SPLITS
     samples = tl.program_id(0) // (BLOCKS * SPLITS) * BLOCK_BATCH + tl.arange(0, BLOCK_BATCH)
     outputs = output_block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_BATCH], tl.float32)
@@ -93,7 +94,8 @@ def multiply_kernel(
         if FLIPPED and not IN_ONE_TILE:  # the signs vary along the depth
             values = with_sign(values.to(tl.float32), codes, SIGNED).to(values.dtype)
         else:
-            total, carried = with_sign(total, codes ^ carried, SIGNED), codes
+            total = with_sign(total, codes ^ carried, SIGNED)
+            carried = codes
         total = tl.dot(weights, values, total, input_precision=PRECISION)
     total = with_sign(total, carried, SIGNED)
     if SPLITS == 1:
@@ -114,7 +116,8 @@ def sum_splits_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    exists, total = places < batch * OUTPUTS, tl.zeros([BLOCK], tl.float32)
+    exists = places < batch * OUTPUTS
+    total = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(sums + split * batch * OUTPUTS + places, exists)
     tl.store(result + places, _finished(total, scale, bias, places % OUTPUTS, exists), exists)
@@ -128,8 +131,8 @@ class Plan(NamedTuple):
     stages: int
 
 
-def _most_samples(inputs: Tensor, matrix: Matrix, flipped: bool) -> int:
-    """Beyond this, panels are faster. On an H100 at 8192 x 8192, the two tie at batch 1,024 in bfloat16."""
+def _max_samples(inputs: Tensor, matrix: Matrix, flipped: bool) -> int:
+    """Return the batch beyond which panels are faster. On an H100, 8192 x 8192 in bfloat16 ties at 1,024."""
     hashes_each_row = flipped and matrix.tile_rows % BLOCK_SIDE != 0
     if hashes_each_row or matrix.tile_columns % BLOCK_SIDE:
         return 64
@@ -138,17 +141,20 @@ def _most_samples(inputs: Tensor, matrix: Matrix, flipped: bool) -> int:
 
 def _plan(inputs: Tensor, memory: Tensor, matrix: Matrix, flipped: bool) -> Plan | None:
     """The fused kernel's blocks, or None where panels serve."""
-    batch, columns, is_narrow = len(inputs), block_columns(matrix, inputs), inputs.itemsize == 2
-    if columns is None or batch > _most_samples(inputs, matrix, flipped):
+    batch = len(inputs)
+    columns = block_columns(matrix, inputs)
+    is_narrow = inputs.itemsize == 2
+    if columns is None or batch > _max_samples(inputs, matrix, flipped):
         return None
     outputs, depth = outputs_and_depth(matrix, flipped)
     block_outputs, block_depth = (columns, BLOCK_SIDE) if flipped else (BLOCK_SIDE, columns)
-    blocks, steps = ceil_div(outputs, block_outputs), ceil_div(depth, block_depth)
+    blocks = ceil_div(outputs, block_outputs)
+    steps = ceil_div(depth, block_depth)
     block_batch = 16 if batch <= 16 else 128 if batch > 64 and blocks >= 64 and is_narrow else 64
     # A program that only streams weights keeps a multiprocessor busy alone. Others must take turns.
     only_streams = block_batch == 16 and is_narrow and matrix.tile_rows % BLOCK_SIDE == 0
     programs = _PROGRAMS_TO_FILL * (1 if only_streams else 4 if block_batch == 16 else 2)
-    splits = min(programs // (blocks * ceil_div(max(batch, 1), block_batch)), steps // 4, _MOST_SPLITS)
+    splits = min(programs // (blocks * ceil_div(max(batch, 1), block_batch)), steps // 4, _MAX_SPLITS)
     stage_bytes = block_depth * (block_outputs * memory.itemsize + block_batch * inputs.itemsize)
     capacity = _STAGED_BYTES_ON_AMD if is_amd() else _STAGED_BYTES
     stages = min(capacity // stage_bytes, 5 if is_narrow else 3)
@@ -161,7 +167,9 @@ def multiply(
     plan = _plan(inputs, memory, matrix, flipped)
     if plan is None:
         return multiply_by_panels(expand, inputs, memory, bias, constants, matrix, flipped)
-    batch, (outputs, depth), bias = len(inputs), outputs_and_depth(matrix, flipped), contiguous(bias)
+    batch = len(inputs)
+    outputs, depth = outputs_and_depth(matrix, flipped)
+    bias = contiguous(bias)
     result = unfilled(inputs, (batch, outputs), dtype=inputs.dtype)
     sums = (
         result if plan.splits == 1 else unfilled(inputs, (plan.splits, batch, outputs), dtype=torch.float32)

@@ -16,7 +16,8 @@ from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces, lau
 from hashweave.backends.lookup import Bags, Lookup, code_dtype
 
 # A round that does not fill the GPU takes as long as one thread does, so its stretches are shorter.
-_LONG_STRETCH, _SHORT_STRETCH = 16, 7
+_LONG_STRETCH = 16
+_SHORT_STRETCH = 7
 _FILLS_THE_GPU = 2**19  # chunks
 _CODES_PER_PROGRAM = 512
 
@@ -143,7 +144,9 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
     pieces = cut_into_pieces(lookup._replace(dim=window))
     tile_pieces = pieces.per_warp(target.element_size()) * WARPS
     for window_index in range(ceil_div(run, window)):
-        carried_in, count, code_stride = None, len(codes), 1
+        carried_in = None
+        count = len(codes)
+        code_stride = 1
         while count:
             stretch = _LONG_STRETCH if count > _FILLS_THE_GPU else _SHORT_STRETCH
             stretches = ceil_div(count, stretch)
@@ -176,5 +179,6 @@ def add_in_order(target: Tensor, entries: Entries, codes: Tensor, origins: Tenso
                 STRETCH=stretch,
                 TILE_PIECES=tile_pieces,
             )
-            carried_in, count = carried_out, stretches if stretches > 1 else 0
+            carried_in = carried_out
+            count = stretches if stretches > 1 else 0
             code_stride *= stretch

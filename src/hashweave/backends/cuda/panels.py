@@ -11,7 +11,8 @@ from hashweave.backends.cuda.panels_ordered import accumulate_in_order
 from hashweave.backends.cuda.tiles import row_starts, tile_codes, tiling
 from hashweave.backends.matrix import Corner, Matrix
 
-_BLOCK_ELEMENTS, _BLOCK_COLUMNS = 4096, 128
+_BLOCK_ELEMENTS = 4096
+_BLOCK_COLUMNS = 128
 
 
 @triton.jit(do_not_specialize=["height", "first_row", "first_tile_column", "slots"])
@@ -70,9 +71,11 @@ def panel_kernel(
 def _move(
     panel: Tensor, memory: Tensor, constants: Tensor, matrix: Matrix, corner: Corner, adds: bool
 ) -> None:
-    (height, width), piece = panel.shape, min(next_power_of_2(matrix.tile_columns), _BLOCK_COLUMNS)
+    height, width = panel.shape
+    piece = min(next_power_of_2(matrix.tile_columns), _BLOCK_COLUMNS)
     pieces = ceil_div(width, matrix.tile_columns) * ceil_div(matrix.tile_columns, piece)
-    block_rows, block_pieces = _BLOCK_ELEMENTS // _BLOCK_COLUMNS, _BLOCK_COLUMNS // piece
+    block_rows = _BLOCK_ELEMENTS // _BLOCK_COLUMNS
+    block_pieces = _BLOCK_COLUMNS // piece
     launch(
         panel_kernel,
         ceil_div(height, block_rows) * ceil_div(pieces, block_pieces),

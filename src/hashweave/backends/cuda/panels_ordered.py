@@ -34,7 +34,8 @@ def tile_codes_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row, column = first_tile_row + tile // across, first_tile_column + tile % across
+    row = first_tile_row + tile // across
+    column = first_tile_column + tile % across
     tl.store(codes + tile, tile_codes(row, column, constants, slots, KEY_OF, CODE_OF, CODE), tile < count)
 
 
@@ -61,7 +62,8 @@ def sum_tiles_kernel(
     code = tl.load(codes + rank, rank < count, other=0)
     earlier_slot = tl.load(codes + rank - 1, (rank < count) & (rank > 0), other=-2 * SIZE) >> 1
     # Pieces count back from the run's end, where the owned part lies.
-    start, owned_from = (code >> 1) * ALIGN, earlier_slot.to(tl.int64) * ALIGN + SIZE
+    start = (code >> 1) * ALIGN
+    owned_from = earlier_slot.to(tl.int64) * ALIGN + SIZE
     end = start + (SIZE - piece * WIDTH)
     addresses = (end - WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
     owned = (rank < count)[:, None] & (addresses >= tl.maximum(start, owned_from)[:, None])
@@ -86,7 +88,8 @@ def sum_tiles_kernel(
 def accumulate_in_order(
     panel: Tensor, target: Tensor, constants: Tensor, matrix: Matrix, corner: Corner
 ) -> None:
-    settings, across = tiling(matrix, len(target)), ceil_div(panel.shape[1], matrix.tile_columns)
+    settings = tiling(matrix, len(target))
+    across = ceil_div(panel.shape[1], matrix.tile_columns)
     hashing = {name: settings.pop(name) for name in ("slots", "KEY_OF", "CODE_OF", "CODE")}
     piece = min(next_power_of_2(tile_size(matrix)), _BLOCK_ELEMENTS)
     step = max(_TILES_SORTED_AT_ONCE // across, 1) * matrix.tile_rows

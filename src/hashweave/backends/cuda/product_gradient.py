@@ -12,7 +12,7 @@ from hashweave.backends.cuda.tiles import BLOCK_SIDE, block_columns, locate_bloc
 from hashweave.backends.matrix import Matrix
 from hashweave.backends.panels import add_product_by_panels
 
-_MOST_SAMPLES = {2: 256, 4: 128}  # by the factors' item size; beyond these, panels are faster on an H100
+_MAX_SAMPLES = {2: 256, 4: 128}  # by the factors' item size; beyond these, panels are faster on an H100
 
 
 @triton.jit(do_not_specialize=["batch", "slots"])
@@ -39,10 +39,12 @@ def add_product_kernel(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
+    down = tl.program_id(0) // ACROSS
+    across = tl.program_id(0) % ACROSS
     rows = (down * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
     columns = (across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
-    total, first = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32), batch * 0
+    total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+    first = batch * 0
     while first < batch:
         samples = first + tl.arange(0, BLOCK_BATCH)
         lefts = tl.load(
@@ -62,10 +64,11 @@ def add_product_kernel(
 
 
 def add_product(target: Tensor, left: Tensor, right: Tensor, constants: Tensor, matrix: Matrix) -> None:
-    batch, columns = len(right), block_columns(matrix, right)
+    batch = len(right)
+    columns = block_columns(matrix, right)
     if (
         columns is None
-        or batch > _MOST_SAMPLES[right.itemsize]
+        or batch > _MAX_SAMPLES[right.itemsize]
         or torch.are_deterministic_algorithms_enabled()
     ):
         add_product_by_panels(accumulate, target, left, right, constants, matrix)

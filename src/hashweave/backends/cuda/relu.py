@@ -7,7 +7,9 @@ from torch import Tensor
 from hashweave.backends.cuda.launch import ceil_div, launch, next_power_of_2, unfilled
 from hashweave.backends.lookup import sum_dtype
 
-_BLOCK_ELEMENTS, _BLOCK_COLUMNS, _STEPS = 2048, 128, 8
+_BLOCK_ELEMENTS = 2048
+_BLOCK_COLUMNS = 128
+_STEPS = 8
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -28,10 +30,8 @@ def relu_gradients_kernel(
     total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], sums.dtype.element_ty)
     for step in range(STEPS):
         rows = (band * STEPS + step) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        places, exists = (
-            rows[:, None] * WIDTH + columns[None, :],
-            (rows < batch)[:, None] & (columns < WIDTH)[None, :],
-        )
+        places = rows[:, None] * WIDTH + columns[None, :]
+        exists = (rows < batch)[:, None] & (columns < WIDTH)[None, :]
         is_off = tl.load(output + places, exists, other=0).to(total.dtype) <= 0
         values = tl.where(is_off, 0, tl.load(grad + places, exists, other=0).to(total.dtype))
         tl.store(masked + places, values, exists)

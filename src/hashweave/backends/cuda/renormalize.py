@@ -46,7 +46,8 @@ def renormalize_kernel(
         claimed = tl.atomic_xchg(claims + row, 1, live, sem="relaxed")
     live &= claimed == 0
 
-    starts, power = table + (row * row_stride)[:, None], tl.full([], power, tl.float64)
+    starts = table + (row * row_stride)[:, None]
+    power = tl.full([], power, tl.float64)
     terms = tl.zeros([TILE_IDS, WIDTH], tl.float64)
     for first in range(0, DIM, WIDTH):
         columns = first + tl.arange(0, WIDTH)[None, :].to(tl.int64)
@@ -67,10 +68,12 @@ def renormalize_kernel(
         norm = tl.where(total == 0, 0, tl.exp(tl.log(tl.where(total == 0, 1, total)) / power))
 
     max_norm = tl.full([], max_norm, tl.float64)
-    factor, too_long = max_norm / (norm + tl.full([], margin, tl.float64)), live & (norm > max_norm)
+    factor = max_norm / (norm + tl.full([], margin, tl.float64))
+    too_long = live & (norm > max_norm)
     for first in range(0, DIM, WIDTH):
         columns = first + tl.arange(0, WIDTH)[None, :].to(tl.int64)
-        places, changes = starts + columns * column_stride, too_long[:, None] & (columns < DIM)
+        places = starts + columns * column_stride
+        changes = too_long[:, None] & (columns < DIM)
         stored = tl.load(places, changes, other=0)
         wide = stored if stored.dtype == tl.float64 else stored.to(tl.float32)
         tl.store(places, (wide * factor[:, None]).to(wide.dtype).to(stored.dtype), changes)

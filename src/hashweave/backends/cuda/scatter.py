@@ -17,7 +17,7 @@ from hashweave.backends.cuda.addresses import (
     with_sign,
 )
 from hashweave.backends.cuda.bitmap import rank_in_bitmap
-from hashweave.backends.cuda.compact import cleared_rows, rank_rows, spread_rows
+from hashweave.backends.cuda.compact import cleared_rows, expand_rows, rank_rows
 from hashweave.backends.cuda.entries import Entries, list_entries, load_shares
 from hashweave.backends.cuda.launch import WARPS, ceil_div, cut_into_pieces
 from hashweave.backends.cuda.launcher import Launcher, kept
@@ -27,7 +27,8 @@ from hashweave.backends.rows import in_rows
 
 # Both divide a group. On an H100, 4 takes 20% longer than 16 on large batches, and so does 32 on small ones.
 # From a million ids on, 32 saves 2% to 7% on an H200.
-_SHORT_STRETCH, _LONG_STRETCH = 16, 32
+_SHORT_STRETCH = 16
+_LONG_STRETCH = 32
 _LARGE_BATCH = 2**20  # ids
 
 
@@ -159,7 +160,7 @@ def scatter(
         ranks = rank_rows(entries, numel // lookup.dim)
         sums = cleared_rows(ranks[-1:], min(len(entries.keys), len(ranks) - 1), lookup.dim, wide)
         _add_entries(sums, entries, bags._replace(constants=ranks), lookup._replace(scheme="ranked table"))
-        return spread_rows(sums, ranks, dtype)
+        return expand_rows(sums, ranks, dtype)
     target = grad.new_zeros(numel, dtype=wide)
     _add_entries(target, entries, bags, lookup)
     return target if dtype == wide else target.to(dtype)

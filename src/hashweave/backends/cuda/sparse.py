@@ -25,7 +25,7 @@ CODES_PER_PROGRAM = 1024
 _STORES_PER_THREAD = 4
 
 
-@triton.jit(do_not_specialize=["count", "room"])
+@triton.jit(do_not_specialize=["count", "capacity"])
 def ranks_kernel(
     codes: tl.tensor,
     runs: tl.tensor,
@@ -33,18 +33,19 @@ def ranks_kernel(
     slots: tl.tensor,
     sums: tl.tensor,
     count: tl.int64,
-    room: tl.int64,
+    capacity: tl.int64,
     SUMMED: tl.constexpr,
     PER_PROGRAM: tl.constexpr,
 ) -> None:
     """Without `ranked`, counts the runs that begin in each program. With it, `runs` ends with their total."""
-    program, programs = tl.program_id(0), tl.num_programs(0)
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
     at = program.to(tl.int64) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
     code = tl.load(codes + at, at < count, other=-1)
     begins = (code >= 0) & (code >> 1 != tl.load(codes + at - 1, (at > 0) & (at < count), other=-1) >> 1)
     if ranked is None:
         tl.store(runs + program, tl.sum(begins.to(tl.int32)))
-        tl.store(slots + at, -1, at < room)
+        tl.store(slots + at, -1, at < capacity)
     else:
         if SUMMED:
             before = tl.load(runs + program - 1, program > 0, other=0)
@@ -59,16 +60,16 @@ def ranks_kernel(
         tl.store(runs + programs + tl.zeros_like(at), rank + 1, at == count - 1)
 
 
-def _rank_slots(codes: Tensor, room: int, sums: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _rank_slots(codes: Tensor, capacity: int, sums: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """For sorted codes: the distinct slots, the codes of their places in that list, and their number.
 
     It also clears `sums` at those places, which saves rows of one element a launch.
     """
     programs = ceil_div(len(codes), CODES_PER_PROGRAM)
-    slots, runs = (unfilled(codes, (length,), dtype=torch.int64) for length in (room, programs + 1))
+    slots, runs = (unfilled(codes, (length,), dtype=torch.int64) for length in (capacity, programs + 1))
     ranked = unfilled(codes, codes.shape, dtype=codes.dtype)
     summed = programs > CODES_PER_PROGRAM  # else each program sums for itself, which saves two launches
-    shared = (slots, sums, len(codes), room, summed, CODES_PER_PROGRAM)
+    shared = (slots, sums, len(codes), capacity, summed, CODES_PER_PROGRAM)
     launch(ranks_kernel, programs, codes, runs, None, *shared)
     if summed:
         runs[:-1].cumsum_(0)
@@ -122,7 +123,8 @@ def shares_kernel(
 
 
 def _list_shares(entries: Entries, count: int, dtype: torch.dtype, lookup: Lookup) -> Tensor:
-    rows, pieces = unfilled(entries.keys, (count, lookup.dim), dtype=dtype), cut_into_pieces(lookup)
+    rows = unfilled(entries.keys, (count, lookup.dim), dtype=dtype)
+    pieces = cut_into_pieces(lookup)
     tile = pieces.per_warp(dtype.itemsize) * WARPS * _STORES_PER_THREAD
     launch(
         shares_kernel,
@@ -142,7 +144,7 @@ def _list_shares(entries: Entries, count: int, dtype: torch.dtype, lookup: Looku
 def scatter_sparse(
     grad: Tensor, winners: Tensor | None, numel: int, dtype: torch.dtype, bags: Bags, lookup: Lookup
 ) -> tuple[Tensor, Tensor]:
-    """Spare rows hold -0.0, and name a slot that was read so that an optimizer touches no other."""
+    """Return a COO gradient. Spare rows hold -0.0 at a slot that was read, so that no other is stepped."""
     if lookup.scheme == "table" and dtype == sum_dtype(dtype):
         # A row for each id. An optimizer sorts them anyway, and in this dtype it loses nothing by adding.
         entries = list_entries(grad, winners, dtype, bags, lookup, grouped=False)

@@ -15,10 +15,12 @@ from hashweave.backends.cuda.step_scalars import apply_trust, begin_step, is_ste
 from hashweave.backends.cuda.tensor_table import find_tensor, make_table, offset_of
 from hashweave.backends.rule import Rule, Scaling, Trained, addresses, rowwise_width
 
-_BLOCK, _LAMB_BLOCK = 1024, 2048  # elements to a program; LAMB ends each with two sums
-_ROWS_TILE, _MOST_ROWS = 1024, 256
+_BLOCK = 1024  # elements to a program
+_LAMB_BLOCK = 2048  # larger, since LAMB ends each program with two sums
+_ROWS_TILE = 1024
+_MAX_ROWS = 256
 _ALIGNED_BYTES = 32  # four elements of the widest dtype
-_MOST_PROGRAMS = 2**14
+_MAX_PROGRAMS = 2**14
 # The compiler would fuse other products for split weights than for whole ones.
 _UNFUSED: dict[str, Any] = {"enable_fp_fusion": False}
 
@@ -161,7 +163,7 @@ def step_rows_kernel(
 
 def _rows_tile(width: int) -> dict[str, int]:
     columns = min(next_power_of_2(width), _ROWS_TILE)
-    return {"TILE_ROWS": min(_ROWS_TILE // columns, _MOST_ROWS), "TILE_COLUMNS": columns}
+    return {"TILE_ROWS": min(_ROWS_TILE // columns, _MAX_ROWS), "TILE_COLUMNS": columns}
 
 
 def _step_alike(rule: Rule, placed: list[tuple[Trained, list[int]]], scaling: Scaling, aligned: bool) -> None:
@@ -234,6 +236,6 @@ def step_rows(
     else:
         coefficients = begin_step(rule, tensor, None, scaling)
         numbers = (0.0, 0.0, 0.0, 0.0, 0.0)
-    programs = min(ceil_div(capacity, launcher.fixed["TILE_ROWS"]) or 1, _MOST_PROGRAMS)
+    programs = min(ceil_div(capacity, launcher.fixed["TILE_ROWS"]) or 1, _MAX_PROGRAMS)
     row_count = tensor.weight.numel() // width
     launcher(programs, *tensor, coefficients, indices, length, capacity, row_count, *numbers)

@@ -80,7 +80,7 @@ def step_tile(
     NESTEROV: tl.constexpr,
     MEASURED: tl.constexpr,
 ) -> None:
-    """`grads` points at the tile's own elements, and `c` has the coefficients.
+    """Step one tile. `grads` points at the tile's elements, and `c` has the coefficients.
 
     LAMB's first pass has `squares`: it moves the moments, and takes norms. Its second moves the weights.
     """
@@ -118,7 +118,8 @@ def step_tile(
         if peaks is not None:
             tl.store(peaks + at, peak, live)
     if squares is not None:
-        weight, change = weight.to(tl.float64), tl.where(live, change, 0).to(tl.float64)
+        weight = weight.to(tl.float64)
+        change = tl.where(live, change, 0).to(tl.float64)
         tl.store(squares, tl.sum(weight * weight))
         tl.store(squares + 1, tl.sum(change * change))
 

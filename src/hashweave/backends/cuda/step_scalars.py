@@ -45,7 +45,7 @@ def coefficients_kernel(
     log_beta2: tl.float64,
     PER_PROGRAM: tl.constexpr,
 ) -> None:
-    """Also counts the step. Without bias correction, the logarithms are those of 0."""
+    """Count the step and compute its coefficients. Without bias correction, the logarithms are of 0."""
     tensor = tl.program_id(0) * PER_PROGRAM + tl.arange(0, PER_PROGRAM)
     live = tensor < tensor_count
     skip = tl.full([], 0, tl.int32)
@@ -57,7 +57,9 @@ def coefficients_kernel(
     before = tl.load(step, live, other=0)
     tl.store(step, before + 1 - skip, live)
 
-    rate, unscale, count = _float64(lr), _float64(sign), (before + 1).to(tl.float64)
+    rate = _float64(lr)
+    unscale = _float64(sign)
+    count = (before + 1).to(tl.float64)
     if lr_tensor is not None:
         rate = tl.load(lr_tensor).to(tl.float64)
     if scale is not None:

@@ -27,14 +27,14 @@ class TensorTable(NamedTuple):
 
 
 def _upload(words: tuple[int, ...], device: torch.device) -> Tensor:
-    """Addresses seldom change between steps, so most calls copy nothing."""
+    """Return the table on the device. Addresses seldom change between steps, so most calls copy nothing."""
     on_gpu = device.type == "cuda"
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
     stream = torch.cuda.current_stream(device) if on_gpu else None
-    table, own_stream = _recent.pop((device, words), (None, None))
+    table, table_stream = _recent.pop((device, words), (None, None))
     # Another stream's copy may still be queued, except that a capture begins by waiting for all.
-    if table is None or not (capturing or own_stream == stream):
-        own_stream = stream
+    if table is None or not (capturing or table_stream == stream):
+        table_stream = stream
         staged = torch.tensor(words, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         table = staged.to(device, non_blocking=True)
         if capturing:  # it is filled only by a replay, so it serves no other call
@@ -42,7 +42,7 @@ def _upload(words: tuple[int, ...], device: torch.device) -> Tensor:
             return table
     if capturing:
         _captured.append(table)
-    _recent[device, words] = table, own_stream
+    _recent[device, words] = table, table_stream
     if len(_recent) > _RECENT_TABLES:
         _recent.popitem(last=False)
     return table
@@ -69,7 +69,7 @@ def make_table(
 def find_tensor(
     table: tl.tensor, tensor_count: tl.tensor, first_step: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tensor, and its own number among that tensor's programs."""
+    """Return this program's tensor, and the program's number among those of that tensor."""
     program = tl.program_id(0)
     tensor = last_at_most(table, program, tensor_count, first_step)
     return tensor, program - tl.load(table + tensor)

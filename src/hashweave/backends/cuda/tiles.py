@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hashweave.backends.cuda.addresses import SCHEMES
-from hashweave.backends.cuda.launch import LEAST_DOT, TRITON_DTYPES
+from hashweave.backends.cuda.launch import MIN_DOT_SIZE, TRITON_DTYPES
 from hashweave.backends.lookup import code_dtype
 from hashweave.backends.matrix import Matrix, tile_slots
 
@@ -34,7 +34,7 @@ def block_columns(matrix: Matrix, values: Tensor) -> int | None:
     """The width of a fused kernel's blocks, which divides a tile's. None if no such kernel fits."""
     columns = min(matrix.tile_columns & -matrix.tile_columns, BLOCK_SIDE)
     fits_32_bits = max(len(values), 128) * max(matrix.rows, matrix.columns) < 2**30
-    has_wide_loads = columns >= LEAST_DOT and matrix.align % 8 == 0
+    has_wide_loads = columns >= MIN_DOT_SIZE and matrix.align % 8 == 0
     return columns if has_wide_loads and values.dtype != torch.float64 and fits_32_bits else None
 
 

@@ -37,7 +37,8 @@ def weights_gradient_kernel(
 ) -> None:
     entry = tl.program_id(0) * TILE_IDS + tl.arange(0, TILE_IDS)
     live = entry < entry_count
-    source, key = tl.load(sources + entry, live, other=-1), tl.load(keys + entry, live, other=0)
+    source = tl.load(sources + entry, live, other=-1)
+    key = tl.load(keys + entry, live, other=0)
     products = tl.zeros([TILE_IDS, WIDTH], dots.dtype.element_ty)
     for index in range(PIECES):
         piece = tl.full([TILE_IDS], index, tl.int32)

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from hashweave.backends.lookup import Lookup, chunk_count, slot_count
 from hashweave.schemes import admission, lma, uma
-from hashweave.schemes.hashing import GOLDEN, SPREAD, as_int64, mix_tensor, shift_right
+from hashweave.schemes.hashing import GOLDEN, SLOT_MULTIPLIER, as_int64, mix_tensor, shift_right
 
 _LOW_HALF = 2**32 - 1
 
 
 def _multiply_high(word: Tensor, factor: int) -> Tensor:
     """The upper 64 bits of the 128-bit product, by long multiplication in halves."""
-    high, low = shift_right(word, 32), word & _LOW_HALF
-    factor_high, factor_low = factor // 2**32, factor % 2**32
+    high = shift_right(word, 32)
+    low = word & _LOW_HALF
+    factor_high = factor // 2**32
+    factor_low = factor % 2**32
     middle = high * factor_low + shift_right(low * factor_low, 32)
     carry = shift_right(low * factor_high + (middle & _LOW_HALF), 32)
     return high * factor_high + shift_right(middle, 32) + carry
@@ -26,23 +28,26 @@ def robe_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
 
 
 def robe_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
-    return _multiply_high((keys ^ (chunk_index * as_int64(GOLDEN))) * as_int64(SPREAD), 2 * slots)
+    return _multiply_high((keys ^ (chunk_index * as_int64(GOLDEN))) * as_int64(SLOT_MULTIPLIER), 2 * slots)
 
 
 def admitted_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
-    own = features * admission.PER_FEATURE
-    hashed = robe_key(ids, own + admission.FILTER_SALT, constants)
+    feature_at = features * admission.PER_FEATURE
+    hashed = robe_key(ids, feature_at + admission.FILTER_SALT, constants)
     index = shift_right(shift_right(hashed, 32) * constants[admission.WORD_COUNT], 32)
-    lacking, misses = ~constants[constants[admission.WORDS_AT] + index], torch.zeros_like(hashed)
+    lacking = ~constants[constants[admission.WORDS_AT] + index]
+    misses = torch.zeros_like(hashed)
     for probe in range(admission.PROBES):
         misses = misses | (lacking >> ((hashed >> 6 * probe) & 63))
-    is_refused = (misses & constants[own + admission.IS_FILTERED]) != 0
+    is_refused = (misses & constants[feature_at + admission.IS_FILTERED]) != 0
     return torch.where(
-        is_refused, constants[own + admission.DEFAULT_KEY], robe_key(ids, own + admission.SALT, constants)
+        is_refused,
+        constants[feature_at + admission.DEFAULT_KEY],
+        robe_key(ids, feature_at + admission.SALT, constants),
     )
 
 
-def own_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+def identity_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     return ids
 
 
@@ -51,18 +56,22 @@ def table_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int)
 
 
 def lma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
-    signed_ids, ids_at, spans_at = constants[lma.COUNT], constants[lma.IDS_AT], constants[lma.SPANS_AT]
-    own = robe_key(ids, features + lma.HEADER, constants)
-    own = torch.where((own > 0) & (own <= signed_ids), ~own, own)
-    row, end = constants[spans_at + 2 * features], constants[spans_at + 2 * features + 1]
+    signed_ids = constants[lma.COUNT]
+    ids_at = constants[lma.IDS_AT]
+    spans_at = constants[lma.SPANS_AT]
+    fallback_key = robe_key(ids, features + lma.HEADER, constants)
+    fallback_key = torch.where((fallback_key > 0) & (fallback_key <= signed_ids), ~fallback_key, fallback_key)
+    row = constants[spans_at + 2 * features]
+    end = constants[spans_at + 2 * features + 1]
     for bit in reversed(range(constants.shape[0].bit_length())):
         probe = torch.minimum(row + 2**bit, end)
         row = torch.where((probe < end) & (constants[ids_at + probe] <= ids), probe, row)
-    return torch.where((row < end) & (constants[ids_at + row] == ids), row + 1, own)
+    return torch.where((row < end) & (constants[ids_at + row] == ids), row + 1, fallback_key)
 
 
 def lma_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
-    bands, has_signature = constants[lma.BANDS], (keys > 0) & (keys <= constants[lma.COUNT])
+    bands = constants[lma.BANDS]
+    has_signature = (keys > 0) & (keys <= constants[lma.COUNT])
     at = constants[lma.BANDS_AT] + (keys - 1) * bands + chunk_index % bands
     words = torch.where(has_signature, constants[torch.where(has_signature, at, 0)], keys)
     return robe_code(words, chunk_index, constants, slots)
@@ -77,9 +86,10 @@ def uma_signature(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
 
 
 def _uma_hash(keys: Tensor, chunk_index: Tensor, constants: Tensor) -> Tensor:
-    bits, fields = constants[uma.KEY_BITS], constants[uma.FIELDS]
+    bits = constants[uma.KEY_BITS]
+    fields = constants[uma.FIELDS]
     picked = torch.zeros_like(keys + chunk_index)
-    for field in range(uma.MOST_KEY_BITS):
+    for field in range(uma.MAX_KEY_BITS):
         in_use = fields > field
         shift = constants[torch.where(in_use, uma.HEADER + chunk_index * fields + field, 0)] * in_use
         picked = picked | (((keys >> shift) & ((1 << bits) - 1)) * in_use) << (bits * field * in_use)
@@ -102,7 +112,7 @@ def uma_sign_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: i
 SCHEMES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "robe": (robe_key, robe_code),
     "admitted robe": (admitted_key, robe_code),
-    "table": (own_key, table_code),
+    "table": (identity_key, table_code),
     "lma": (lma_key, lma_code),
     "uma": (uma_key, uma_code),
     "uma signs": (uma_key, uma_sign_code),

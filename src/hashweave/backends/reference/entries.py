@@ -18,14 +18,16 @@ class Entries(NamedTuple):
 
 
 def _output_rows(bags: Bags, lookup: Lookup, spare_row: int) -> Tensor:
-    id_count, device = bags.ids.numel(), bags.ids.device
+    id_count = bags.ids.numel()
+    device = bags.ids.device
     if bags.offsets is None:
         rows = torch.arange(spare_row, device=device)
         return rows[:, None].expand(-1, bags.ids.shape[2]).reshape(-1)
     check_offsets(bags.offsets, id_count)
     starts = bags.offsets.long().clamp(0, id_count)
     bag = starts.new_zeros(id_count + 1).index_add(0, starts, torch.ones_like(starts)).cumsum(0)[:-1] - 1
-    batch, fields = batch_size(bags, lookup), field_count(bags, lookup)
+    batch = batch_size(bags, lookup)
+    fields = field_count(bags, lookup)
     field_features = (
         torch.arange(fields, device=device) if bags.field_features is None else bags.field_features
     )

@@ -12,13 +12,14 @@ def _stacked(dense: Tensor, sparse: Tensor) -> Tensor:
 
 
 def _pair_places(count: int, by_upper: bool, device: torch.device) -> Tensor:
-    """In the flattened square of all products."""
+    """Return each pair's index in the flattened square of all products."""
     rows, columns = torch.triu_indices(count, count, 1) if by_upper else torch.tril_indices(count, count, -1)
     return (rows * count + columns).to(device)
 
 
 def interact(dense: Tensor, sparse: Tensor, by_upper: bool, pad_to: int) -> Tensor:
-    (_, features, dim), stacked = sparse.shape, _stacked(dense, sparse)
+    _, features, dim = sparse.shape
+    stacked = _stacked(dense, sparse)
     products = (stacked @ stacked.mT).flatten(1)
     pairs = products.index_select(1, _pair_places(features + 1, by_upper, dense.device))
     padding = interaction_width(features, dim, pad_to) - dim - pair_count(features)
@@ -28,8 +29,10 @@ def interact(dense: Tensor, sparse: Tensor, by_upper: bool, pad_to: int) -> Tens
 def interaction_gradients(
     grad: Tensor, dense: Tensor, sparse: Tensor, by_upper: bool
 ) -> tuple[Tensor, Tensor]:
-    (batch, features, dim), stacked = sparse.shape, _stacked(dense, sparse)
-    count, grad = features + 1, grad.to(stacked.dtype)
+    batch, features, dim = sparse.shape
+    stacked = _stacked(dense, sparse)
+    count = features + 1
+    grad = grad.to(stacked.dtype)
     triangle = grad.new_zeros(batch, count * count).index_add(
         1, _pair_places(count, by_upper, dense.device), grad[:, dim : dim + pair_count(features)]
     )

@@ -32,7 +32,7 @@ def locate_panel(
 def read_panel(
     shape: tuple[int, ...], memory: Tensor, constants: Tensor, matrix: Matrix, corner: Corner
 ) -> Tensor:
-    """Autograd can differentiate this."""
+    """Return a block of the matrix, which autograd can differentiate."""
     addresses, signs = locate_panel(shape, memory.numel(), constants, matrix, corner)
     flat = memory.reshape(-1).to(sum_dtype(memory.dtype))
     return flat.index_select(0, addresses.reshape(-1)).view(shape) * signs * matrix.scale

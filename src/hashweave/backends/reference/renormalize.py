@@ -10,10 +10,12 @@ from hashweave.backends.value_checks import check_ids, check_offsets
 def renormalize(table: Tensor, max_norm: float, norm_type: float, bags: Bags, lookup: Lookup) -> None:
     if bags.offsets is not None:
         check_offsets(bags.offsets, bags.ids.numel())
-    ids, in_bags = bags.ids.reshape(-1), ids_in_bags(bags, lookup)
+    ids = bags.ids.reshape(-1)
+    in_bags = ids_in_bags(bags, lookup)
     rows = torch.unique(ids if in_bags is None else ids[in_bags]).long()
     check_ids(rows, len(table))
-    vectors, wide = table[rows], torch.float32 if table.is_mps else torch.float64
+    vectors = table[rows]
+    wide = torch.float32 if table.is_mps else torch.float64
     norms = torch.linalg.vector_norm(vectors.to(wide), norm_type, dim=1)
     too_long = norms > max_norm
     factors = max_norm / (norms[too_long] + NORM_MARGIN)

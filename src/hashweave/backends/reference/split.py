@@ -12,7 +12,7 @@ def split(exact: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join(rounded: Tensor, low_bits: Tensor) -> Tensor:
-    """In place as far as it can be, since a memory may take a good part of its device."""
+    """Rebuild float32 values from both halves, mostly in place, since a memory may fill its device."""
     exact = rounded.float()
     bits = exact.view(torch.int32).add_(low_bits)
     # A weight that was set to 0 or infinity from outside makes NaN with its old low bits.

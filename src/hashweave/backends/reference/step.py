@@ -34,13 +34,15 @@ def _adamw(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
     if tensor.peak is not None:
         second = tensor.peak.copy_(torch.maximum(tensor.peak, second))
     if rule.bias_correction:
-        first, second = first / (1 - rule.beta1**count), second / (1 - rule.beta2**count)
+        first = first / (1 - rule.beta1**count)
+        second = second / (1 - rule.beta2**count)
     return first / (second.sqrt() + rule.eps) + _decay(rule, weight)
 
 
 def _lamb(rule: Rule, weight: Tensor, tensor: Trained, count: int) -> Tensor:
     direction = _adamw(rule, weight, tensor, count)
-    weight_norm, length = weight.square().sum().sqrt(), direction.square().sum().sqrt()
+    weight_norm = weight.square().sum().sqrt()
+    length = direction.square().sum().sqrt()
     trust = weight_norm.clamp(max=rule.max_weight_norm) / length
     return direction * torch.where((weight_norm == 0) | (length == 0), 1, trust)
 

@@ -1,4 +1,4 @@
-"""Learns how far a meta tensor's values would spread, by watching its initialiser."""
+"""Infers the standard deviation that a meta tensor would have, by watching its initialiser."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 _aten = torch.ops.aten
 
 
-def _spread_after(func: Any, numbers: list[Any], before: float | None) -> float | None:
+def _std_after(func: Any, numbers: list[Any], before: float | None) -> float | None:
     if func in (_aten.normal_.default, _aten.uniform_.default):
         first, second = numbers + [0.0, 1.0][len(numbers) :]  # both have these defaults
         if func is _aten.normal_.default:
@@ -39,5 +39,5 @@ class StdTracker:
             and target.is_meta
             and target.nbytes == target.untyped_storage().nbytes()
         ):
-            std = _spread_after(operator, list(args[1:]), self.std_of(target))
+            std = _std_after(operator, list(args[1:]), self.std_of(target))
             self._by_storage[target.untyped_storage()] = std
