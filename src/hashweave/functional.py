@@ -66,7 +66,30 @@ def embedding(
     scale: float = 1.0,
     sparse: bool = False,
 ) -> Tensor:
-    """What `hashweave.nn.HashedEmbedding` computes. The scheme must have a seed."""
+    """Look up each id's vector in a memory, as `hashweave.nn.HashedEmbedding` does.
+
+    Args:
+        input: Int32 or int64 ids of any shape.
+        memory: A `Memory`, or any tensor of floats. None with `RandomSigns`.
+        embedding_dim: The length of a vector.
+        scheme: Where each id's weights lie. It must have a seed, as a layer's `scheme` has.
+        padding_idx: An id that gives zeros and gets no gradient.
+        scale: Multiplies every vector.
+        sparse: Gives the memory a sparse gradient, so that a step moves only the rows that were read.
+
+    Returns:
+        [..., embedding_dim].
+
+    Raises:
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If the scheme has no seed, or shapes, settings or devices do not fit.
+
+    Example:
+        >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 16)
+        >>> ids = torch.tensor([7, 10**15])
+        >>> torch.equal(hw.functional.embedding(ids, layer.memory, 16, scheme=layer.scheme), layer(ids))
+        True
+    """
     lookup = make_lookup(scheme, embedding_dim, padding_idx=padding_idx, scale=scale, sparse=sparse)
     weight, constants = _weight_and_constants(input, memory, scheme, lookup)
     return reshaped(look_up(weight, single_ids(input, constants), lookup), *input.shape, lookup.dim)
@@ -86,7 +109,33 @@ def embedding_bag(
     scale: float = 1.0,
     sparse: bool = False,
 ) -> Tensor:
-    """What `hashweave.nn.HashedEmbeddingBag` computes. The scheme must have a seed."""
+    """Pool bags of ids from a memory, as `hashweave.nn.HashedEmbeddingBag` does.
+
+    Args:
+        input: Int32 or int64 ids: [bags, length], or flat with `offsets`.
+        memory: A `Memory`, or any tensor of floats. None with `RandomSigns`.
+        embedding_dim: The length of a vector.
+        offsets: The start of each bag among flat ids, or None for ids of [bags, length].
+        per_sample_weights: A factor for each id, shaped as the ids. It needs mode="sum".
+        scheme: Where each id's weights lie. It must have a seed, as a layer's `scheme` has.
+        mode: How a bag is pooled: "sum", "mean" or "max". An empty bag gives zeros.
+        padding_idx: An id that gives zeros, counts in no mean and gets no gradient.
+        include_last_offset: `offsets` ends with the end of the last bag. Ids past that are left out.
+        scale: Multiplies every vector.
+        sparse: Gives the memory a sparse gradient, so that a step moves only the rows that were read.
+
+    Returns:
+        [bags, embedding_dim].
+
+    Raises:
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If the scheme has no seed, or shapes, settings or devices do not fit.
+
+    Example:
+        >>> scheme = hw.schemes.Robe(signed=False, seed=0)
+        >>> hw.functional.embedding_bag(torch.tensor([[1, 2, 3]]), torch.ones(100), 4, scheme=scheme).tolist()
+        [[3.0, 3.0, 3.0, 3.0]]
+    """
     lookup = make_lookup(
         scheme,
         embedding_dim,

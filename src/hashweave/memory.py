@@ -29,12 +29,25 @@ class SeesParameterSwaps:
 
 
 class Memory(SeesParameterSwaps, torch.nn.Module):
-    """The one parameter from which any number of hashed layers read their weights.
+    """The one parameter, `weight`, from which any number of hashed layers read their weights.
 
     Args:
-        size: bytes, as a count or as text such as "16MB". It is rounded down to whole elements or rows.
-        numel: the number of elements, in place of `size`.
-        width: shapes `weight` as [rows, width], where it is otherwise flat. Addresses do not change.
+        size: Bytes, as a count or as text such as "16MB". It is rounded down to whole elements or rows.
+        numel: The number of elements, in place of `size`.
+        width: Shapes `weight` as [rows, width], where it is otherwise flat. Addresses do not change.
+        dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
+        device: Where the parameters are made.
+
+    Raises:
+        TypeError: If both or neither of `size` and `numel` are given, or the dtype is no float.
+        ValueError: If the size holds no row, or `numel` is no multiple of `width`.
+
+    Example:
+        >>> memory = hw.Memory("4kB")
+        >>> users = hw.nn.HashedEmbedding(memory, 16)
+        >>> items = hw.nn.HashedEmbedding(memory, 64)
+        >>> [tuple(weight.shape) for weight in torch.nn.ModuleList([users, items]).parameters()]
+        [(1000,)]
     """
 
     def __init__(
@@ -72,12 +85,22 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
         _memories[id(self)] = self
 
     def named_parameters(self, *arguments: Any, **settings: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """Return the parameters with their names, as any module does.
+
+        Args:
+            *arguments: Those of `torch.nn.Module.named_parameters`.
+            **settings: Its keywords.
+
+        Returns:
+            An iterator of (name, parameter).
+        """
         if not torch.compiler.is_compiling():
             for hook in inspection_hooks:
                 hook(self)
         return super().named_parameters(*arguments, **settings)
 
     def reset_parameters(self) -> None:
+        """Draw the weights anew, from a normal distribution with standard deviation 0.02."""
         torch.nn.init.normal_(self.weight, std=INITIAL_STD)
 
     def _claim_seed(self, seed: int | None) -> int:
@@ -90,6 +113,7 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
         return int(seed)
 
     def extra_repr(self) -> str:
+        """Return the size, shape and dtype that `repr` shows."""
         return (
             f"{format_size(self.weight.nbytes)}, shape={list(self.weight.shape)}, dtype={self.weight.dtype}"
         )

@@ -35,7 +35,25 @@ override = _Override()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Sets this thread's backend: "reference" for plain PyTorch, or "auto" for each device's kernels."""
+    """Choose this thread's backend inside a `with` block.
+
+    Args:
+        name: "reference" for plain PyTorch, which is slow but supports torch.func and second derivatives, or
+            "auto" for each device's kernels.
+
+    Returns:
+        A context manager, which restores the earlier choice.
+
+    Raises:
+        ValueError: If the name is neither of those.
+
+    Example:
+        >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 8)
+        >>> with hw.backend("reference"):
+        ...     vectors = torch.vmap(layer)(torch.tensor([[1, 2], [3, 4]]))
+        >>> vectors.shape
+        torch.Size([2, 2, 8])
+    """
     if name not in ("reference", "auto"):
         raise ValueError(f"the backend must be 'reference' or 'auto', not {name!r}")
     previous = override.reference

@@ -21,13 +21,28 @@ def rz_linear(
     chunk: int,
     tiled: bool,
 ) -> HashedLinear:
-    """A linear layer with the original library's addressing. It adds no scale, no sign and no bias.
+    """Build a linear layer with the addressing of apd10/RzLinear. It adds no scale, no sign and no bias.
 
     Args:
-        hashed_weight: the flat weights. A Parameter or a Memory is shared, and another tensor is copied.
-        random_numbers: the original layer's, whose first is the modulus.
-        chunk: how many of an output's weights lie side by side in the memory. The tiled layout has 16.
-        tiled: the layout in tiles of 16 by 16.
+        hashed_weight: The flat weights. A Parameter or a Memory is shared, and another tensor is copied.
+        random_numbers: The original layer's, whose first is the modulus.
+        in_features: The width of the input.
+        out_features: The width of the output.
+        chunk: How many of an output's weights lie side by side in the memory. The tiled layout has 16.
+        tiled: Whether the original used its layout in tiles of 16 by 16.
+
+    Returns:
+        A `HashedLinear` that computes what the original layer did.
+
+    Raises:
+        TypeError: If `random_numbers` are not flat integers.
+        ValueError: If there are fewer than 4, or the weights are not flat.
+
+    Example:
+        >>> weights = torch.randn(500)
+        >>> layer = hw.compat.rz_linear(weights, [2038074743, 11, 13, 17], 8, 4, chunk=2, tiled=False)
+        >>> torch.equal(layer.materialize(), weights[layer.addresses()])
+        True
     """
     numbers = tuple(flat_integers("random_numbers", random_numbers)[:4].tolist())
     chunk = positive("chunk", chunk)

@@ -27,16 +27,34 @@ def uma_embedding_bag(
     keys_to_use: int = _DEFAULT_KEYS_TO_USE,
     static_sign: bool = False,
 ) -> HashedEmbeddingBag:
-    """A bag with the original library's addressing. It adds no scale and no sign.
+    """Build a bag with the addressing of apd10/universal_memory_allocation. It adds no scale and no sign.
 
     Args:
-        hashed_weight: the flat weights. A Parameter or a Memory is shared, and another tensor is copied.
-            None with `static_sign`.
-        random_numbers: the original layer's, whose first is the modulus.
-        id_offset: added to every id, as the original does to tell tables apart.
-        signature: for LMA, an int64 for each id. Other ids are then out of range.
-        key_bits, keys_to_use: a chunk hashes so many fields of the signature, of so many bits each.
-        static_sign: every value is +1 or -1, and nothing is learned.
+        hashed_weight: The flat weights. A Parameter or a Memory is shared, and another tensor is copied. None
+            with `static_sign`.
+        random_numbers: The original layer's, whose first is the modulus.
+        embedding_dim: The length of a vector.
+        chunk: How many of a vector's weights lie side by side in the memory.
+        mode: How a bag is pooled: "sum", "mean" or "max". An empty bag gives zeros.
+        id_offset: Added to every id, as the original does to tell tables apart.
+        signature: For LMA, an int64 for each id. Other ids are then out of range.
+        key_bits: For LMA, the bits in each field of a signature.
+        keys_to_use: For LMA, how many fields a chunk hashes.
+        static_sign: Every value is +1 or -1, and nothing is learned.
+
+    Returns:
+        A `HashedEmbeddingBag` that computes what the original layer did.
+
+    Raises:
+        TypeError: If `random_numbers` or `signature` are not flat integers.
+        ValueError: If there are too few random numbers, or the settings contradict each other.
+
+    Example:
+        >>> weights = torch.randn(500)
+        >>> layer = hw.compat.uma_embedding_bag(weights, [2038074743, 11, 13, 17], 8, chunk=2)
+        >>> ids = torch.tensor([[3, 4]])
+        >>> torch.allclose(layer(ids), weights[layer.addresses(ids)].sum(1))
+        True
     """
     if (hashed_weight is None) != bool(static_sign):
         raise ValueError("hashed_weight must be None with static_sign=True, and only then")

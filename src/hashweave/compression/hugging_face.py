@@ -148,17 +148,30 @@ def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def from_pretrained(folder: str | os.PathLike[str], model_class: Any = None, **settings: Any) -> Any:
-    """Loads a compressed model that Hugging Face's `save_pretrained` or `Trainer` saved.
+    """Load a compressed model that Hugging Face's `save_pretrained` or `Trainer` saved.
 
-    The uncompressed matrices are never initialised. The model is on the CPU, and in eval mode.
+    The uncompressed matrices are never initialised.
 
     Args:
-        folder: a local folder, such as a checkpoint of a `Trainer`.
-        model_class: a model's class, or an Auto class. By default the saved one, if transformers has it.
-        settings: for the class's `from_config`, such as `attn_implementation`.
+        folder: A local folder, such as a checkpoint of a `Trainer`.
+        model_class: A model's class, or an Auto class. By default the saved one, if transformers has it.
+        **settings: For the class's `from_config`, such as `attn_implementation`.
+
+    Returns:
+        The model, on the CPU and in eval mode.
 
     Raises:
-        ValueError: if the folder holds no compressed model, or one of another class.
+        ValueError: If the folder holds no compressed model, or one of another class.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_positions=8, n_embd=8, n_layer=1, n_head=1)).eval()
+        >>> report = hw.compress(model, "50kB")
+        >>> model.save_pretrained("small")
+        >>> loaded = hw.from_pretrained("small")
+        >>> ids = torch.tensor([[1, 2, 3]])
+        >>> torch.allclose(loaded(ids).last_hidden_state, model(ids).last_hidden_state)
+        True
     """
     import transformers
 

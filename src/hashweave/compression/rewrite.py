@@ -125,15 +125,31 @@ def _fitted(memory: Memory, built: dict[Weight, list[Any]]) -> dict[str, Replace
 def compress(
     model: nn.Module, budget: int | str, *, include: Patterns = None, exclude: Patterns = None
 ) -> Report:
-    """Turns the model's embeddings and linear layers into hashed ones on one memory, in place.
+    """Turn a model's embeddings and linear layers into hashed ones on one memory, in place.
 
     The memory starts as the least-squares fit to the weights. The model needs training afterwards.
 
     Args:
-        model: it may be on the meta device, wholly or in part, and then gets first values.
-        budget: bytes, as a count or as text such as "100MB", for the memory and the parameters that stay.
-        include, exclude: modules' names, with wildcards, or classes. Each stands for all within it too.
-            What they leave out stays as it is, and does not count against the budget.
+        model: Any module. It may be on the meta device, wholly or in part, and then gets first values.
+        budget: Bytes, as a count or as text such as "100MB", for the memory and the parameters that stay.
+        include: The modules to compress, by names with wildcards or by classes, with all within them. By
+            default all. What it leaves out does not count against the budget.
+        exclude: The modules to leave as they are, in the same form. They do not count either.
+
+    Returns:
+        A report with `replaced`, `skipped`, `bytes_before`, `bytes_after`, `memory` and `notes`.
+
+    Raises:
+        TypeError: If DistributedDataParallel, FSDP2 or TorchScript already holds the parameters.
+        ValueError: If the budget is too small, a pattern matches nothing, or a weight is not finite.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(1000, 32), torch.nn.Linear(32, 1))
+        >>> report = hw.compress(model, "16kB")
+        >>> list(report.replaced), report.bytes_before, report.bytes_after
+        (['0'], 128132, 16000)
+        >>> model(torch.tensor([1, 999])).shape
+        torch.Size([2, 1])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")

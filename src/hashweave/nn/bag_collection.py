@@ -127,11 +127,28 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
     Args:
         tables: TorchRec's `EmbeddingBagConfig`s, or any objects with their `name`, `embedding_dim`,
             `feature_names` and `pooling`. Their row counts, data types and initialisers are not used.
-        is_weighted: multiplies each id's vector by its weight in the input.
-        scheme: for all tables. By default its chunk is that of the smallest dim.
-        output_dtype: by default float32, as TorchRec's, or float64 for such a memory.
+        memory: The memory that all tables read.
+        is_weighted: Multiplies each id's vector by its weight in the input.
+        scheme: The `Robe` of all tables. By default its chunk is that of the smallest dim.
+        scale: Multiplies every vector.
+        sparse: Gives the memory a sparse gradient, so that a step moves only the rows that were read.
+        output_dtype: By default float32, as TorchRec's, or float64 for such a memory.
 
-    The other arguments are those of `HashedEmbeddingBag`.
+    Raises:
+        TypeError: If the memory is no `Memory`, or the scheme no `Robe`.
+        ValueError: If there is no table, a name stands twice, or a pooling is not supported.
+
+    Example:
+        >>> from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
+        >>> tables = [
+        ...     EmbeddingBagConfig(10**9, 8, name="users", feature_names=["user"]),
+        ...     EmbeddingBagConfig(10**9, 16, name="movies", feature_names=["history"]),
+        ... ]
+        >>> layer = hw.nn.HashedEmbeddingBagCollection(tables, hw.Memory("4kB"))
+        >>> ids = torch.tensor([7, 1, 2, 3])
+        >>> pooled = layer(KeyedJaggedTensor(["user", "history"], ids, lengths=torch.tensor([1, 3])))
+        >>> pooled.keys(), pooled["history"].shape
+        (['user', 'history'], torch.Size([1, 16]))
     """
 
     # The collection's constants and their host copy, while `functional_call` has swapped a table's state.
@@ -262,20 +279,23 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return table._weight()
 
     def reset_parameters(self) -> None:
-        """Draws the memory anew, for every layer that reads it, and any plain table."""
+        """Draw the memory anew, for every layer that reads it, and any plain table."""
         module: Any
         for module in self.embedding_bags.modules():
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
 
     def embedding_bag_configs(self) -> list[Any]:
+        """Return the tables' configs, as they were given."""
         return self._embedding_bag_configs
 
     def is_weighted(self) -> bool:
+        """Return whether the input's weights multiply the vectors."""
         return self._is_weighted
 
     @property
     def device(self) -> torch.device:
+        """The memory's device."""
         return self._weight().device
 
     def _read_together(
@@ -341,6 +361,18 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return torch.cat([vectors[feature].to(dtype) for feature in self._features], 1)
 
     def forward(self, features: KeyedJagged) -> Any:
+        """Pool each sample's bag of each feature.
+
+        Args:
+            features: A KeyedJaggedTensor. Its keys are matched by name, and other keys are skipped.
+
+        Returns:
+            A KeyedTensor of [batch, the sum of the features' dims]. It is TorchRec's if that is imported.
+
+        Raises:
+            TypeError: If the input is no KeyedJaggedTensor.
+            ValueError: If it lacks a feature, or weights that are needed.
+        """
         if not hasattr(features, "weights_or_none"):
             raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
         if self._is_weighted and features.weights_or_none() is None:

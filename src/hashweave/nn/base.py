@@ -94,22 +94,27 @@ class HashedTables(AddressedLayer):
 
     @property
     def embedding_dim(self) -> int:
+        """The length of a vector."""
         return self._lookup.dim
 
     @property
     def mode(self) -> str:
+        """How a bag is pooled: "sum", "mean" or "max"."""
         return self._lookup.mode
 
     @property
     def padding_idx(self) -> int | None:
+        """The id that gives zeros, or None."""
         return self._lookup.padding_idx
 
     @property
     def scale(self) -> float:
+        """The factor of every vector."""
         return self._lookup.scale
 
     @property
     def sparse(self) -> bool:
+        """Whether the memory gets a sparse gradient."""
         return self._lookup.sparse
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -118,6 +123,7 @@ class HashedTables(AddressedLayer):
         return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> Tensor:
+        """Return the scheme, any filter and the scale as one int64 tensor, for the state_dict."""
         return pack_state(self._scheme, self.embedding_dim, self.scale)
 
     def _lookup_for(self, scheme: Scheme, scale: float) -> Lookup:
@@ -129,6 +135,14 @@ class HashedTables(AddressedLayer):
         return lookup
 
     def set_extra_state(self, state: Any) -> None:
+        """Take over a saved scheme, filter and scale. `load_state_dict` calls this.
+
+        Args:
+            state: What `get_extra_state` gave.
+
+        Raises:
+            ValueError: If the state is damaged, or is that of another dim or kind of layer.
+        """
         scheme, dim, scale = unpack_state(state)
         if dim != self.embedding_dim:
             raise ValueError(
@@ -179,6 +193,7 @@ class HashedTables(AddressedLayer):
         return look_up(weight, bags, lookup, squeezes=True)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         defaults = {"mode": "sum", "padding_idx": None, "scale": 1.0, "sparse": False}
         changed = [
             f"{name}={getattr(self, name)!r}" for name in defaults if getattr(self, name) != defaults[name]

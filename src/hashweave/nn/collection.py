@@ -62,20 +62,34 @@ def _tables_by_feature(features: Iterable[str] | Mapping[str, str]) -> dict[str,
 
 
 class HashedEmbeddingCollection(HashedTables):
-    """Pools a bag of ids for each feature into [batch, features, embedding_dim].
-
-    It is called in one of three ways:
-
-    - `(ids)`, with ids [batch, features], or [batch, features, length] for bags of one length.
-    - `(values, offsets)`, with features * batch + 1 offsets: bag `f * batch + b` is feature f of sample b.
-    - `(keyed_jagged_tensor)`, from TorchRec. Keys are matched by name, and other keys are skipped.
+    """Pools a bag of ids for each of many features, in one launch.
 
     Args:
-        features: names, or a dict of feature to table. Features of one table give an id the same vector.
-            A table's name is hashed, never its position, so features can be added and reordered.
-        admission: ids that it refuses all read one default vector of their table.
+        memory: The memory to read, which other layers may share. None with `RandomSigns`.
+        features: Names, or a dict of feature to table. Features of one table give an id the same vector. A
+            table's name is hashed, never its position, so features can be added and reordered.
+        embedding_dim: The length of a vector.
+        scheme: Where each id's weights lie in the memory. By default `Robe()`.
+        mode: How a bag is pooled: "sum", "mean" or "max". An empty bag gives zeros.
+        padding_idx: An id that gives zeros, counts in no mean and gets no gradient.
+        admission: A filter of frequent ids. Those that it refuses read one default vector of their table.
+        scale: Multiplies every vector.
+        sparse: Gives the memory a sparse gradient, so that a step moves only the rows that were read.
 
-    The other arguments are those of `HashedEmbeddingBag`.
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a feature stands twice, a setting is out of range, or the admission has counted none of
+            the tables.
+
+    Example:
+        >>> features = {"user": "users", "item": "items", "last_item": "items"}
+        >>> layer = hw.nn.HashedEmbeddingCollection(hw.Memory("4kB"), features, 16)
+        >>> vectors = layer(torch.tensor([[7, 7, 7]]))
+        >>> vectors.shape
+        torch.Size([1, 3, 16])
+        >>> user, item, last_item = vectors[0]
+        >>> torch.equal(user, item), torch.equal(item, last_item)
+        (False, True)
     """
 
     def __init__(
@@ -126,7 +140,7 @@ class HashedEmbeddingCollection(HashedTables):
 
     @property
     def admission(self) -> Admission | None:
-        """It may be replaced. An id that both filters admit keeps its vector."""
+        """The filter of frequent ids, or None. If you replace it, ids that both admit keep their vectors."""
         return self._scheme.admission if isinstance(self._scheme, Admitted) else None
 
     @admission.setter
@@ -146,6 +160,7 @@ class HashedEmbeddingCollection(HashedTables):
             )
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         admission = "" if self.admission is None else f", admission={self.admission}"
         return f"{len(self._features)} features, {super().extra_repr()}{admission}"
 
@@ -155,6 +170,22 @@ class HashedEmbeddingCollection(HashedTables):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
+        """Pool each sample's bag of each feature.
+
+        Args:
+            input: Ids of [batch, features], or [batch, features, length] for bags of one length; or flat ids,
+                with `offsets`; or TorchRec's KeyedJaggedTensor alone, whose keys are matched by name.
+            offsets: The features * batch + 1 bounds of flat ids. Bag `f * batch + b` is feature f of sample
+                b.
+            per_sample_weights: A factor for each id, shaped as the ids. It needs mode="sum".
+
+        Returns:
+            [batch, features, embedding_dim].
+
+        Raises:
+            TypeError: If the ids are not int32 or int64.
+            ValueError: If shapes, offsets or devices do not fit, or a feature is missing among the keys.
+        """
         weight = self._weight()
         constants = self._constants_beside(weight)
         if isinstance(input, Tensor):
@@ -201,9 +232,31 @@ class HashedEmbeddingCollection(HashedTables):
         return self._feature_index[feature]
 
     def addresses(self, ids: Tensor, feature: str) -> Tensor:
-        """[..., dim]: the index in the flat memory of each element of one feature's vectors."""
+        """Find where each element of one feature's vectors lies in the memory.
+
+        Args:
+            ids: Ids of any shape.
+            feature: The feature's name.
+
+        Returns:
+            Int64 [..., embedding_dim]: indices into the flattened `memory.weight`.
+
+        Raises:
+            ValueError: If the collection has no such feature.
+        """
         return self._addresses(ids, self._index_of(feature))
 
     def materialize(self, num_embeddings: int, feature: str) -> Tensor:
-        """[num_embeddings, dim]: one feature's vectors of ids 0, 1, ..., as a differentiable table."""
+        """Build one feature's plain table of ids 0, 1, ..., through which gradients reach the memory.
+
+        Args:
+            num_embeddings: The number of rows.
+            feature: The feature's name.
+
+        Returns:
+            [num_embeddings, embedding_dim].
+
+        Raises:
+            ValueError: If the collection has no such feature.
+        """
         return self._materialize(num_embeddings, self._index_of(feature))

@@ -17,15 +17,30 @@ from hashweave.ops.normalize import normalized_values
 
 
 class IndexLinear(SeesParameterSwaps, torch.nn.Module):
-    """`y[b] = bias + the sum, over row b's entries, of value * weight[key + key_offset]`.
+    """A linear layer on sparse rows of (key, value) entries.
 
-    It is called with `(keys, values, offsets)`, where `offsets` holds each row's start, or with a CSR tensor.
+    `y[b] = bias + the sum, over row b's entries, of value * weight[key + key_offset]`.
 
     Args:
-        normalize: each value becomes `clamp(value / max_abs[key], -1, 1) + shift[key]`. In training,
+        in_features: The number of keys.
+        out_features: The width of the output.
+        bias: Whether to learn a bias.
+        normalize: Each value becomes `clamp(value / max_abs[key], -1, 1) + shift[key]`. In training,
             `max_abs` first rises to the largest finite |value| seen for the key. `shift` is learned.
-        key_offset: added to every key. -1 suits keys that count from 1.
-        sparse: gives `weight` and `shift` sparse gradients.
+        key_offset: Added to every key. -1 suits keys that count from 1.
+        sparse: Gives `weight` and `shift` sparse gradients.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
+
+    Raises:
+        TypeError: If the dtype is no float.
+        ValueError: If a width is below 1.
+
+    Example:
+        >>> layer = hw.nn.IndexLinear(1000, 1)
+        >>> output = layer(torch.tensor([3, 999]), torch.tensor([0.5, 2.0]), offsets=torch.tensor([0]))
+        >>> torch.allclose(output[0], 0.5 * layer.weight[3] + 2 * layer.weight[999] + layer.bias, atol=1e-6)
+        True
     """
 
     bias: Parameter | None
@@ -62,9 +77,11 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
 
     @property
     def normalize(self) -> bool:
+        """Whether values are divided by their key's largest, and shifted."""
         return self.shift is not None
 
     def reset_parameters(self) -> None:
+        """Draw the weight and bias as `torch.nn.Linear` does, and zero `shift` and `max_abs`."""
         bound = self.in_features**-0.5  # as torch.nn.Linear
         torch.nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -108,6 +125,21 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         return Bags(keys, offsets, values, None, None)
 
     def forward(self, keys: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Multiply sparse rows by the weight.
+
+        Args:
+            keys: All rows' keys, flat; or a CSR tensor of [batch, in_features], given alone.
+            values: A float for each key.
+            offsets: Each row's start among the keys.
+
+        Returns:
+            [batch, out_features].
+
+        Raises:
+            TypeError: If the input is in neither form, or has the wrong dtypes.
+            ValueError: If shapes or offsets do not fit.
+            IndexError: If a key is out of range. On a GPU, a device assert fires instead.
+        """
         weight = self.weight
         bias = self.bias
         bags = self._bags(keys, values, offsets)
@@ -120,6 +152,7 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         return (look_up(weight, bags, lookup, sum_dtype(weight.dtype)).squeeze(1) + bias).to(weight.dtype)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         return (
             f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, "
             f"normalize={self.normalize}, key_offset={self.key_offset}, sparse={self.sparse}"

@@ -39,11 +39,25 @@ def _matrix_of(scheme: Any, out_features: int, in_features: int, scale: float) -
 
 
 class HashedLinear(AddressedLayer):
-    """Maps [..., in_features] to [..., out_features], as `torch.nn.Linear` does.
+    """A linear layer whose matrix is read from a shared memory, and is never stored whole.
 
     Args:
+        memory: The memory to read, which other layers may share.
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether to learn a bias, which is an ordinary parameter.
         scheme: `Tiles()` by default. With an embedding's `Robe` and scale, row i is the vector of id i.
-        scale: multiplies the matrix. By default a fresh layer's weights spread as torch's do.
+        scale: Multiplies the matrix. By default a new layer's weights have the standard deviation of torch's.
+
+    Raises:
+        TypeError: If the memory is no `Memory`, or the scheme is neither `Tiles` nor `Robe`.
+        ValueError: If a width is below 1, or the memory is smaller than one tile.
+
+    Example:
+        >>> layer = hw.nn.HashedLinear(hw.Memory("4kB"), 100, 200)  # 20,000 weights from 1,000
+        >>> inputs = torch.randn(3, 100)
+        >>> torch.allclose(layer(inputs), inputs @ layer.materialize().T + layer.bias, atol=1e-5)
+        True
     """
 
     bias: Tensor | None
@@ -94,7 +108,7 @@ class HashedLinear(AddressedLayer):
         self.memory._layouts[self._place_in_memory] = (tile_size(matrix), matrix.align)
 
     def reset_parameters(self) -> None:
-        """Draws the bias anew. The matrix is the memory's, which other layers may share."""
+        """Draw the bias anew. The matrix is the memory's, which other layers may share."""
         if self.bias is not None:
             bound = 1 / math.sqrt(self.in_features)
             torch.nn.init.uniform_(self.bias, -bound, bound)
@@ -109,28 +123,51 @@ class HashedLinear(AddressedLayer):
 
     @property
     def in_features(self) -> int:
+        """The width of the input."""
         return self._matrix.rows if self._flipped else self._matrix.columns
 
     @property
     def out_features(self) -> int:
+        """The width of the output."""
         return self._matrix.columns if self._flipped else self._matrix.rows
 
     @property
     def scale(self) -> float:
+        """The factor of every weight."""
         return self._matrix.scale
 
     def forward(self, input: Tensor) -> Tensor:
+        """Compute `input @ matrix.T + bias`.
+
+        Args:
+            input: [..., in_features].
+
+        Returns:
+            [..., out_features].
+
+        Raises:
+            TypeError: If the input's dtype is not the memory's, outside autocast.
+            ValueError: If its width or device does not fit.
+        """
         weight = self.memory.weight
         return linear(input, weight, self.bias, self._constants_beside(weight), self._matrix, self._flipped)
 
     def materialize(self) -> Tensor:
-        """[out_features, in_features]: the matrix, which is differentiable."""
+        """Build the whole matrix, through which gradients reach the memory.
+
+        Returns:
+            [out_features, in_features].
+        """
         weight = self.memory.weight
         dense = materialize(weight, self._constants_beside(weight), self._matrix)
         return dense.T.contiguous() if self._flipped else dense
 
     def addresses(self) -> Tensor:
-        """[out_features, in_features]: each weight's index in the flat memory."""
+        """Find where each weight lies in the memory.
+
+        Returns:
+            Int64 [out_features, in_features]: indices into the flattened `memory.weight`.
+        """
         weight = self.memory.weight
         matrix = self._matrix
         shape = (matrix.rows, matrix.columns)
@@ -139,9 +176,18 @@ class HashedLinear(AddressedLayer):
         return addresses.T.contiguous() if self._flipped else addresses
 
     def get_extra_state(self) -> Tensor:
+        """Return the scheme, shape and scale as one int64 tensor, for the state_dict."""
         return pack_matrix_state(self._scheme, self.out_features, self.in_features, self.scale)
 
     def set_extra_state(self, state: Any) -> None:
+        """Take over a saved scheme and scale. `load_state_dict` calls this.
+
+        Args:
+            state: What `get_extra_state` gave.
+
+        Raises:
+            ValueError: If the state is damaged, or is that of another shape or kind of layer.
+        """
         scheme, out_features, in_features, scale = unpack_matrix_state(state)
         if (in_features, out_features) != (self.in_features, self.out_features):
             raise ValueError(
@@ -151,5 +197,6 @@ class HashedLinear(AddressedLayer):
         self._configure(scheme, out_features, in_features, scale)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         shape = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{shape}, bias={self.bias is not None}, scheme={self.scheme}, scale={self.scale:.3g}"

@@ -71,9 +71,42 @@ def _read(
 
 
 class Embedding(SeesParameterSwaps, torch.nn.Embedding):
-    """`torch.nn.Embedding`, with a faster backward that sums 16-bit gradients in float32."""
+    """`torch.nn.Embedding`, with a faster backward that sums 16-bit gradients in float32.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The length of a vector.
+        padding_idx: A row that starts as zeros and gets no gradient.
+        max_norm: Rows that are read are first shortened to this norm, in place.
+        norm_type: The p of the norm in `max_norm`.
+        scale_grad_by_freq: Divides each row's gradient by the number of times that the batch reads it.
+        sparse: Gives the weight a sparse gradient.
+        _weight: The first weights, in place of random ones.
+        _freeze: Whether the weight gets no gradient.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
+
+    Example:
+        >>> layer = hw.nn.Embedding(4, 2)
+        >>> layer(torch.tensor([1, 3, 1])).sum().backward()
+        >>> layer.weight.grad[:, 0].tolist()
+        [0.0, 2.0, 0.0, 1.0]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Look up each id's row.
+
+        Args:
+            input: Int32 or int64 ids of any shape.
+
+        Returns:
+            [..., embedding_dim].
+
+        Raises:
+            TypeError: If the ids are not an int32 or int64 tensor.
+            ValueError: If shapes, offsets or devices do not fit.
+            IndexError: If an id names no row. On a GPU, a device assert fires instead.
+        """
         weight = self.weight
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch with this test alone)
             if not _needs_torch(input, weight):
@@ -91,11 +124,46 @@ class Embedding(SeesParameterSwaps, torch.nn.Embedding):
 
 
 class EmbeddingBag(SeesParameterSwaps, torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`, with a faster backward. docs/plain-tables.md lists the differences."""
+    """`torch.nn.EmbeddingBag`, with a faster backward. docs/plain-tables.md lists the differences.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The length of a vector.
+        max_norm: Rows that are read are first shortened to this norm, in place.
+        norm_type: The p of the norm in `max_norm`.
+        scale_grad_by_freq: Divides each row's gradient by the number of times that the batch reads it.
+        mode: How a bag is pooled: "sum", "mean" or "max". An empty bag gives zeros.
+        sparse: Gives the weight a sparse gradient.
+        _weight: The first weights, in place of random ones.
+        include_last_offset: `offsets` ends with the end of the last bag. Ids past that are left out.
+        padding_idx: An id that is left out of its bag, and gets no gradient.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
+
+    Example:
+        >>> layer = hw.nn.EmbeddingBag.from_pretrained(torch.tensor([[1.0], [10.0], [100.0]]), mode="sum")
+        >>> layer(torch.tensor([0, 1, 2]), offsets=torch.tensor([0, 2])).tolist()
+        [[11.0], [100.0]]
+    """
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Pool each bag's rows.
+
+        Args:
+            input: Int32 or int64 ids: [bags, length], or flat with `offsets`.
+            offsets: The start of each bag among flat ids, or None for ids of [bags, length].
+            per_sample_weights: A factor for each id, shaped as the ids. It needs mode="sum".
+
+        Returns:
+            [bags, embedding_dim].
+
+        Raises:
+            TypeError: If the ids are not an int32 or int64 tensor.
+            ValueError: If shapes, offsets or devices do not fit.
+            IndexError: If an id names no row. On a GPU, a device assert fires instead.
+        """
         weight = self.weight
         if not torch.jit.is_scripting():  # noqa: SIM102
             if not _needs_torch(input, weight):

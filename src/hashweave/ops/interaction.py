@@ -94,7 +94,27 @@ class _EagerInteract(EagerFunction):
 
 
 def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_to: int = 1) -> Tensor:
-    """What `hashweave.nn.DotInteraction` computes."""
+    """Compute what `hashweave.nn.DotInteraction` does: `dense`, then every pair's dot product.
+
+    Args:
+        dense: [batch, dim]: the dense features' vector.
+        sparse: [batch, features, dim]: the embeddings.
+        order: With `dense` as vector 0, "dlrm" lists the pairs as (1, 0), (2, 0), (2, 1), (3, 0), ... and
+            "torchrec" as (0, 1), (0, 2), ..., (1, 2), ...
+        pad_to: Zeros follow the products, up to a multiple of this width.
+
+    Returns:
+        [batch, dim + features * (features + 1) / 2], and any padding: `dense`, then the products.
+
+    Raises:
+        TypeError: If the dtypes differ, or are no floats.
+        ValueError: If the shapes or devices do not fit.
+
+    Example:
+        >>> dense = torch.tensor([[1.0, 2.0]])
+        >>> hw.functional.dot_interaction(dense, torch.tensor([[[3.0, 4.0]]])).tolist()
+        [[1.0, 2.0, 11.0]]
+    """
     pad_to = check_interaction_settings(order, pad_to)
     check_tensor("dense", dense)
     check_tensor("sparse", sparse)

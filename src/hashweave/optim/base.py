@@ -64,6 +64,15 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         check_group(group)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add parameters with their own settings.
+
+        Args:
+            param_group: A dict with "params", and any settings that differ from the defaults.
+
+        Raises:
+            TypeError: If a setting is no number.
+            ValueError: If a setting is out of range, or a parameter stands twice.
+        """
         _add_param_group(self, param_group)
         try:
             self._check_group(self.param_groups[-1])
@@ -127,6 +136,20 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             apply_updates(rule, updates, self._scaling(), on_reference)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. After an error, none has changed.
+
+        Args:
+            closure: A function that computes the loss and its gradients anew.
+
+        Returns:
+            The closure's result, or None.
+
+        Raises:
+            TypeError: If a parameter is float16, sharded or not dense.
+            ValueError: If a gradient does not suit its parameter or this optimizer.
+            RuntimeError: If a CUDA graph would replay the step wrongly, or it conflicts with
+                `step_in_backward`.
+        """
         if self._has_listeners():
             return _step_with_hooks(self) if closure is None else _step_with_hooks(self, closure)
         return self._step_after(closure)
@@ -154,7 +177,11 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's, whose wrappers take longer than a small step's kernels."""
+        """Clear the gradients, without torch's wrappers, which take longer than a small step's kernels.
+
+        Args:
+            set_to_none: Drops the gradients. If False, they are filled with zeros.
+        """
         if not set_to_none:
             super().zero_grad(set_to_none=False)
             return
@@ -163,7 +190,17 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
                 parameter.grad = None
 
     def full_precision(self, parameter: Tensor) -> Tensor:
-        """A copy of the exact value: for a bfloat16 parameter, the float32 number that it stands for."""
+        """Read a parameter's exact value, including the bits that bfloat16 keeps in the optimizer's state.
+
+        Args:
+            parameter: One of this optimizer's parameters.
+
+        Returns:
+            A copy, which is float32 for a bfloat16 parameter.
+
+        Raises:
+            ValueError: If the optimizer does not hold the parameter.
+        """
         if self._group_of(parameter) is None:
             raise ValueError("this tensor is not among the optimizer's parameters")
         value = parameter.detach()
@@ -173,9 +210,28 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         return value.float() if low_bits is None else join(value, low_bits.to(value.device))
 
     def to_bfloat16(self, model: Model) -> Model:
-        """As `model.bfloat16()`, but the bits that this optimizer's parameters lose go into its state.
+        """Cast a model as `model.bfloat16()` does, but keep the bits that it loses in the optimizer's state.
 
-        Trainable parameters that it does not hold are left as they are, for their own optimizer to convert.
+        Trainable parameters of other optimizers are left as they are, for those to convert.
+
+        Args:
+            model: The model, which is changed in place.
+
+        Returns:
+            The model.
+
+        Raises:
+            TypeError: If a parameter is neither float32 nor bfloat16.
+            ValueError: If the optimizer holds none of the model's parameters.
+
+        Example:
+            >>> model = torch.nn.Linear(2, 2)
+            >>> exact = model.weight.detach().clone()
+            >>> optimizer = hw.optim.SGD(model.parameters())
+            >>> optimizer.to_bfloat16(model).weight.dtype
+            torch.bfloat16
+            >>> torch.equal(optimizer.full_precision(model.weight), exact)
+            True
         """
         held = {parameter for group in self.param_groups for parameter in group["params"]}
         others: set[Any] = {parameter for parameter in model.parameters() if parameter.requires_grad} - held
@@ -202,16 +258,40 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
         return model
 
     def step_in_backward(self, layer: torch.nn.Module) -> BackwardStepHandle:
-        """From now on each backward steps the embeddings and IndexLinears in `layer`, and leaves no gradient.
+        """Have each later backward step a module's embeddings and IndexLinears, and leave them no gradient.
 
-        Returns a handle, whose `remove()` undoes this.
+        Args:
+            layer: Such a layer, or a module that holds some.
+
+        Returns:
+            A handle, whose `remove()` undoes this.
+
+        Raises:
+            TypeError: If the module has no such layer, or the optimizer is `Lamb`.
+            ValueError: If the optimizer does not hold the layers' weights.
+            RuntimeError: If the result would differ from that of an ordinary step.
+
+        Example:
+            >>> layer = hw.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False)
+            >>> handle = hw.optim.SGD(layer.parameters(), lr=0.25).step_in_backward(layer)
+            >>> layer(torch.tensor([2])).sum().backward()
+            >>> layer.weight.flatten().tolist(), layer.weight.grad
+            ([1.0, 1.0, 0.75], None)
+            >>> handle.remove()
         """
         if "_backward_steps" not in vars(self):
             self._backward_steps = BackwardSteps(self)
         return self._backward_steps.enrol(layer)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, which would however cast the state to each parameter's dtype."""
+        """Load a saved state. Unlike torch's method, this does not cast it to each parameter's dtype.
+
+        Args:
+            state_dict: What `state_dict()` gave, of this kind of optimizer or of torch's of the same name.
+
+        Raises:
+            ValueError: If it is another kind of optimizer's, or does not fit the parameters.
+        """
         states: dict[Tensor, dict[str, Any]] = {}
 
         def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:

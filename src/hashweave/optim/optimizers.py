@@ -44,7 +44,34 @@ def _as_matrices(tensor: Trained, width: int) -> list[Trained]:
 
 
 class SGD(FusedOptimizer):
-    """`torch.optim.SGD`. With a sparse gradient, weight decay and momentum reach only the rows touched."""
+    """`torch.optim.SGD` in one fused launch, which trains bfloat16 parameters exactly as float32 ones.
+
+    With a sparse gradient, weight decay and momentum reach only the rows touched.
+
+    Args:
+        params: The parameters, or dicts that define groups of them. Float32, bfloat16 or float64.
+        lr: The learning rate. Under a CUDA graph with a scheduler, give a tensor on the GPU.
+        momentum: The decay rate of the running sum of gradients.
+        dampening: The share of each gradient that is left out of that sum.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        nesterov: Uses Nesterov's momentum, which needs `momentum` and no dampening.
+        maximize: Ascends the gradient instead of descending.
+        foreach: Accepted for torch's sake. The step is always fused, and True gives a warning.
+        differentiable: Must be False.
+        fused: Accepted for torch's sake. The step is always fused, and False gives a warning.
+
+    Raises:
+        TypeError: If a setting is no number.
+        ValueError: If a setting is out of range, or a parameter stands twice.
+
+    Example:
+        >>> layer = hw.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
+        >>> optimizer = hw.optim.SGD(layer.parameters(), lr=0.25)
+        >>> layer(torch.tensor([2, 2])).sum().backward()
+        >>> optimizer.step()
+        >>> layer.weight.flatten().tolist()
+        [1.0, 1.0, 0.5]
+    """
 
     def __init__(
         self,
@@ -72,7 +99,34 @@ class SGD(FusedOptimizer):
 
 
 class Adagrad(FusedOptimizer):
-    """`torch.optim.Adagrad`. With a sparse gradient, weight decay reaches only the rows touched."""
+    """`torch.optim.Adagrad` in one fused launch, which trains bfloat16 parameters exactly as float32 ones.
+
+    With a sparse gradient, weight decay reaches only the rows touched.
+
+    Args:
+        params: The parameters, or dicts that define groups of them. Float32, bfloat16 or float64.
+        lr: The learning rate. Under a CUDA graph with a scheduler, give a tensor on the GPU.
+        lr_decay: Step t has the rate `lr / (1 + (t - 1) * lr_decay)`.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        initial_accumulator_value: The first value of the sums of squared gradients.
+        eps: Added to the denominator.
+        foreach: Accepted for torch's sake. The step is always fused, and True gives a warning.
+        maximize: Ascends the gradient instead of descending.
+        differentiable: Must be False.
+        fused: Accepted for torch's sake. The step is always fused, and False gives a warning.
+
+    Raises:
+        TypeError: If a setting is no number.
+        ValueError: If a setting is out of range, or a parameter stands twice.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = hw.optim.Adagrad([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([100.0, -0.01])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
+    """
 
     _is_rowwise = False
 
@@ -105,6 +159,30 @@ class RowwiseAdagrad(Adagrad):
     """Adagrad with one accumulator for each row, which grows by the mean of the row's squared gradients.
 
     A row is an index of the first dimension. In a flat `Memory` it is, by default, its shortest chunk.
+
+    Args:
+        params: The parameters, or dicts that define groups of them. Float32, bfloat16 or float64.
+        lr: The learning rate. Under a CUDA graph with a scheduler, give a tensor on the GPU.
+        lr_decay: Step t has the rate `lr / (1 + (t - 1) * lr_decay)`.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        initial_accumulator_value: The first value of the sums of squared gradients.
+        eps: Added to the denominator.
+        foreach: Accepted for torch's sake. The step is always fused, and True gives a warning.
+        maximize: Ascends the gradient instead of descending.
+        differentiable: Must be False.
+        fused: Accepted for torch's sake. The step is always fused, and False gives a warning.
+
+    Raises:
+        TypeError: If a setting is no number.
+        ValueError: If a setting is out of range, or a memory's width does not divide its layers' chunks.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
+        >>> optimizer = hw.optim.RowwiseAdagrad([weight])
+        >>> weight.grad = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
+        >>> optimizer.step()
+        >>> optimizer.state[weight]["sum"].tolist()
+        [12.5, 2.0]
     """
 
     _is_rowwise = True
@@ -126,7 +204,35 @@ class RowwiseAdagrad(Adagrad):
 
 
 class AdamW(FusedOptimizer):
-    """`torch.optim.AdamW`. A sparse gradient moves only its own rows, their moments and their decay."""
+    """`torch.optim.AdamW` in one fused launch, which trains bfloat16 parameters exactly as float32 ones.
+
+    A sparse gradient moves only the rows that it names, with their moments and their decay.
+
+    Args:
+        params: The parameters, or dicts that define groups of them. Float32, bfloat16 or float64.
+        lr: The learning rate. Under a CUDA graph with a scheduler, give a tensor on the GPU.
+        betas: The decay rates of the gradient's mean and of its square's.
+        eps: Added to the denominator.
+        weight_decay: Each step shrinks the weights by `lr * weight_decay`.
+        amsgrad: Divides by the largest second moment so far.
+        maximize: Ascends the gradient instead of descending.
+        foreach: Accepted for torch's sake. The step is always fused, and True gives a warning.
+        capturable: Accepted for torch's sake. Every step after the first can be captured.
+        differentiable: Must be False.
+        fused: Accepted for torch's sake. The step is always fused, and False gives a warning.
+
+    Raises:
+        TypeError: If a setting is no number.
+        ValueError: If a setting is out of range, or a parameter stands twice.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = hw.optim.AdamW([weight], lr=0.1, weight_decay=0.5)
+        >>> weight.grad = torch.tensor([100.0, -0.01])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.8500, 1.0500])
+    """
 
     def __init__(
         self,
@@ -155,9 +261,28 @@ class AdamW(FusedOptimizer):
 class Lamb(FusedOptimizer):
     """LAMB (You and others, 2020): AdamW's direction `u`, scaled for each tensor by `|w| / |u|`.
 
+    It takes no sparse gradient, since its norms span the whole tensor.
+
     Args:
-        bias_correction: corrects the moments for their start at 0, as Adam does.
-        max_weight_norm: caps `|w|` in that ratio.
+        params: The parameters, or dicts that define groups of them. Float32, bfloat16 or float64.
+        lr: The learning rate. Under a CUDA graph with a scheduler, give a tensor on the GPU.
+        betas: The decay rates of the gradient's mean and of its square's.
+        eps: Added to the denominator.
+        weight_decay: This times the weights is added to `u`.
+        bias_correction: Corrects the moments for their start at 0, as Adam does.
+        max_weight_norm: Caps `|w|` in that ratio.
+
+    Raises:
+        TypeError: If a setting is no number.
+        ValueError: If a setting is out of range, or a parameter stands twice.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = hw.optim.Lamb([weight], lr=0.1)
+        >>> weight.grad = torch.tensor([100.0, -1.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 1.1000])
     """
 
     def __init__(

@@ -113,15 +113,27 @@ class Admission:
     """The most frequent ids of some tables, as a Bloom filter. Other ids read their table's default vector.
 
     Args:
-        ids: a dict of table to ids of any shape, or an iterable of such dicts. They are read once, and
+        ids: A dict of table to ids of any shape, or an iterable of such dicts. They are read once, and
             counted exactly, with a temporary file if there are many. Ids on a GPU are counted there.
-        size: bytes, as a count or as text such as "4MB".
-        min_count: an id that is seen fewer times is not admitted.
-        bits_per_id: bounds how many ids fit. With 6, a full filter lets in about 8% of the others too.
-        most_room: if given, the filter takes no more of `size` than this many times the qualifying ids need.
-        previous: an earlier filter, whose ids stay admitted. It grows by whole multiples, as far as `size`
+        size: Bytes, as a count or as text such as "4MB".
+        min_count: An id that is seen fewer times is not admitted.
+        bits_per_id: Bounds how many ids fit. With 6, a full filter lets in about 8% of the others too.
+        most_room: If given, the filter takes no more of `size` than this many times the qualifying ids need.
+        previous: An earlier filter, whose ids stay admitted. It grows by whole multiples, as far as `size`
             and `most_room` allow. Only once it is full does it drop ids that `ids` lack, with a warning.
-        seed: by default 0, or that of `previous`.
+        seed: The hash's seed. By default 0, or that of `previous`.
+
+    Raises:
+        TypeError: If `ids` are not dicts of table to signed integers.
+        ValueError: If there are no ids, `size` holds none, or the seed is not that of `previous`.
+
+    Example:
+        >>> admission = hw.Admission({"item": torch.tensor([7, 7, 8, 9])}, "1kB")
+        >>> admission.admits(torch.tensor([7, 8]), "item").tolist()
+        [True, False]
+        >>> layer = hw.nn.HashedEmbeddingCollection(hw.Memory("4kB"), ["item"], 16, admission=admission)
+        >>> torch.equal(*layer(torch.tensor([[8], [12345]])))  # both read the default vector
+        True
     """
 
     _words: Tensor
@@ -261,10 +273,22 @@ class Admission:
 
     @property
     def nbytes(self) -> int:
+        """The filter's size in bytes."""
         return self._words.nbytes
 
     def admits(self, ids: Tensor, table: str) -> Tensor:
-        """Whether each id has a vector of its own. In a table that was not counted, all do."""
+        """Test which ids get their own vectors. In a table that was not counted, all do.
+
+        Args:
+            ids: Signed integers of any shape.
+            table: The table's name.
+
+        Returns:
+            Booleans of the ids' shape, on their device.
+
+        Raises:
+            TypeError: If the ids are no signed integers, or the name is no string.
+        """
         salt = _filter_salt(self._seed, table)
         ids = torch.as_tensor(ids)
         admitted = self._holds(_keys(_flat_ids(table, ids), salt)) | (salt not in self._salts)

@@ -20,13 +20,27 @@ COUNT, BANDS, SPANS_AT, IDS_AT, BANDS_AT, FIRST_STEP, HEADER = range(7)
 
 @dataclass(frozen=True)
 class Lma(Scheme):
-    """Ids that occur in the same samples share chunks. An id without a signature is hashed as `Robe` would.
+    """Gives shared chunks to ids that occur in the same samples. Other ids are hashed as by `Robe`.
 
     Args:
-        signatures: from `minhash_signatures`. A collection of several tables takes a dict of table to them.
-        hashes_per_chunk: ids of Jaccard similarity J share a chunk with probability J ** hashes_per_chunk.
+        signatures: From `minhash_signatures`. A collection of several tables takes a dict of table to them.
+        chunk: Elements in a run. By default a vector has about four chunks, of at least 4 elements.
+        hashes_per_chunk: Ids of Jaccard similarity J share a chunk with probability J ** hashes_per_chunk.
+        align: Every start is a multiple of this. The default, the chunk, is the fastest.
+        signed: Multiplies each chunk by a hashed +1 or -1, so that collisions cancel on average.
+        seed: The hash's seed. By default each layer on a memory gets another, in order of construction.
 
-    The other arguments are those of `Robe`.
+    Raises:
+        TypeError: If the signatures are no `Signatures`.
+        ValueError: If they differ in their number of hashes, or have fewer than `hashes_per_chunk`.
+
+    Example:
+        >>> baskets = [[1, 2, 7], [1, 2], [7, 9], [9]]
+        >>> scheme = hw.schemes.Lma(hw.schemes.minhash_signatures(baskets))
+        >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 16, scheme=scheme)
+        >>> one, two, nine = layer(torch.tensor([1, 2, 9]))
+        >>> torch.equal(one, two), torch.equal(one, nine)  # 1 and 2 are never seen apart
+        (True, False)
     """
 
     signatures: Signatures | Mapping[str, Signatures]

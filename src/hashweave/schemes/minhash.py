@@ -19,11 +19,20 @@ Occurrences = tuple[np.ndarray, np.ndarray]  # ids, and the number of the sample
 
 @dataclass(frozen=True, eq=False)
 class Signatures:
-    """Two ids agree in each MinHash with a probability that is their Jaccard similarity.
+    """MinHashes of some ids. Two ids agree in each with a probability that is their Jaccard similarity.
 
     Args:
-        ids: int64 [n], strictly rising.
-        minhashes: int32 [n, hashes].
+        ids: Int64 [n], strictly rising.
+        minhashes: Int32 [n, hashes].
+
+    Raises:
+        TypeError: If a tensor has another dtype or number of dimensions.
+        ValueError: If their lengths differ, or the ids do not rise.
+
+    Example:
+        >>> minhashes = torch.tensor([[5, 6], [5, 7]], dtype=torch.int32)
+        >>> hw.schemes.Signatures(torch.tensor([10, 20]), minhashes)
+        Signatures(2 ids, 2 hashes)
     """
 
     ids: Tensor
@@ -160,15 +169,32 @@ def minhash_signatures(
     padding_idx: int | None = None,
     seed: int = 0,
 ) -> Signatures:
-    """Gives ids signatures, by the set of samples in which each occurs. Memory grows with `max_ids` alone.
+    """Compute each id's signature from the set of samples in which it occurs.
+
+    The data is read once, in memory that grows with `max_ids` alone.
 
     Args:
-        samples: ids [samples, length]; or a tuple (ids, offsets) with the start of each sample; or an
-            iterable, read once, of such batches or of single samples.
+        samples: Ids of [samples, length]; or a tuple (ids, offsets) with the start of each sample; or an
+            iterable of such batches, or of single samples.
         num_hashes: MinHashes in a signature.
-        min_count: an id seen fewer times gets no signature, since so few samples say little of it.
-        max_ids: only the first so many distinct ids are followed. Frequent ids come early.
-        padding_idx: an id to leave out.
+        min_count: An id seen fewer times gets no signature, since so few samples say little of it.
+        max_ids: Only the first so many distinct ids are followed. Frequent ids come early.
+        padding_idx: An id to leave out.
+        seed: The hashes' seed. Signatures can be compared only if they share it.
+
+    Returns:
+        The `Signatures`, for `Lma`.
+
+    Raises:
+        TypeError: If the ids are no integers.
+        ValueError: If the samples are in none of those forms, or a count is below 1.
+
+    Example:
+        >>> signatures = hw.schemes.minhash_signatures([[1, 2, 3], [1, 2]])
+        >>> signatures.ids.tolist()  # 3 is seen only once
+        [1, 2]
+        >>> torch.equal(*signatures.minhashes)
+        True
     """
     seed = int64("seed", seed)
     min_count = positive("min_count", min_count)

@@ -12,13 +12,23 @@ from hashweave.schemes.hashing import table_salts
 
 @dataclass(frozen=True)
 class Robe(Scheme):
-    """Each chunk of a vector is a contiguous run of the memory, at a start hashed from the id.
+    """Reads each chunk of a vector as a contiguous run of the memory, at a start hashed from the id.
 
     Args:
-        chunk: elements in a run. By default a vector has about four chunks, of at least 4 elements.
-        align: every start is a multiple of this. The default, the chunk, is the fastest.
-        signed: multiplies each chunk by a hashed +1 or -1, so that collisions cancel on average.
-        seed: by default each layer on a memory gets its own, in order of construction.
+        chunk: Elements in a run. By default a vector has about four chunks, of at least 4 elements.
+        align: Every start is a multiple of this. The default, the chunk, is the fastest.
+        signed: Multiplies each chunk by a hashed +1 or -1, so that collisions cancel on average.
+        seed: The hash's seed. By default each layer on a memory gets another, in order of construction.
+
+    Raises:
+        TypeError: If a setting has the wrong type.
+        ValueError: If a size is below 1, or the seed does not fit int64.
+
+    Example:
+        >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 8, scheme=hw.schemes.Robe(chunk=4))
+        >>> chunks = layer.addresses(torch.tensor(7)).view(2, 4)
+        >>> (chunks - chunks[:, :1]).tolist()
+        [[0, 1, 2, 3], [0, 1, 2, 3]]
     """
 
     chunk: int | None = None

@@ -16,10 +16,19 @@ _SIGNS_PER_HASH = 8
 
 @dataclass(frozen=True, kw_only=True)
 class RandomSigns(Scheme):
-    """Each element is +1 or -1, from the hash alone. Nothing is learned, and the layer's memory is None.
+    """Makes each element +1 or -1, from the hash alone. Nothing is learned, and the layer's memory is None.
 
     Args:
-        seed: layers with one seed give an id the same vector.
+        seed: Layers with one seed give an id the same vector.
+
+    Raises:
+        TypeError: If the seed is no integer.
+        ValueError: If it does not fit int64.
+
+    Example:
+        >>> layer = hw.nn.HashedEmbedding(None, 64, scheme=hw.schemes.RandomSigns())
+        >>> layer(torch.tensor([7])).unique().tolist()
+        [-1.0, 1.0]
     """
 
     seed: int = 0

@@ -19,14 +19,24 @@ RZ_TILE_SIDE = 16
 
 @dataclass(frozen=True)
 class Tiles:
-    """Each tile of the [out, in] matrix is a contiguous run of the memory, row by row, at a hashed start.
+    """Reads each tile of an [out, in] matrix, row by row, from one run of the memory at a hashed start.
 
     Args:
-        rows, columns: a tile's extent along the outputs and along the inputs. By default 64, or less for a
-            small matrix or memory.
-        align: every start is a multiple of this. By default 16, or the largest power of 2 in `columns`.
-        signed: multiplies each tile by a hashed +1 or -1, so that collisions cancel on average.
-        seed: by default each layer on a memory gets its own, in order of construction.
+        rows: A tile's extent along the outputs. By default 64, or less for a small matrix or memory.
+        columns: Its extent along the inputs, with the same default.
+        align: Every start is a multiple of this. By default 16, or the largest power of 2 in `columns`.
+        signed: Multiplies each tile by a hashed +1 or -1, so that collisions cancel on average.
+        seed: The hash's seed. By default each layer on a memory gets another, in order of construction.
+
+    Raises:
+        TypeError: If a setting has the wrong type.
+        ValueError: If a size is below 1, or a tile would hold over 2 ** 20 weights.
+
+    Example:
+        >>> layer = hw.nn.HashedLinear(hw.Memory("4kB"), 8, 8, scheme=hw.schemes.Tiles(2, 4))
+        >>> tile = layer.addresses()[:2, :4]
+        >>> (tile - tile[0, 0]).tolist()
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
     """
 
     rows: int | None = None
