@@ -1,7 +1,6 @@
 import gc
 import importlib.util
 import os
-import zlib
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import hashweave as hw
 from hashweave import backends
 from hashweave.ops import repeats
 from tests.interpreter import amend_interpreter
+from tests.support import BACKENDS
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -30,19 +30,12 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--all", action="store_true", help="also the slow tests, and every case of the wide ones"
-    )
-
-
-def _is_left_for_all(item):
-    is_odd = zlib.crc32(item.name.encode()) >> 16 & 1
-    return item.get_closest_marker("slow") or (item.get_closest_marker("wide") and is_odd)
+    parser.addoption("--all", action="store_true", help="also the tests and cases that are marked slow")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if _is_left_for_all(item) and not (HAS_GPU or config.getoption("--all")):
+        if item.get_closest_marker("slow") and not (HAS_GPU or config.getoption("--all")):
             item.add_marker(pytest.mark.skip(reason="runs with --all"))
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -81,7 +74,7 @@ def triton_device(monkeypatch):
     return "cpu"
 
 
-@pytest.fixture(params=["reference", "numba", "triton"])
+@pytest.fixture(params=BACKENDS)
 def device(request):
     """Runs a test on each backend. It must put its tensors on the device given."""
     if request.param == "triton":

@@ -14,9 +14,34 @@ import torch
 import hashweave as hw
 
 ROOT = Path(__file__).resolve().parent.parent
+BACKENDS = ["reference", "numba", "triton"]
 
 # Relative to the largest expected value. A 16-bit result is rounded once, and the interpreter truncates.
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 3e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+
+def grid(*, quick, **axes):
+    """Parametrize a test over every combination of the axes' values, and mark as slow all but the quick ones.
+
+    Each row of `quick` has an entry for each axis: a value, or a list of values to be combined with the rest
+    of the row. Every value must be quick in some row. An axis named `device` takes names from BACKENDS.
+    """
+    axes = {name: list(values) for name, values in axes.items()}
+    chosen = set()
+    for row in quick:
+        entries = [entry if isinstance(entry, list) else [entry] for entry in row]
+        places = [map(values.index, entry) for values, entry in zip(axes.values(), entries, strict=True)]
+        chosen.update(itertools.product(*places))
+    for axis, (name, values) in enumerate(axes.items()):
+        missed = set(range(len(values))) - {combination[axis] for combination in chosen}
+        assert not missed, f"no quick case has {name} = {[values[place] for place in missed]}"
+    cases = []
+    for combination in itertools.product(*(range(len(values)) for values in axes.values())):
+        case = [values[place] for values, place in zip(axes.values(), combination, strict=True)]
+        marks = () if combination in chosen else pytest.mark.slow
+        label = "-".join(getattr(value, "__name__", None) or str(value) for value in case)
+        cases.append(pytest.param(*case, marks=marks, id=label))
+    return pytest.mark.parametrize(list(axes), cases, indirect=["device"] if "device" in axes else False)
 
 
 def assert_matches(actual, expected, roundings=1):

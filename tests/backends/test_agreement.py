@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hashweave as hw
-from tests.support import Jagged, assert_matches, assert_matches_oracle
+from tests.support import BACKENDS, Jagged, assert_matches, assert_matches_oracle, grid
 
 PADDING = 3
 
@@ -87,17 +87,24 @@ def inputs(draw, setting):
     return ids, offsets, weights
 
 
-@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@grid(
+    device=BACKENDS,
+    setting=SETTINGS,
+    quick=[
+        ("reference", SETTINGS[-3:]),  # on dense gradients it is the oracle itself
+        ("numba", SETTINGS[0::2]),
+        ("triton", SETTINGS[1::2]),
+        ("triton", SETTINGS[12]),
+    ],
+)
 @given(data=st.data())
-@pytest.mark.wide
 def test_output_and_gradients(device, setting, data):
     assert_matches_oracle(setting.layer(device), *data.draw(inputs(setting)))
 
 
 @pytest.mark.parametrize("setting", DENSE_SETTINGS, ids=str)
-@settings(max_examples=10 if torch.cuda.is_available() else 5)  # the interpreter is slow
+@settings(max_examples=10 if torch.cuda.is_available() else 3)  # the interpreter is slow
 @given(data=st.data())
-@pytest.mark.wide
 def test_deterministic_triton_backward(triton_device, deterministic, setting, data):
     assert_matches_oracle(setting.layer(triton_device), *data.draw(inputs(setting)))
 

@@ -9,7 +9,7 @@ import torch
 import hashweave as hw
 from hashweave.backends.lookup import Bags
 from tests.backends.test_agreement import DENSE_SETTINGS, PADDING, Setting
-from tests.support import ROOT, assert_matches_oracle, run_python
+from tests.support import ROOT, assert_matches_oracle, grid, run_python
 
 BIG_LOOKUP = """
 import torch, hashweave as hw
@@ -47,9 +47,11 @@ def test_every_16_bit_float_converts_as_in_torch(dtype):
     torch.testing.assert_close(copied(values, dtype), values.to(dtype), **exact)
 
 
-@pytest.mark.parametrize("batch", [255, 1300])
-@pytest.mark.parametrize("setting", DENSE_SETTINGS, ids=str)
-@pytest.mark.wide
+@grid(
+    setting=DENSE_SETTINGS,
+    batch=[255, 1300],
+    quick=[(DENSE_SETTINGS[0::2], 1300), (DENSE_SETTINGS[1::2], 255)],
+)
 def test_runs_of_single_ids_among_other_bags(setting, batch):
     ids = torch.randint(PADDING + 1, 500, (batch, setting.features, 1), dtype=setting.id_dtype)
     ids[7, 0] = PADDING
@@ -136,7 +138,6 @@ def test_works_with_no_writable_folder(tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.wide
 def test_an_output_that_skips_the_cache(monkeypatch, setting):
     monkeypatch.setattr(sys.modules[hw.backends.kernels_for("cpu").gather.__module__], "_STREAMED_BYTES", 0)
     ids = torch.randint(10, 10**6, (1001, setting.features, 1))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import hashweave as hw
 from hashweave.backends import panels
 from hashweave.schemes import Robe, Tiles
-from tests.support import assert_matches
+from tests.support import BACKENDS, assert_matches, grid
 
 
 class Setting(NamedTuple):
@@ -58,10 +58,17 @@ def assert_layer_matches_oracle(layer, leading):
         assert_matches(own, wanted, roundings=2)
 
 
-@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@grid(
+    device=BACKENDS,
+    setting=SETTINGS,
+    quick=[
+        ("reference", SETTINGS[0]),
+        ("numba", [SETTINGS[1], SETTINGS[2], SETTINGS[6]]),
+        ("triton", [SETTINGS[0], *SETTINGS[3:6]]),
+    ],
+)
 @settings(max_examples=6)
 @given(in_features=SIZES, out_features=SIZES, leading=st.sampled_from([(3,), (), (0,), (2, 9), (300,)]))
-@pytest.mark.wide
 def test_output_and_gradients(device, setting, in_features, out_features, leading):
     assert_layer_matches_oracle(setting.layer(device, in_features, out_features), leading)
 

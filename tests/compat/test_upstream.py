@@ -7,7 +7,7 @@ import safetensors
 import torch
 
 import hashweave as hw
-from tests.support import ROOT
+from tests.support import BACKENDS, ROOT, grid
 
 with safetensors.safe_open(ROOT / "tests/fixtures/upstream.safetensors", "pt") as file:
     SETTINGS = {case: json.loads(text) for case, text in file.metadata().items()}
@@ -64,9 +64,18 @@ def test_linears(device, case, copies):
     assert torch.equal(layer.materialize().T, fields["memory"][fields["address"]])
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("case", cases("index_linear"))
-@pytest.mark.wide
+@grid(
+    device=BACKENDS,
+    case=cases("index_linear"),
+    in_backward=[False, True],
+    quick=[
+        ("reference", cases("index_linear"), [False, True]),
+        ("numba", ["index_linear0", "index_linear3"], True),
+        ("numba", ["index_linear1", "index_linear2"], False),
+        ("triton", "index_linear1", True),
+        ("triton", "index_linear3", False),
+    ],
+)
 def test_index_linear(device, case, in_backward):
     settings = SETTINGS[case]
     fields = fields_of(case, device)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hashweave as hw
-from tests.support import Jagged, assert_matches, is_interpreted, run_python, table
+from tests.support import BACKENDS, Jagged, assert_matches, grid, is_interpreted, run_python, table
 
 MIXED = [table("a", 24, features=["x", "y"]), table("b", 6, "mean"), table("c", 24, "mean"), table("d", 10)]
 ALIKE = [table("a", 8, "mean", ["x", "y"]), table("b", 8, "mean")]
@@ -37,19 +37,32 @@ def table_by_table(layer, bags, weights):
     return torch.cat(outputs, 1), next(oracle.parameters())
 
 
-@pytest.mark.parametrize(("batch", "longest"), [(5, 3), (0, 0), (3, 400)])
-@pytest.mark.parametrize(
-    ("tables", "settings"),
-    [
-        (MIXED, {}),
-        (MIXED, {"sparse": True, "scale": 0.5, "scheme": hw.schemes.Robe(8)}),
-        ([MIXED[0], MIXED[3]], {"is_weighted": True}),
-        (ALIKE, {}),
-        (SHARING, {"is_weighted": True}),
+COLLECTIONS = {
+    "mixed": (MIXED, {}),
+    "sparse": (MIXED, {"sparse": True, "scale": 0.5, "scheme": hw.schemes.Robe(8)}),
+    "weighted": ([MIXED[0], MIXED[3]], {"is_weighted": True}),
+    "alike": (ALIKE, {}),
+    "sharing": (SHARING, {"is_weighted": True}),
+}
+BAG_SIZES = {"short": (5, 3), "empty": (0, 0), "long": (3, 400)}  # the batch, and the longest bag
+
+
+@grid(
+    device=BACKENDS,
+    collection=COLLECTIONS,
+    sizes=BAG_SIZES,
+    quick=[
+        ("reference", list(COLLECTIONS), "short"),
+        ("reference", "mixed", "empty"),
+        ("numba", ["mixed", "sparse", "weighted"], "long"),
+        ("numba", ["alike", "sharing"], ["short", "empty"]),
+        ("triton", ["sparse", "weighted", "sharing"], "short"),
+        ("triton", "mixed", ["long", "empty"]),
     ],
 )
-@pytest.mark.wide
-def test_it_equals_its_tables_read_one_by_one(device, tables, settings, batch, longest):
+def test_it_equals_its_tables_read_one_by_one(device, collection, sizes):
+    tables, settings = COLLECTIONS[collection]
+    batch, longest = BAG_SIZES[sizes]
     if is_interpreted(device) and longest > 100 and settings:
         pytest.skip("the interpreter is slow")
     memory = hw.Memory(numel=1003, device=device)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hashweave as hw
-from tests.support import assert_matches, is_interpreted
+from tests.support import BACKENDS, assert_matches, grid, is_interpreted
 
 KEYS = 13
 
@@ -46,19 +46,26 @@ def assert_follows_definition(layer, keys, values, offsets):
         assert_matches(value.grad, leaves[name].grad)
 
 
-@pytest.mark.parametrize(
-    ("outputs", "settings"),
-    [
-        (1, {}),
-        (5, {"normalize": True, "key_offset": -1}),
-        (5, {"bias": False, "sparse": False, "key_offset": 2**40}),
-        (16, {"normalize": True, "sparse": False, "dtype": torch.float64}),
-        (136, {"dtype": torch.bfloat16}),
+LAYERS = {
+    "narrow": (1, {}),
+    "normalized": (5, {"normalize": True, "key_offset": -1}),
+    "dense": (5, {"bias": False, "sparse": False, "key_offset": 2**40}),
+    "float64": (16, {"normalize": True, "sparse": False, "dtype": torch.float64}),
+    "bfloat16": (136, {"dtype": torch.bfloat16}),
+}
+
+
+@grid(
+    device=BACKENDS,
+    kind=LAYERS,
+    quick=[
+        ("reference", ["normalized", "dense"]),
+        ("numba", ["narrow", "dense", "float64"]),
+        ("triton", ["normalized", "bfloat16"]),
     ],
-    ids=str,
 )
-@pytest.mark.wide
-def test_output_and_gradients(device, outputs, settings):
+def test_output_and_gradients(device, kind):
+    outputs, settings = LAYERS[kind]
     layer = hw.nn.IndexLinear(KEYS, outputs, device=device, **settings)
     if layer.normalize:
         layer.shift.data.normal_()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hashweave as hw
-from tests.support import Jagged, assert_matches, is_interpreted
+from tests.support import BACKENDS, Jagged, assert_matches, grid, is_interpreted
 
 SCHEME = hw.schemes.Robe(seed=3)
 
@@ -55,10 +55,20 @@ def test_ragged_bags_are_feature_major(device):
     assert_matches(output, torch.stack([a[0], 0 * b[0], a[1] + a[2], b[3]]).view(2, 2, 6))
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-@pytest.mark.parametrize("keys", ["ab", "ba", "xbya"])
-@pytest.mark.parametrize("repeats", [1, 600])  # enough ids for the CPU's backward to fill copies
-@pytest.mark.wide
+@grid(
+    device=BACKENDS,
+    mode=["sum", "mean", "max"],
+    keys=["ab", "ba", "xbya"],
+    repeats=[1, 600],  # enough ids for the CPU's backward to fill copies
+    quick=[
+        ("reference", ["sum", "mean", "max"], ["ab", "xbya"], 1),
+        ("numba", "sum", "xbya", [1, 600]),
+        ("numba", "mean", "ba", 600),
+        ("numba", "max", "xbya", 1),
+        ("triton", "sum", "ba", 600),
+        ("triton", ["mean", "max"], "xbya", 1),
+    ],
+)
 def test_keyed_jagged_keys_are_matched_by_name(device, mode, keys, repeats):
     repeats = min(repeats, 20) if is_interpreted(device) else repeats
     bags = {"a": [[1] * repeats, [2, 3]], "b": [[4], [5]], "x": [[6, 7], []], "y": [[8], [9]]}

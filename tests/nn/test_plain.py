@@ -8,7 +8,7 @@ import torch
 
 import hashweave as hw
 from hashweave import backends
-from tests.support import assert_matches, moved, run_python
+from tests.support import BACKENDS, assert_matches, grid, moved, run_python
 
 ROWS = 11
 # Few enough that the CPU kernels compile quickly. All else is drawn afresh for each example.
@@ -67,11 +67,16 @@ def test_embedding_with_random_arguments(device, dim, dtype):
         compare("Embedding", device, torch.randn(ROWS, dim).to(dtype), draw_settings(draw), ids)
 
 
-@pytest.mark.parametrize(
-    ("mode", "shape"), list(zip(["sum", "mean", "max", "sum"], [*SHAPES, SHAPES[2]], strict=True))
+BAGS = [("sum", SHAPES[0]), ("mean", SHAPES[1]), ("max", SHAPES[2]), ("sum", SHAPES[2])]
+
+
+@grid(
+    device=BACKENDS,
+    bag=BAGS,
+    quick=[("reference", BAGS[1:3]), ("numba", [BAGS[0], BAGS[2]]), ("triton", [BAGS[1], BAGS[3]])],
 )
-@pytest.mark.wide
-def test_bag_with_random_arguments(device, mode, shape):
+def test_bag_with_random_arguments(device, bag):
+    mode, shape = bag
     dim, dtype = shape
     draw = random.Random(mode + str(shape))
     for _ in range(16):
@@ -87,18 +92,26 @@ def test_bag_with_random_arguments(device, mode, shape):
         compare("EmbeddingBag", device, torch.randn(ROWS, dim).to(dtype), settings, ids, offsets, weights)
 
 
-@pytest.mark.parametrize(
-    ("dim", "mode", "padding_idx", "closed"),
-    [
-        (1, "sum", 3, True),
-        (5, "sum", 3, False),
-        (1, "mean", None, False),
-        (5, "mean", None, True),
-        (1, "mean", 3, False),
+LONG_BAGS = [
+    (1, "sum", 3, True),
+    (5, "sum", 3, False),
+    (1, "mean", None, False),
+    (5, "mean", None, True),
+    (1, "mean", 3, False),
+]
+
+
+@grid(
+    device=BACKENDS,
+    case=LONG_BAGS,
+    quick=[
+        ("reference", LONG_BAGS[0]),
+        ("numba", LONG_BAGS[1:3]),
+        ("triton", [LONG_BAGS[0], *LONG_BAGS[3:]]),
     ],
 )
-@pytest.mark.wide
-def test_long_bags_among_short_ones(device, dim, mode, padding_idx, closed):
+def test_long_bags_among_short_ones(device, case):
+    dim, mode, padding_idx, closed = case
     ends = torch.tensor([0, 256, 259, 259, 700, 896, 1024, 1025, 1400])
     settings = {"mode": mode, "padding_idx": padding_idx, "include_last_offset": closed}
     compare(

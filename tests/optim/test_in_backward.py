@@ -18,7 +18,7 @@ from tests.optim.support import (
     assert_same_bits,
     everything,
 )
-from tests.support import assert_matches, capture, warm_up
+from tests.support import BACKENDS, assert_matches, capture, grid, warm_up
 
 PLAIN_ADAGRAD = Kind("Adagrad", {"initial_accumulator_value": 0.1})
 IDS = torch.tensor([[1, 4, 1], [0, 4, 2]])
@@ -52,14 +52,26 @@ class Linear(hw.nn.IndexLinear):
         return super().forward(ids.flatten(), values.flatten(), torch.tensor([0, 3], device=ids.device))
 
 
-@pytest.mark.parametrize("model", [SharedMemory, Table, Linear])
-@pytest.mark.parametrize(
-    ("kind", "sparse"),
-    [(SGD, False), (PLAIN_ADAGRAD, False), (MOMENTUM, True), (ADAGRAD, True), (ROWWISE, True), (ADAMW, True)],
-    ids=str,
+FOR_DENSE = [SGD, PLAIN_ADAGRAD]
+FOR_SPARSE = [MOMENTUM, ADAGRAD, ROWWISE, ADAMW]
+
+
+@grid(
+    device=BACKENDS,
+    model=[SharedMemory, Table, Linear],
+    kind=FOR_DENSE + FOR_SPARSE,
+    quick=[
+        ("reference", [SharedMemory, Table, Linear], FOR_DENSE + FOR_SPARSE),
+        ("numba", SharedMemory, [SGD, ROWWISE]),
+        ("numba", Table, [PLAIN_ADAGRAD, ADAMW]),
+        ("numba", Linear, [MOMENTUM, ADAGRAD]),
+        ("triton", SharedMemory, [PLAIN_ADAGRAD, ADAMW]),
+        ("triton", Table, [MOMENTUM, ADAGRAD]),
+        ("triton", Linear, [SGD, ROWWISE]),
+    ],
 )
-@pytest.mark.wide
-def test_it_equals_an_ordinary_step(device, model, kind, sparse):
+def test_it_equals_an_ordinary_step(device, model, kind):
+    sparse = kind in FOR_SPARSE
     plain = model(sparse).to(device)
     fused = copy.deepcopy(plain)
     optimizers = kind(plain.parameters()), kind(fused.parameters())

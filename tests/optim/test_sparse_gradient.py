@@ -9,7 +9,7 @@ import torch
 
 import hashweave as hw
 from tests.optim.support import MOMENTUM, SGD, Kind
-from tests.support import assert_matches, capture
+from tests.support import BACKENDS, assert_matches, capture, grid
 
 ROWWISE = Kind("RowwiseAdagrad", {"initial_accumulator_value": 0.1})
 LAYERS = {
@@ -20,9 +20,14 @@ LAYERS = {
 
 
 @pytest.fixture(params=LAYERS)
-def twins(request, device):
+def form(request):
+    return request.param
+
+
+@pytest.fixture
+def twins(form, device):
     """A sparse layer and a dense one with the same weights."""
-    layers = [LAYERS[request.param](sparse).to(device) for sparse in (True, False)]
+    layers = [LAYERS[form](sparse).to(device) for sparse in (True, False)]
     layers[1].load_state_dict(layers[0].state_dict())
     return layers
 
@@ -40,9 +45,20 @@ def assert_alike(twins):
     assert_matches(weight_of(twins[0]), weight_of(twins[1]), roundings=4)
 
 
-@pytest.mark.parametrize("kind", [SGD, ROWWISE], ids=str)
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.wide
+@grid(
+    device=BACKENDS,
+    form=LAYERS,
+    kind=[SGD, ROWWISE],
+    set_to_none=[True, False],
+    quick=[
+        ("reference", list(LAYERS), [SGD, ROWWISE], [True, False]),
+        ("numba", "flat", ROWWISE, False),
+        ("numba", "with a width", SGD, True),
+        ("numba", "plain", ROWWISE, True),
+        ("triton", "flat", SGD, True),
+        ("triton", "plain", ROWWISE, False),
+    ],
+)
 def test_accumulation_clipping_and_a_scaler(twins, kind, set_to_none):
     norms = []
     for layer in twins:
@@ -86,22 +102,33 @@ def add_a_sparse_one(weight):
     weight.grad.add_(other.to_sparse(1))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda weight: weight.grad.div_(2),
-        lambda weight: weight.grad.data.mul_(2),
-        lambda weight: torch._foreach_mul_([weight.grad], 3),
-        lambda weight: weight.square().sum().backward(),
-        halve_through_data,
-        add_a_sparse_one,
+CHANGES = {
+    "div": lambda weight: weight.grad.div_(2),
+    "mul data": lambda weight: weight.grad.data.mul_(2),
+    "foreach": lambda weight: torch._foreach_mul_([weight.grad], 3),
+    "add dense": lambda weight: weight.square().sum().backward(),
+    "set data": halve_through_data,
+    "add sparse": add_a_sparse_one,
+}
+
+
+@grid(
+    device=BACKENDS,
+    form=LAYERS,
+    change=CHANGES,
+    quick=[
+        ("reference", list(LAYERS), list(CHANGES)),
+        ("numba", "flat", list(CHANGES)),
+        ("numba", "plain", "add sparse"),
+        ("triton", "with a width", ["div", "add dense"]),
+        ("triton", "flat", "set data"),
+        ("triton", "plain", "add sparse"),
     ],
 )
-@pytest.mark.wide
 def test_a_change_to_the_gradient_reaches_the_step(twins, change):
     for layer in twins:
         loss_of(layer).backward()
-        change(weight_of(layer))
+        CHANGES[change](weight_of(layer))
         loss_of(layer, 1).backward()
         optimizer = ROWWISE(layer.parameters())
         optimizer.step()

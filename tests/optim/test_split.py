@@ -12,7 +12,9 @@ from tests.optim.support import (
     ADAGRAD,
     ADAMW,
     KINDS,
+    LAMB,
     MOMENTUM,
+    ROWWISE,
     SGD,
     SPARSE_KINDS,
     assert_same_bits,
@@ -21,7 +23,7 @@ from tests.optim.support import (
     sparse_gradient,
     take_step,
 )
-from tests.support import assert_matches, is_interpreted
+from tests.support import BACKENDS, assert_matches, grid, is_interpreted
 
 EDGES = [0, 1, 0x7FFF, 0x8000, 0x3F808000, 0x3F818000, 0x3F807FFF, 0x7F7FFFFF, 0x7F800000]
 CASES = [*((kind, False) for kind in KINDS), *((kind, True) for kind in SPARSE_KINDS)]
@@ -62,9 +64,21 @@ def test_the_kernels_split_as_the_reference_does(device):
     assert held[0][-2:].isnan().all()
 
 
-@pytest.mark.parametrize(("kind", "sparse"), CASES, ids=str)
-@pytest.mark.wide
+@grid(
+    device=BACKENDS,
+    kind=KINDS,
+    sparse=[False, True],
+    quick=[
+        ("reference", MOMENTUM, False),
+        ("numba", [SGD, ADAMW, LAMB], False),
+        ("numba", [ADAGRAD, ROWWISE], True),
+        ("triton", [ADAGRAD, ROWWISE], False),
+        ("triton", [MOMENTUM, ADAMW], True),
+    ],
+)
 def test_1000_tiny_steps_equal_the_float32_run(device, kind, sparse):
+    if sparse and kind is LAMB:
+        pytest.skip("Lamb takes no sparse gradient")
     interpreted = is_interpreted(device)
     shape = (8 if interpreted else 1000, 5)
     start = (1 + torch.rand(shape)).bfloat16().float()

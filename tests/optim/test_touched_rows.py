@@ -8,7 +8,7 @@ import torch
 
 import hashweave as hw
 from tests.optim.support import ADAGRAD, ADAMW, MOMENTUM, ROWWISE, SGD, assert_same_bits, everything
-from tests.support import PeakBytes, assert_matches, capture, is_interpreted
+from tests.support import BACKENDS, PeakBytes, assert_matches, capture, grid, is_interpreted
 
 
 class Case(NamedTuple):
@@ -99,10 +99,22 @@ def assert_trains_as_the_oracle(layer, kind, batches, fused):
     assert torch.equal(actual, start)
 
 
-@pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("kind", [MOMENTUM, ADAGRAD, ROWWISE, ADAMW], ids=str)
-@pytest.mark.parametrize("case", LAYOUTS + OVERLAPPING, ids=str)
-@pytest.mark.wide
+@grid(
+    device=BACKENDS,
+    case=LAYOUTS + OVERLAPPING,
+    kind=[MOMENTUM, ADAGRAD, ROWWISE, ADAMW],
+    fused=[True, False],
+    quick=[
+        ("reference", [IN_PLACE, OVERLAPPING[0]], [MOMENTUM, ADAGRAD, ROWWISE, ADAMW], [True, False]),
+        ("numba", IN_PLACE, [MOMENTUM, ADAGRAD, ROWWISE, ADAMW], [True, False]),
+        ("numba", [BY_BITMAP, OVERLAPPING[2]], ADAGRAD, True),
+        ("numba", [BY_HASH_SET, *OVERLAPPING[:2]], ROWWISE, False),
+        ("triton", IN_PLACE, [MOMENTUM, ADAMW], True),
+        ("triton", IN_PLACE, ADAGRAD, False),
+        ("triton", [BY_BITMAP, OVERLAPPING[0], OVERLAPPING[2]], ROWWISE, True),
+        ("triton", [BY_HASH_SET, OVERLAPPING[1]], ROWWISE, False),
+    ],
+)
 def test_repeats_a_second_call_and_an_empty_batch(device, case, kind, fused):
     if is_interpreted(device) and kind is not ROWWISE and case is not IN_PLACE:
         pytest.skip("the interpreter is slow")
