@@ -14,10 +14,10 @@ HUGE = 2**31 + 2**27
 @pytest.fixture
 def roomy_device(real_device):
     on_gpu = real_device == "cuda"
-    room = (
+    free_bytes = (
         torch.cuda.mem_get_info()[0] if on_gpu else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     )
-    if room < 20e9:
+    if free_bytes < 20e9:
         pytest.skip("needs 20 GB")
     yield real_device
     torch.cuda.empty_cache()

@@ -54,8 +54,8 @@ def assert_layer_matches_oracle(layer, leading):
     assert_matches(output, expected, roundings=2)
     grads = torch.autograd.grad(output, [inputs, *layer.parameters()], grad)
     expected_grads = torch.autograd.grad(expected, [wide_inputs, *oracle.parameters()], grad.cpu().double())
-    for own, wanted in zip(grads, expected_grads, strict=True):
-        assert_matches(own, wanted, roundings=2)
+    for found, wanted in zip(grads, expected_grads, strict=True):
+        assert_matches(found, wanted, roundings=2)
 
 
 @grid(
@@ -161,8 +161,8 @@ def test_strided_and_misaligned_tensors(device, batch):
         pairs = (
             torch.autograd.grad(result, sources, grad, retain_graph=True) for result in (output, expected)
         )
-        for own, wanted in zip(*pairs, strict=True):
-            assert_matches(own, wanted, roundings=2)
+        for found, wanted in zip(*pairs, strict=True):
+            assert_matches(found, wanted, roundings=2)
 
 
 @pytest.mark.parametrize("batch", [3, 300])

@@ -49,11 +49,11 @@ def test_triton_stays_in_bounds_with_its_asserts_off(request, monkeypatch, trito
         request.getfixturevalue("deterministic")
     layer = hw.nn.HashedEmbeddingBag(hw.Memory("4kB", device=triton_device), 8, mode=mode, padding_idx=-1)
     ids = torch.tensor([9] * 16 + [7] * 4 + [9] * 16, device=triton_device)[16:20]
-    own = layer.addresses(ids[0])
-    layer.memory.weight.data.fill_(torch.nan)[own] = 1
+    addresses_read = layer.addresses(ids[0])
+    layer.memory.weight.data.fill_(torch.nan)[addresses_read] = 1
     for offsets, _ in MALFORMED:
         weights = torch.ones(4, device=triton_device, requires_grad=True) if mode == "sum" else None
         output = layer(ids, torch.tensor(offsets, device=triton_device), weights)
         output.sum().backward()
         assert output.isfinite().all()
-        assert not layer.memory.weight.grad.index_fill(0, own, 0).any()
+        assert not layer.memory.weight.grad.index_fill(0, addresses_read, 0).any()

@@ -20,7 +20,9 @@ def cases(prefix):
 
 def fields_of(case, device):
     parts = (name.split("/") for name in TENSORS)
-    return {field: TENSORS[f"{case}/{field}"].to(device, copy=True) for own, field in parts if own == case}
+    return {
+        field: TENSORS[f"{case}/{field}"].to(device, copy=True) for owner, field in parts if owner == case
+    }
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -38,12 +38,12 @@ def check_ddp_copies_the_addressing(rank):
 
 
 def check_ddp_leaves_what_it_is_told_to(rank):
-    own = EveryKind(rank)
-    assert_close(DistributedDataParallel(EveryKind(rank), init_sync=False)(IDS), own(IDS))
+    unwrapped = EveryKind(rank)
+    assert_close(DistributedDataParallel(EveryKind(rank), init_sync=False)(IDS), unwrapped(IDS))
     model = EveryKind(rank)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["compressed.memory.weight"])
     DistributedDataParallel(model)
-    assert model.compressed.scale == own.compressed.scale
+    assert model.compressed.scale == unwrapped.compressed.scale
     assert model.single.scheme.seed == 0
 
 

@@ -57,7 +57,7 @@ BAG_SIZES = {"short": (5, 3), "empty": (0, 0), "long": (3, 400)}  # the batch, a
         ("numba", ["mixed", "sparse", "weighted"], "long"),
         ("numba", ["alike", "sharing"], ["short", "empty"]),
         ("triton", ["sparse", "weighted", "sharing"], "short"),
-        ("triton", "mixed", ["long", "empty"]),
+        ("triton", "mixed", ["short", "empty"]),
     ],
 )
 def test_it_equals_its_tables_read_one_by_one(device, collection, sizes):

@@ -26,14 +26,14 @@ def pair_by_pair(dense, sparse, order, pad_to):
 
 
 def assert_interaction_matches(dense, sparse, order="dlrm", pad_to=1):
-    own = [tensor.requires_grad_() for tensor in (dense, sparse)]
-    wide = [tensor.detach().cpu().double().requires_grad_() for tensor in own]
-    output = hw.nn.DotInteraction(order, pad_to)(*own)
+    tested = [tensor.requires_grad_() for tensor in (dense, sparse)]
+    wide = [tensor.detach().cpu().double().requires_grad_() for tensor in tested]
+    output = hw.nn.DotInteraction(order, pad_to)(*tested)
     expected = pair_by_pair(*wide, order, pad_to)
     assert output.dtype == dense.dtype
     assert_matches(output, expected)
     grad = torch.randn(output.shape[::-1]).to(output).T
-    grads = torch.autograd.grad(output, own, grad)
+    grads = torch.autograd.grad(output, tested, grad)
     for actual, wanted in zip(grads, torch.autograd.grad(expected, wide, grad.cpu().double()), strict=True):
         assert_matches(actual, wanted)
 
@@ -165,10 +165,10 @@ def test_linear_relu(device, dtype, leading, width, bias):
     assert_matches(output, before_relu.relu())
     grads = torch.autograd.grad(output, [inputs, *layer.parameters()], grad)
     masked = grad.cpu().double() * (output.cpu() > 0)  # rounding may put a value on either side of 0
-    for own, wanted in zip(
+    for tested, wanted in zip(
         grads, torch.autograd.grad(before_relu, [wide_inputs, *oracle.parameters()], masked), strict=True
     ):
-        assert_matches(own, wanted)
+        assert_matches(tested, wanted)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -23,7 +23,7 @@ def assert_follows_the_reference(layer, *inputs):
     assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
     grad = torch.randn_like(output)
     torch.testing.assert_close(output, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(own, weight, grad) for own in (output, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(result, weight, grad) for result in (output, expected)))
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": "mean", "padding_idx": 3, "include_last_offset": True}])
@@ -32,7 +32,9 @@ def test_repeats_read_the_values_of_their_own_call(real_device, settings, monkey
         skip_unless_launches_are_reused()
     checked = []
     route_for = lookup.route_for
-    monkeypatch.setattr(lookup, "route_for", lambda *own: checked.append(own[0]) or route_for(*own))
+    monkeypatch.setattr(
+        lookup, "route_for", lambda *tensors: checked.append(tensors[0]) or route_for(*tensors)
+    )
     for layer in bag_layers(real_device, **settings):
         (weight,) = layer.parameters()
         for _ in range(8):
@@ -41,7 +43,7 @@ def test_repeats_read_the_values_of_their_own_call(real_device, settings, monkey
             assert_follows_the_reference(
                 layer, torch.randint(50, (9,)).to(real_device), offsets.to(real_device)
             )
-        assert sum(own is weight for own in checked) == 2
+        assert sum(argument is weight for argument in checked) == 2
 
 
 def test_a_call_of_another_kind_is_no_repeat(real_device):

@@ -81,11 +81,11 @@ def test_it_equals_an_ordinary_step(device, model, kind):
         values = [
             torch.linspace(-1, 2 + step, 6, device=device).view(2, 3).requires_grad_() for _ in range(2)
         ]
-        for layer, optimizer, scheduler, own in zip(
+        for layer, optimizer, scheduler, layer_values in zip(
             (plain, fused), optimizers, schedulers, values, strict=True
         ):
             optimizer.zero_grad()
-            (layer(IDS.to(device), own) + 1).square().sum().backward()
+            (layer(IDS.to(device), layer_values) + 1).square().sum().backward()
             assert all((parameter.grad is None) == (layer is fused) for parameter in layer.parameters())
             optimizer.step()
             scheduler.step()

@@ -41,11 +41,11 @@ def assert_tracks(make_oracle, kind, device, dtype, starts, draw_grads, steps=4)
         take_step(optimizer, ours, grads)
         with hw.backend("reference"):
             take_step(oracle, theirs, grads)
-    for own, expected in zip(ours, theirs, strict=True):
-        assert_matches(optimizer.full_precision(own), expected)
+    for our_parameter, expected in zip(ours, theirs, strict=True):
+        assert_matches(optimizer.full_precision(our_parameter), expected)
         for name, value in oracle.state[expected].items():
             if expected.numel() and name not in ("step", "low_bits"):
-                assert_matches(optimizer.state[own][name], value)
+                assert_matches(optimizer.state[our_parameter][name], value)
 
 
 def dense_gradients(step):

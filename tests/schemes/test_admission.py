@@ -176,7 +176,7 @@ def test_refused_ids_read_their_tables_default_vector(device):
     admission = hw.Admission({"a": twice(ids[:20]), "b": twice(ids[10:30])}, 64)
     features = {"first": "a", "second": "b", "again": "a", "uncounted": "c"}
     batch = ids[:, None].expand(-1, 4)
-    vectors, plain = (collection(own, device, features)(batch) for own in (admission, None))
+    vectors, plain = (collection(choice, device, features)(batch) for choice in (admission, None))
     defaults = []
     for index, table in enumerate(features.values()):
         admitted = admission.admits(ids, table)
@@ -247,16 +247,16 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-@pytest.mark.parametrize(("room", "size"), [(300, 400), (300, 4000), (10**6, 4000)])
-def test_a_device_counts_as_the_host_does(real_device, monkeypatch, room, size):
-    monkeypatch.setattr(counting, "KEYS_ON_A_GPU", room)
+@pytest.mark.parametrize(("capacity", "size"), [(300, 400), (300, 4000), (10**6, 4000)])
+def test_a_device_counts_as_the_host_does(real_device, monkeypatch, capacity, size):
+    monkeypatch.setattr(counting, "KEYS_ON_A_GPU", capacity)
     ids = [
         {"user": torch.randint(-900, 900, (7, 30)) * 2**50, "item": torch.arange(n).int()} for n in range(30)
     ]
     expected = hw.Admission(ids, size)
     monkeypatch.setattr(admission_module, "_is_for_a_gpu", lambda _: True)
     counted = hw.Admission(
-        [{name: own.to(real_device) for name, own in batch.items()} for batch in ids], size
+        [{name: part.to(real_device) for name, part in batch.items()} for batch in ids], size
     )
     assert counted.count == expected.count
     assert counted._words.equal(expected._words)

@@ -12,8 +12,8 @@ SAMPLES = [[5, -2, 5], [], [2**63 - 1, 5], [-2, 9], [7]]
 def test_signatures_follow_their_definition():
     def expected(id_, index):
         salt = mix(mix(3) + (index + 1) * GOLDEN)
-        least = min(mix(number * GOLDEN % 2**64 ^ salt) for number, ids in enumerate(SAMPLES) if id_ in ids)
-        return (least + 2**31) % 2**32 - 2**31
+        minimum = min(mix(number * GOLDEN % 2**64 ^ salt) for number, ids in enumerate(SAMPLES) if id_ in ids)
+        return (minimum + 2**31) % 2**32 - 2**31
 
     signatures = minhash_signatures(SAMPLES, num_hashes=3, min_count=1, seed=3)
     assert signatures.ids.tolist() == [-2, 5, 7, 9, 2**63 - 1]
@@ -56,9 +56,9 @@ def test_memory_does_not_grow_with_the_data():
     def peak(batches):
         tracemalloc.start()
         minhash_signatures((torch.randint(2**62, (5000, 10)) for _ in range(batches)), max_ids=1000)
-        most = tracemalloc.get_traced_memory()[1]
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return most
+        return peak_bytes
 
     assert peak(60) < 1.2 * peak(6)
 
