@@ -14,9 +14,34 @@ import torch
 import hashweave as hw
 
 ROOT = Path(__file__).resolve().parent.parent
+BACKENDS = ["reference", "numba", "triton"]
 
 # Relative to the largest expected value. A 16-bit result is rounded once, and the interpreter truncates.
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 3e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+
+def grid(*, quick, **axes):
+    """Parametrize a test over every combination of the axes' values, and mark as slow all but the quick ones.
+
+    Each row of `quick` has an entry for each axis: a value, or a list of values to be combined with the rest
+    of the row. Every value must be quick in some row. An axis named `device` takes names from BACKENDS.
+    """
+    axes = {name: list(values) for name, values in axes.items()}
+    chosen = set()
+    for row in quick:
+        entries = [entry if isinstance(entry, list) else [entry] for entry in row]
+        places = [map(values.index, entry) for values, entry in zip(axes.values(), entries, strict=True)]
+        chosen.update(itertools.product(*places))
+    for axis, (name, values) in enumerate(axes.items()):
+        missed = set(range(len(values))) - {combination[axis] for combination in chosen}
+        assert not missed, f"no quick case has {name} = {[values[place] for place in missed]}"
+    cases = []
+    for combination in itertools.product(*(range(len(values)) for values in axes.values())):
+        case = [values[place] for values, place in zip(axes.values(), combination, strict=True)]
+        marks = () if combination in chosen else pytest.mark.slow
+        label = "-".join(getattr(value, "__name__", None) or str(value) for value in case)
+        cases.append(pytest.param(*case, marks=marks, id=label))
+    return pytest.mark.parametrize(list(axes), cases, indirect=["device"] if "device" in axes else False)
 
 
 def assert_matches(actual, expected, roundings=1):
@@ -65,6 +90,25 @@ class PeakBytes:
         )
 
 
+def warm_up(call):
+    """Run `call` once on a new side stream, as torch asks before a capture, and return that stream."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        call()
+    torch.cuda.synchronize()
+    return side
+
+
+def capture(call):
+    """Run `call` once and then capture it, which fails at any wait. Return the CUDA graph and its result."""
+    side = warm_up(call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        result = call()
+    return graph, result
+
+
 def is_interpreted(device):
     """Triton's interpreter is serving this device, and takes milliseconds for each step of a loop."""
     return device == "cpu" and hw.backends.kernels_for("cpu").__name__.endswith("cuda")
@@ -79,11 +123,12 @@ def assert_matches_oracle(layer, ids, offsets=None, weights=None):
     device = layer.memory.weight.device
     oracle = copy.deepcopy(layer).to("cpu", torch.float64)
     oracle._lookup = oracle._lookup._replace(sparse=False)
-    own_weights = oracle_weights = None
+    actual_weights = None
+    oracle_weights = None
     if weights is not None:
-        own_weights = weights.detach().to(device).requires_grad_()
+        actual_weights = weights.detach().to(device).requires_grad_()
         oracle_weights = weights.detach().double().requires_grad_()
-    output = layer(ids.to(device), moved(offsets, device), own_weights)
+    output = layer(ids.to(device), moved(offsets, device), actual_weights)
     with hw.backend("reference"):
         expected = oracle(ids, offsets, oracle_weights)
     assert output.dtype == layer.memory.weight.dtype
@@ -97,7 +142,7 @@ def assert_matches_oracle(layer, ids, offsets=None, weights=None):
     assert layer.memory.weight.grad.is_sparse == layer.sparse
     assert_matches(layer.memory.weight.grad, oracle.memory.weight.grad)
     if weights is not None:
-        assert_matches(own_weights.grad, oracle_weights.grad)
+        assert_matches(actual_weights.grad, oracle_weights.grad)
 
 
 def run_python(code, *arguments, **environment):
@@ -134,7 +179,8 @@ class Jagged:
     """Stands in for TorchRec's KeyedJaggedTensor. `bags` maps each key to a list of bags."""
 
     def __init__(self, bags, device="cpu", weights=None):
-        self._keys, self._weights = list(bags), weights
+        self._keys = list(bags)
+        self._weights = weights
         flat = [bag for key in bags for bag in bags[key]]
         self._values = torch.tensor([id_ for bag in flat for id_ in bag], dtype=torch.int64, device=device)
         self._offsets = torch.tensor([0, *map(len, flat)], device=device).cumsum(0)
@@ -163,7 +209,8 @@ def fit(transform, *numbers):
 
 def run_examples(page):
     """Returns the names that they leave."""
-    examples, names = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {}
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    names = {}
     assert examples
     for example in examples:
         exec(example, names)

@@ -27,6 +27,7 @@ RANKS = [
     {"schemes"},
     {"memory"},
     {"sizes", "pages", "terminal", "arguments", "version", "forks"},
+    {"_compat"},
 ]
 
 

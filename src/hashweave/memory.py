@@ -3,33 +3,51 @@
 import itertools
 import math
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from hashweave._compat import parameter_of
 from hashweave.arguments import check_float_dtype, positive
 from hashweave.pages import on_huge_pages
 from hashweave.sizes import format_size, parse_size
 
-INITIAL_SPREAD = 0.02
+INITIAL_STD = 0.02
 # Far from the small seeds that people choose, so that a default never repeats a later explicit one.
 _FIRST_DEFAULT_SEED = 2**32
 
+# Called when a memory is asked for its parameters, which is all that FSDP2 does to one that it ignores.
+inspection_hooks: list[Callable[["Memory"], None]] = []
+
 
 class SeesParameterSwaps:
-    """FSDP2 runs torch's parameter registration hooks only for a module with a `__setattr__` of its own."""
+    """Defines `__setattr__`, without which FSDP2 skips torch's parameter registration hooks."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
 
 
 class Memory(SeesParameterSwaps, torch.nn.Module):
-    """The one parameter from which any number of hashed layers read their weights.
+    """The one parameter, `weight`, from which any number of hashed layers read their weights.
 
     Args:
-        size: bytes, as a count or as text such as "16MB". It is rounded down to whole elements or rows.
-        numel: the number of elements, in place of `size`.
-        width: shapes `weight` as [rows, width], where it is otherwise flat. Addresses do not change.
+        size: Bytes, as a count or as text such as "16MB". It is rounded down to whole elements or rows.
+        numel: The number of elements, in place of `size`.
+        width: Shapes `weight` as [rows, width], where it is otherwise flat. Addresses do not change.
+        dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
+        device: Where the parameters are made.
+
+    Raises:
+        TypeError: If both or neither of `size` and `numel` are given, or the dtype is no float.
+        ValueError: If the size holds no row, or `numel` is no multiple of `width`.
+
+    Example:
+        >>> memory = hw.Memory("4kB")
+        >>> users = hw.nn.HashedEmbedding(memory, 16)
+        >>> items = hw.nn.HashedEmbedding(memory, 64)
+        >>> [tuple(weight.shape) for weight in torch.nn.ModuleList([users, items]).parameters()]
+        [(1000,)]
     """
 
     def __init__(
@@ -66,8 +84,24 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
         super().__setstate__(state)
         _memories[id(self)] = self
 
+    def named_parameters(self, *arguments: Any, **settings: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """Return the parameters with their names, as any module does.
+
+        Args:
+            *arguments: Those of `torch.nn.Module.named_parameters`.
+            **settings: Its keywords.
+
+        Returns:
+            An iterator of (name, parameter).
+        """
+        if not torch.compiler.is_compiling():
+            for hook in inspection_hooks:
+                hook(self)
+        return super().named_parameters(*arguments, **settings)
+
     def reset_parameters(self) -> None:
-        torch.nn.init.normal_(self.weight, std=INITIAL_SPREAD)
+        """Draw the weights anew, from a normal distribution with standard deviation 0.02."""
+        torch.nn.init.normal_(self.weight, std=INITIAL_STD)
 
     def _claim_seed(self, seed: int | None) -> int:
         """Records a layer's seed. For None, picks the first default that no layer here has."""
@@ -79,6 +113,7 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
         return int(seed)
 
     def extra_repr(self) -> str:
+        """Return the size, shape and dtype that `repr` shows."""
         return (
             f"{format_size(self.weight.nbytes)}, shape={list(self.weight.shape)}, dtype={self.weight.dtype}"
         )
@@ -91,7 +126,7 @@ def _layouts_on(parameter: torch.Tensor) -> set[tuple[int, int]] | None:
     """The (chunk, align) of each layer that reads the parameter, or None if it is no memory's."""
     for reference in _memories.valuerefs():
         memory = reference()
-        if memory is not None and memory._parameters.get("weight") is parameter:
+        if memory is not None and parameter_of(memory, "weight") is parameter:
             return set(memory._layouts.values())
     return None
 

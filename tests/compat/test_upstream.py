@@ -7,7 +7,7 @@ import safetensors
 import torch
 
 import hashweave as hw
-from tests.support import ROOT
+from tests.support import BACKENDS, ROOT, grid
 
 with safetensors.safe_open(ROOT / "tests/fixtures/upstream.safetensors", "pt") as file:
     SETTINGS = {case: json.loads(text) for case, text in file.metadata().items()}
@@ -20,7 +20,9 @@ def cases(prefix):
 
 def fields_of(case, device):
     parts = (name.split("/") for name in TENSORS)
-    return {field: TENSORS[f"{case}/{field}"].to(device, copy=True) for own, field in parts if own == case}
+    return {
+        field: TENSORS[f"{case}/{field}"].to(device, copy=True) for owner, field in parts if owner == case
+    }
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -29,7 +31,8 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize("case", cases("bag"))
 def test_bags(device, case):
-    settings, fields = SETTINGS[case], fields_of(case, device)
+    settings = SETTINGS[case]
+    fields = fields_of(case, device)
     layer = hw.compat.uma_embedding_bag(
         fields.get("memory"),
         fields["random_numbers"],
@@ -63,11 +66,21 @@ def test_linears(device, case, copies):
     assert torch.equal(layer.materialize().T, fields["memory"][fields["address"]])
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("case", cases("index_linear"))
-@pytest.mark.wide
+@grid(
+    device=BACKENDS,
+    case=cases("index_linear"),
+    in_backward=[False, True],
+    quick=[
+        ("reference", cases("index_linear"), [False, True]),
+        ("numba", ["index_linear0", "index_linear3"], True),
+        ("numba", ["index_linear1", "index_linear2"], False),
+        ("triton", "index_linear1", True),
+        ("triton", "index_linear3", False),
+    ],
+)
 def test_index_linear(device, case, in_backward):
-    settings, fields = SETTINGS[case], fields_of(case, device)
+    settings = SETTINGS[case]
+    fields = fields_of(case, device)
     layer = hw.nn.IndexLinear(*fields["weight"].shape, normalize=settings["normalize"], device=device)
     layer.load_state_dict({name: fields[name] for name in ("weight", "bias")}, strict=False)
     decayed = {"params": [layer.weight], "weight_decay": settings["decay_per_update"] / settings["lr"]}

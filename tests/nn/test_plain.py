@@ -8,7 +8,7 @@ import torch
 
 import hashweave as hw
 from hashweave import backends
-from tests.support import assert_matches, moved, run_python
+from tests.support import BACKENDS, assert_matches, grid, moved, run_python
 
 ROWS = 11
 # Few enough that the CPU kernels compile quickly. All else is drawn afresh for each example.
@@ -67,38 +67,51 @@ def test_embedding_with_random_arguments(device, dim, dtype):
         compare("Embedding", device, torch.randn(ROWS, dim).to(dtype), draw_settings(draw), ids)
 
 
-@pytest.mark.parametrize(
-    ("mode", "shape"), list(zip(["sum", "mean", "max", "sum"], [*SHAPES, SHAPES[2]], strict=True))
+BAGS = [("sum", SHAPES[0]), ("mean", SHAPES[1]), ("max", SHAPES[2]), ("sum", SHAPES[2])]
+
+
+@grid(
+    device=BACKENDS,
+    bag=BAGS,
+    quick=[("reference", BAGS[1:3]), ("numba", [BAGS[0], BAGS[2]]), ("triton", [BAGS[1], BAGS[3]])],
 )
-@pytest.mark.wide
-def test_bag_with_random_arguments(device, mode, shape):
-    (dim, dtype), draw = shape, random.Random(mode + str(shape))
+def test_bag_with_random_arguments(device, bag):
+    mode, shape = bag
+    dim, dtype = shape
+    draw = random.Random(mode + str(shape))
     for _ in range(16):
         settings = draw_settings(draw) | {"mode": mode, "include_last_offset": draw.random() < 0.5}
-        ids, offsets = torch.randint(ROWS, (3, 4)), None
+        ids = torch.randint(ROWS, (3, 4))
+        offsets = None
         if dim == 136 or draw.random() < 0.7:
             lengths = torch.randint(6, (draw.choice([1, 5]),))
             ends = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-            ids, offsets = (
-                torch.randint(ROWS, (int(ends[-1]),)),
-                ends if settings["include_last_offset"] else ends[:-1],
-            )
+            ids = torch.randint(ROWS, (int(ends[-1]),))
+            offsets = ends if settings["include_last_offset"] else ends[:-1]
         weights = torch.randn(ids.shape).to(dtype) if mode == "sum" and draw.random() < 0.6 else None
         compare("EmbeddingBag", device, torch.randn(ROWS, dim).to(dtype), settings, ids, offsets, weights)
 
 
-@pytest.mark.parametrize(
-    ("dim", "mode", "padding_idx", "closed"),
-    [
-        (1, "sum", 3, True),
-        (5, "sum", 3, False),
-        (1, "mean", None, False),
-        (5, "mean", None, True),
-        (1, "mean", 3, False),
+LONG_BAGS = [
+    (1, "sum", 3, True),
+    (5, "sum", 3, False),
+    (1, "mean", None, False),
+    (5, "mean", None, True),
+    (1, "mean", 3, False),
+]
+
+
+@grid(
+    device=BACKENDS,
+    case=LONG_BAGS,
+    quick=[
+        ("reference", LONG_BAGS[0]),
+        ("numba", LONG_BAGS[1:3]),
+        ("triton", [LONG_BAGS[0], *LONG_BAGS[3:]]),
     ],
 )
-@pytest.mark.wide
-def test_long_bags_among_short_ones(device, dim, mode, padding_idx, closed):
+def test_long_bags_among_short_ones(device, case):
+    dim, mode, padding_idx, closed = case
     ends = torch.tensor([0, 256, 259, 259, 700, 896, 1024, 1025, 1400])
     settings = {"mode": mode, "padding_idx": padding_idx, "include_last_offset": closed}
     compare(
@@ -195,7 +208,8 @@ def test_compiles_whole_and_exports(real_device, kind):
     eager = getattr(hw.nn, kind)(
         ROWS, 5, padding_idx=3, max_norm=1.0, scale_grad_by_freq=True, device=real_device
     )
-    twin, ids = copy.deepcopy(eager), torch.randint(ROWS, (4, 3), device=real_device)
+    twin = copy.deepcopy(eager)
+    ids = torch.randint(ROWS, (4, 3), device=real_device)
     exported = torch.export.export(copy.deepcopy(eager), (ids,)).module()
     expected = eager(ids)
     expected.square().sum().backward()
@@ -235,7 +249,8 @@ def second_derivative(layer, ids):
     ],
 )
 def test_what_the_kernels_lack_still_works_and_warns(use):
-    theirs, ids = torch.nn.Embedding(ROWS, 5, padding_idx=3), torch.randint(ROWS, (4, 3), dtype=torch.int32)
+    theirs = torch.nn.Embedding(ROWS, 5, padding_idx=3)
+    ids = torch.randint(ROWS, (4, 3), dtype=torch.int32)
     ours = hw.nn.Embedding.from_pretrained(theirs.weight.detach().clone(), freeze=False, padding_idx=3)
     backends.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="hashweave"):
@@ -245,7 +260,8 @@ def test_what_the_kernels_lack_still_works_and_warns(use):
 
 @pytest.mark.parametrize("kind", [hw.nn.Embedding, hw.nn.EmbeddingBag])
 def test_torchscript(kind):
-    layer, ids = kind(ROWS, 5), torch.randint(ROWS, (4, 3))
+    layer = kind(ROWS, 5)
+    ids = torch.randint(ROWS, (4, 3))
     torch.testing.assert_close(torch.jit.script(layer)(ids), layer(ids))
 
 
@@ -259,7 +275,9 @@ def test_torchscript(kind):
     ],
 )
 def test_outputs_can_be_changed_in_place(make):
-    layer, ids, position = make(), torch.randint(ROWS, (4, 3)), torch.zeros((), requires_grad=True)
+    layer = make()
+    ids = torch.randint(ROWS, (4, 3))
+    position = torch.zeros((), requires_grad=True)
     with torch.no_grad():
         frozen = layer(ids)
     frozen += position

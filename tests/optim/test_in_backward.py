@@ -18,7 +18,7 @@ from tests.optim.support import (
     assert_same_bits,
     everything,
 )
-from tests.support import assert_matches
+from tests.support import BACKENDS, assert_matches, capture, grid, warm_up
 
 PLAIN_ADAGRAD = Kind("Adagrad", {"initial_accumulator_value": 0.1})
 IDS = torch.tensor([[1, 4, 1], [0, 4, 2]])
@@ -27,10 +27,8 @@ IDS = torch.tensor([[1, 4, 1], [0, 4, 2]])
 class SharedMemory(torch.nn.Module):
     def __init__(self, sparse):
         super().__init__()
-        memory, scheme = (
-            hw.Memory(numel=40 if sparse else 43, width=5 if sparse else None),
-            hw.schemes.Robe(5),
-        )
+        memory = hw.Memory(numel=40 if sparse else 43, width=5 if sparse else None)
+        scheme = hw.schemes.Robe(5)
         self.bag = hw.nn.HashedEmbeddingBag(memory, 8, scheme=scheme, sparse=sparse)
         self.single = hw.nn.HashedEmbedding(memory, 8, scheme=scheme, sparse=sparse)
 
@@ -54,14 +52,26 @@ class Linear(hw.nn.IndexLinear):
         return super().forward(ids.flatten(), values.flatten(), torch.tensor([0, 3], device=ids.device))
 
 
-@pytest.mark.parametrize("model", [SharedMemory, Table, Linear])
-@pytest.mark.parametrize(
-    ("kind", "sparse"),
-    [(SGD, False), (PLAIN_ADAGRAD, False), (MOMENTUM, True), (ADAGRAD, True), (ROWWISE, True), (ADAMW, True)],
-    ids=str,
+FOR_DENSE = [SGD, PLAIN_ADAGRAD]
+FOR_SPARSE = [MOMENTUM, ADAGRAD, ROWWISE, ADAMW]
+
+
+@grid(
+    device=BACKENDS,
+    model=[SharedMemory, Table, Linear],
+    kind=FOR_DENSE + FOR_SPARSE,
+    quick=[
+        ("reference", [SharedMemory, Table, Linear], FOR_DENSE + FOR_SPARSE),
+        ("numba", SharedMemory, [SGD, ROWWISE]),
+        ("numba", Table, [PLAIN_ADAGRAD, ADAMW]),
+        ("numba", Linear, [MOMENTUM, ADAGRAD]),
+        ("triton", SharedMemory, [PLAIN_ADAGRAD, ADAMW]),
+        ("triton", Table, [MOMENTUM, ADAGRAD]),
+        ("triton", Linear, [SGD, ROWWISE]),
+    ],
 )
-@pytest.mark.wide
-def test_it_equals_an_ordinary_step(device, model, kind, sparse):
+def test_it_equals_an_ordinary_step(device, model, kind):
+    sparse = kind in FOR_SPARSE
     plain = model(sparse).to(device)
     fused = copy.deepcopy(plain)
     optimizers = kind(plain.parameters()), kind(fused.parameters())
@@ -71,11 +81,11 @@ def test_it_equals_an_ordinary_step(device, model, kind, sparse):
         values = [
             torch.linspace(-1, 2 + step, 6, device=device).view(2, 3).requires_grad_() for _ in range(2)
         ]
-        for layer, optimizer, scheduler, own in zip(
+        for layer, optimizer, scheduler, layer_values in zip(
             (plain, fused), optimizers, schedulers, values, strict=True
         ):
             optimizer.zero_grad()
-            (layer(IDS.to(device), own) + 1).square().sum().backward()
+            (layer(IDS.to(device), layer_values) + 1).square().sum().backward()
             assert all((parameter.grad is None) == (layer is fused) for parameter in layer.parameters())
             optimizer.step()
             scheduler.step()
@@ -126,7 +136,8 @@ def test_a_backward_for_something_else_takes_no_step(enrolled):
 def test_remove_and_copies_go_back_to_gradients(enrolled):
     layer, _, handle, ids = enrolled
     twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
-    torch.save(dict(layer.named_parameters()), file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(dict(layer.named_parameters()), file)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).keys() == {"weight"}
     early = layer(ids).sum()
     handle.remove()
@@ -257,17 +268,13 @@ def test_bad_enrolments(kind, layer, cause):
 
 @pytest.mark.gpu
 def test_a_side_stream_and_a_cuda_graph():
-    layer, ids, side = hw.nn.IndexLinear(6, 5, device="cuda"), IDS.flatten().cuda(), torch.cuda.Stream()
-    inputs = (ids, torch.ones(6, device="cuda"), torch.tensor([0, 3], device="cuda"))
+    layer = hw.nn.IndexLinear(6, 5, device="cuda")
+    inputs = (IDS.flatten().cuda(), torch.ones(6, device="cuda"), torch.tensor([0, 3], device="cuda"))
     layer.weight.data.zero_()
     SGD(layer.parameters(), lr=1).step_in_backward(layer)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        loss = layer(*inputs).sum()
-    torch.cuda.current_stream().wait_stream(side)
-    loss.backward()
-    del loss
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-        layer(*inputs).sum().backward()
-    graph.replay(), graph.replay()
+    losses = []
+    warm_up(lambda: losses.append(layer(*inputs).sum()))
+    losses.pop().backward()  # called from another stream than its forward
+    graph, _ = capture(lambda: layer(*inputs).sum().backward())
+    graph.replay()
     assert counts(layer) == [3, 6, 3, 0, 6, 0]

@@ -73,7 +73,7 @@ def _save(original: Any, call: inspect.BoundArguments, memories: list[list[str]]
 
 
 def extend_save_pretrained() -> None:
-    """On the class, since `compress` may have been given only a part of the model that will be saved."""
+    """Wrap `save_pretrained` on the base class, since `compress` may have seen only part of a model."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or hasattr(base.save_pretrained, "saves_compressed_models"):
         return
@@ -92,7 +92,7 @@ def extend_save_pretrained() -> None:
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real, since the folder lacks those that a constructor computes."""
+    """Put new parameters on the meta device. Buffers stay real, since the folder may lack them."""
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
@@ -115,7 +115,7 @@ def _read_state(folder: Path) -> dict[str, Tensor]:
 
 
 def _install_layers(model: nn.Module, names: list[str], state: dict[str, Tensor]) -> None:
-    """Their schemes and scales come with the state."""
+    """Replace the named layers by hashed ones. Their schemes and scales come later, with the state."""
     values = state[f"{names[0]}.memory.weight"]
     memory = Memory(numel=values.numel(), dtype=values.dtype, device="meta")
     for name in names:
@@ -132,7 +132,7 @@ def _install_layers(model: nn.Module, names: list[str], state: dict[str, Tensor]
 
 
 def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """A tied parameter is stored under one of its names, and stays one parameter."""
+    """Load the state into a meta model. A tied parameter is stored under one name, and stays tied."""
     named = dict(model.named_parameters(remove_duplicate=False))
     stored = {parameter: state[name] for name, parameter in named.items() if name in state}
     # Copies, since the file may be mapped, and a later save would overwrite it.
@@ -148,17 +148,30 @@ def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def from_pretrained(folder: str | os.PathLike[str], model_class: Any = None, **settings: Any) -> Any:
-    """Loads a compressed model that Hugging Face's `save_pretrained` or `Trainer` saved.
+    """Load a compressed model that Hugging Face's `save_pretrained` or `Trainer` saved.
 
-    The uncompressed matrices are never initialised. The model is on the CPU, and in eval mode.
+    The uncompressed matrices are never initialised.
 
     Args:
-        folder: a local folder, such as a checkpoint of a `Trainer`.
-        model_class: a model's class, or an Auto class. By default the saved one, if transformers has it.
-        settings: for the class's `from_config`, such as `attn_implementation`.
+        folder: A local folder, such as a checkpoint of a `Trainer`.
+        model_class: A model's class, or an Auto class. By default the saved one, if transformers has it.
+        **settings: For the class's `from_config`, such as `attn_implementation`.
+
+    Returns:
+        The model, on the CPU and in eval mode.
 
     Raises:
-        ValueError: if the folder holds no compressed model, or one of another class.
+        ValueError: If the folder holds no compressed model, or one of another class.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_positions=8, n_embd=8, n_layer=1, n_head=1)).eval()
+        >>> report = hw.compress(model, "50kB")
+        >>> model.save_pretrained("small")
+        >>> loaded = hw.from_pretrained("small")
+        >>> ids = torch.tensor([[1, 2, 3]])
+        >>> torch.allclose(loaded(ids).last_hidden_state, model(ids).last_hidden_state)
+        True
     """
     import transformers
 

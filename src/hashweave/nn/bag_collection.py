@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hashweave._compat import assert_on_device, child_of, may_have_hooks, never_compiled
 from hashweave.arguments import check_float_dtype, positive
 from hashweave.backends.lookup import Bags, Lookup, sum_dtype
 from hashweave.backends.value_checks import MUST_NAME_A_ROW
@@ -19,7 +20,6 @@ from hashweave.memory import Memory
 from hashweave.nn.collection import KeyedJagged, has_inverse_indices, jagged_keys
 from hashweave.nn.embedding import HashedEmbeddingBag
 from hashweave.nn.hashed import AddressedLayer, HashedLayer
-from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
 from hashweave.schemes.hashing import table_salts
@@ -74,7 +74,7 @@ def _pooling_of(config: Any) -> str:
 
 
 def common_scheme(scheme: Robe, dims: Iterable[int]) -> Robe:
-    """One chunk for all tables: by default the narrowest table's, so that each vector has enough chunks."""
+    """Fill in one chunk for all tables: by default the narrowest's, so that each has enough chunks."""
     layout = scheme._layout(min(dims))
     return replace(scheme, chunk=layout.chunk, align=layout.align)
 
@@ -82,8 +82,12 @@ def common_scheme(scheme: Robe, dims: Iterable[int]) -> Robe:
 def _state_of(table: Any) -> tuple[Any, ...]:
     """What a launch depends on: the table's memory, settings and scheme, and whether it has hooks."""
     attributes = vars(table)
-    has_hooks = table._forward_hooks or table._forward_pre_hooks or table._backward_hooks
-    return table._modules.get("memory"), attributes.get("_lookup"), attributes.get("_scheme"), bool(has_hooks)
+    return (
+        child_of(table, "memory"),
+        attributes.get("_lookup"),
+        attributes.get("_scheme"),
+        may_have_hooks(table),
+    )
 
 
 def _addressing(table: Any) -> tuple[Any, ...] | None:
@@ -105,14 +109,14 @@ def _check_rows(bags: Bags, keys: tuple[str, ...], row_counts: dict[str, int], b
     limits = shared_constants((*(row_counts.get(key, 0) for key in keys), 0), ids.device)[fields]
     outside = (limits > 0) & ((ids < 0) | (ids >= limits))
     if not ids.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(~outside.any(), MUST_NAME_A_ROW)
+        assert_on_device(~outside.any(), MUST_NAME_A_ROW)
     elif outside.any():
         key = keys[fields[outside][0]]
         raise IndexError(f"{MUST_NAME_A_ROW}: {key!r} has {int(ids[outside][0])}, and {row_counts[key]} rows")
 
 
 class _LaidOutAsTorchRec(ABC):  # noqa: B024
-    """Python lets `compress` change an object's class only if both classes descend first from one base."""
+    """A first base like TorchRec's, without which Python would not let `compress` change the class."""
 
 
 class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
@@ -123,11 +127,28 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
     Args:
         tables: TorchRec's `EmbeddingBagConfig`s, or any objects with their `name`, `embedding_dim`,
             `feature_names` and `pooling`. Their row counts, data types and initialisers are not used.
-        is_weighted: multiplies each id's vector by its weight in the input.
-        scheme: for all tables. By default its chunk is that of the smallest dim.
-        output_dtype: by default float32, as TorchRec's, or float64 for such a memory.
+        memory: The memory that all tables read.
+        is_weighted: Multiplies each id's vector by its weight in the input.
+        scheme: The `Robe` of all tables. By default its chunk is that of the smallest dim.
+        scale: Multiplies every vector.
+        sparse: Gives the memory a sparse gradient, so that a step moves only the rows that were read.
+        output_dtype: By default float32, as TorchRec's, or float64 for such a memory.
 
-    The other arguments are those of `HashedEmbeddingBag`.
+    Raises:
+        TypeError: If the memory is no `Memory`, or the scheme no `Robe`.
+        ValueError: If there is no table, a name stands twice, or a pooling is not supported.
+
+    Example:
+        >>> from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
+        >>> tables = [
+        ...     EmbeddingBagConfig(10**9, 8, name="users", feature_names=["user"]),
+        ...     EmbeddingBagConfig(10**9, 16, name="movies", feature_names=["history"]),
+        ... ]
+        >>> layer = hw.nn.HashedEmbeddingBagCollection(tables, hw.Memory("4kB"))
+        >>> ids = torch.tensor([7, 1, 2, 3])
+        >>> pooled = layer(KeyedJaggedTensor(["user", "history"], ids, lengths=torch.tensor([1, 3])))
+        >>> pooled.keys(), pooled["history"].shape
+        (['user', 'history'], torch.Size([1, 16]))
     """
 
     # The collection's constants and their host copy, while `functional_call` has swapped a table's state.
@@ -258,20 +279,23 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return table._weight()
 
     def reset_parameters(self) -> None:
-        """Draws the memory anew, for every layer that reads it, and any plain table."""
+        """Draw the memory anew, for every layer that reads it, and any plain table."""
         module: Any
         for module in self.embedding_bags.modules():
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
 
     def embedding_bag_configs(self) -> list[Any]:
+        """Return the tables' configs, as they were given."""
         return self._embedding_bag_configs
 
     def is_weighted(self) -> bool:
+        """Return whether the input's weights multiply the vectors."""
         return self._is_weighted
 
     @property
     def device(self) -> torch.device:
+        """The memory's device."""
         return self._weight().device
 
     def _read_together(
@@ -304,7 +328,7 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return self.embedding_bags[feature.table](bags.ids[span], offsets, weights)
 
     def _read_deduplicated(self, features: Any, dtype: torch.dtype) -> Tensor:
-        """For an input that has each feature's distinct bags, and the bag of each sample."""
+        """Read an input that has each feature's distinct bags, and the bag of each sample."""
         names, bag_of_sample = features.inverse_indices()
         by_name = features.to_dict()
         vectors = []
@@ -337,6 +361,18 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         return torch.cat([vectors[feature].to(dtype) for feature in self._features], 1)
 
     def forward(self, features: KeyedJagged) -> Any:
+        """Pool each sample's bag of each feature.
+
+        Args:
+            features: A KeyedJaggedTensor. Its keys are matched by name, and other keys are skipped.
+
+        Returns:
+            A KeyedTensor of [batch, the sum of the features' dims]. It is TorchRec's if that is imported.
+
+        Raises:
+            TypeError: If the input is no KeyedJaggedTensor.
+            ValueError: If it lacks a feature, or weights that are needed.
+        """
         if not hasattr(features, "weights_or_none"):
             raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
         if self._is_weighted and features.weights_or_none() is None:
@@ -361,7 +397,7 @@ def _plan_again(collection: Any, _: Any) -> None:
 
 
 def plan_collections(model: torch.nn.Module) -> None:
-    """After tables have changed their addressing. A compiled forward could do so only with a graph break."""
+    """Plan launches anew after tables change their addressing, which spares a compiled graph break."""
     for module in model.modules():
         if isinstance(module, HashedEmbeddingBagCollection):
             module._plan()

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hashweave._compat import child_of, parameter_of
 from hashweave.arguments import integer
 from hashweave.backends.lookup import Bags, Lookup
 from hashweave.backends.reference.addresses import locate
@@ -59,7 +60,8 @@ class HashedTables(AddressedLayer):
             check_memory(self.memory.weight, lookup)
 
     def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
-        self._scheme, self._lookup = scheme, lookup
+        self._scheme = scheme
+        self._lookup = lookup
         if self.memory is None:
             self._fix_memory_like(self._fixed_memory)
         else:
@@ -67,19 +69,20 @@ class HashedTables(AddressedLayer):
         self._set_constants(scheme._constants(lookup.dim, self._tables))
 
     def _fix_memory_like(self, like: Tensor) -> None:
-        fixed, old = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype), self._fixed_memory
+        fixed = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype)
+        old = self._fixed_memory
         if (fixed.shape, fixed.device, fixed.dtype) != (old.shape, old.device, old.dtype):
             self._fixed_memory = fixed
 
     def _weight(self) -> Tensor:
-        memory: Any = self._modules.get("memory")  # which takes a tenth of the attribute's time
+        memory = child_of(self, "memory")
         if memory is None:
             return self._fixed_memory
-        weight = memory._parameters.get("weight")
+        weight = parameter_of(memory, "weight")
         return memory.weight if weight is None else weight  # a parametrization, or FSDP, keeps it elsewhere
 
     def _look_up(self, weight: Tensor, bags: Bags, squeezes: bool = False) -> Tensor:
-        memory: Any = self._modules.get("memory")
+        memory = child_of(self, "memory")
         shares = memory is not None and len(memory._layouts) > 1
         return look_up(weight, bags, self._lookup, shares=shares, squeezes=squeezes)
 
@@ -91,22 +94,27 @@ class HashedTables(AddressedLayer):
 
     @property
     def embedding_dim(self) -> int:
+        """The length of a vector."""
         return self._lookup.dim
 
     @property
     def mode(self) -> str:
+        """How a bag is pooled: "sum", "mean" or "max"."""
         return self._lookup.mode
 
     @property
     def padding_idx(self) -> int | None:
+        """The id that gives zeros, or None."""
         return self._lookup.padding_idx
 
     @property
     def scale(self) -> float:
+        """The factor of every vector."""
         return self._lookup.scale
 
     @property
     def sparse(self) -> bool:
+        """Whether the memory gets a sparse gradient."""
         return self._lookup.sparse
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -115,10 +123,11 @@ class HashedTables(AddressedLayer):
         return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> Tensor:
+        """Return the scheme, any filter and the scale as one int64 tensor, for the state_dict."""
         return pack_state(self._scheme, self.embedding_dim, self.scale)
 
     def _lookup_for(self, scheme: Scheme, scale: float) -> Lookup:
-        """This layer's, with another scheme."""
+        """Return this layer's lookup with another scheme and scale, after checking them."""
         kept = ("padding_idx", "sparse", "mode", "features", "include_last_offset")
         settings = {name: getattr(self._lookup, name) for name in kept}
         lookup = make_lookup(scheme, self.embedding_dim, scale=scale, **settings)
@@ -126,6 +135,14 @@ class HashedTables(AddressedLayer):
         return lookup
 
     def set_extra_state(self, state: Any) -> None:
+        """Take over a saved scheme, filter and scale. `load_state_dict` calls this.
+
+        Args:
+            state: What `get_extra_state` gave.
+
+        Raises:
+            ValueError: If the state is damaged, or is that of another dim or kind of layer.
+        """
         scheme, dim, scale = unpack_state(state)
         if dim != self.embedding_dim:
             raise ValueError(
@@ -146,7 +163,8 @@ class HashedTables(AddressedLayer):
     def _addresses(self, ids: Tensor, feature: int) -> Tensor:
         if self.memory is None:
             raise ValueError("fixed signs have no addresses, since they read no memory")
-        weight, lookup = self.memory.weight, self._lookup
+        weight = self.memory.weight
+        lookup = self._lookup
         constants = self._constants_beside(weight)
         check_lookup(weight, single_ids(ids, constants), lookup)
         if lookup.rows is not None:
@@ -156,11 +174,16 @@ class HashedTables(AddressedLayer):
     def _materialize(self, num_embeddings: int, feature: int) -> Tensor:
         if integer("num_embeddings", num_embeddings) < 0:
             raise ValueError(f"num_embeddings must not be negative, and is {num_embeddings}")
-        weight, own = self._weight(), self._lookup
+        weight = self._weight()
+        settings = self._lookup
         lookup = make_lookup(
-            self._scheme, own.dim, padding_idx=own.padding_idx, scale=own.scale, sparse=own.sparse
+            self._scheme,
+            settings.dim,
+            padding_idx=settings.padding_idx,
+            scale=settings.scale,
+            sparse=settings.sparse,
         )
-        lookup = lookup._replace(reads_padding=True) if own.reads_padding else lookup
+        lookup = lookup._replace(reads_padding=True) if settings.reads_padding else lookup
         constants = self._constants_beside(weight)
         if lookup.scheme == "robe":
             constants = constants[feature : feature + 1]
@@ -170,6 +193,7 @@ class HashedTables(AddressedLayer):
         return look_up(weight, bags, lookup, squeezes=True)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         defaults = {"mode": "sum", "padding_idx": None, "scale": 1.0, "sparse": False}
         changed = [
             f"{name}={getattr(self, name)!r}" for name in defaults if getattr(self, name) != defaults[name]

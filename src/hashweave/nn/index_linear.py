@@ -7,25 +7,40 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from hashweave._compat import never_compiled
 from hashweave.arguments import check_float_dtype, int64, positive
 from hashweave.backends.lookup import Bags, sum_dtype, table_lookup
 from hashweave.memory import SeesParameterSwaps
 from hashweave.ops.checks import check_tensor
-from hashweave.ops.eager import never_compiled
 from hashweave.ops.lookup import look_up
 from hashweave.ops.normalize import normalized_values
 
 
 class IndexLinear(SeesParameterSwaps, torch.nn.Module):
-    """`y[b] = bias + the sum, over row b's entries, of value * weight[key + key_offset]`.
+    """A linear layer on sparse rows of (key, value) entries.
 
-    It is called with `(keys, values, offsets)`, where `offsets` holds each row's start, or with a CSR tensor.
+    `y[b] = bias + the sum, over row b's entries, of value * weight[key + key_offset]`.
 
     Args:
-        normalize: each value becomes `clamp(value / max_abs[key], -1, 1) + shift[key]`. In training,
+        in_features: The number of keys.
+        out_features: The width of the output.
+        bias: Whether to learn a bias.
+        normalize: Each value becomes `clamp(value / max_abs[key], -1, 1) + shift[key]`. In training,
             `max_abs` first rises to the largest finite |value| seen for the key. `shift` is learned.
-        key_offset: added to every key. -1 suits keys that count from 1.
-        sparse: gives `weight` and `shift` sparse gradients.
+        key_offset: Added to every key. -1 suits keys that count from 1.
+        sparse: Gives `weight` and `shift` sparse gradients.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
+
+    Raises:
+        TypeError: If the dtype is no float.
+        ValueError: If a width is below 1.
+
+    Example:
+        >>> layer = hw.nn.IndexLinear(1000, 1)
+        >>> output = layer(torch.tensor([3, 999]), torch.tensor([0.5, 2.0]), offsets=torch.tensor([0]))
+        >>> torch.allclose(output[0], 0.5 * layer.weight[3] + 2 * layer.weight[999] + layer.bias, atol=1e-6)
+        True
     """
 
     bias: Parameter | None
@@ -47,7 +62,8 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         super().__init__()
         self.in_features = positive("in_features", in_features)
         self.out_features = positive("out_features", out_features)
-        self.key_offset, self.sparse = int64("key_offset", key_offset), bool(sparse)
+        self.key_offset = int64("key_offset", key_offset)
+        self.sparse = bool(sparse)
         check_float_dtype("dtype", dtype or torch.get_default_dtype())
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.weight = Parameter(torch.empty(self.in_features, self.out_features, **place))
@@ -61,9 +77,11 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
 
     @property
     def normalize(self) -> bool:
+        """Whether values are divided by their key's largest, and shifted."""
         return self.shift is not None
 
     def reset_parameters(self) -> None:
+        """Draw the weight and bias as `torch.nn.Linear` does, and zero `shift` and `max_abs`."""
         bound = self.in_features**-0.5  # as torch.nn.Linear
         torch.nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -107,7 +125,24 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         return Bags(keys, offsets, values, None, None)
 
     def forward(self, keys: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-        weight, bias, bags = self.weight, self.bias, self._bags(keys, values, offsets)
+        """Multiply sparse rows by the weight.
+
+        Args:
+            keys: All rows' keys, flat; or a CSR tensor of [batch, in_features], given alone.
+            values: A float for each key.
+            offsets: Each row's start among the keys.
+
+        Returns:
+            [batch, out_features].
+
+        Raises:
+            TypeError: If the input is in neither form, or has the wrong dtypes.
+            ValueError: If shapes or offsets do not fit.
+            IndexError: If a key is out of range. On a GPU, a device assert fires instead.
+        """
+        weight = self.weight
+        bias = self.bias
+        bags = self._bags(keys, values, offsets)
         lookup = table_lookup(*weight.shape, sparse=bool(self.sparse), first_id=-self.key_offset)
         if self.normalize:
             scaled = normalized_values(self.shift, self.max_abs, self.training, bags, lookup, self)
@@ -117,7 +152,14 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         return (look_up(weight, bags, lookup, sum_dtype(weight.dtype)).squeeze(1) + bias).to(weight.dtype)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         return (
             f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, "
             f"normalize={self.normalize}, key_offset={self.key_offset}, sparse={self.sparse}"
         )
+
+
+def normalizers_in(model: torch.nn.Module) -> dict[str, IndexLinear]:
+    """Return the model's IndexLinears that have `normalize=True`, by their names."""
+    modules = model.named_modules()
+    return {path: module for path, module in modules if isinstance(module, IndexLinear) and module.normalize}

@@ -10,7 +10,7 @@ from torch import Tensor
 from hashweave.arguments import finite, positive
 from hashweave.backends.matrix import Corner, Matrix, tile_size
 from hashweave.backends.reference.matrix import locate_panel
-from hashweave.memory import INITIAL_SPREAD, Memory
+from hashweave.memory import INITIAL_STD, Memory
 from hashweave.nn.addressing_state import pack_matrix_state, unpack_matrix_state
 from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_matrix_memory
@@ -23,8 +23,8 @@ from hashweave.schemes.tiles import Rz, Tiles
 MatrixScheme = Tiles | Robe | Rz
 
 
-def fresh_spread(in_features: int) -> float:
-    """That of `torch.nn.Linear`, whose weights are uniform within 1 / sqrt(in_features)."""
+def default_std(in_features: int) -> float:
+    """Return the std of `torch.nn.Linear`'s first weights, which are uniform within 1 / sqrt(in_features)."""
     return 1 / math.sqrt(3 * in_features)
 
 
@@ -39,11 +39,25 @@ def _matrix_of(scheme: Any, out_features: int, in_features: int, scale: float) -
 
 
 class HashedLinear(AddressedLayer):
-    """Maps [..., in_features] to [..., out_features], as `torch.nn.Linear` does.
+    """A linear layer whose matrix is read from a shared memory, and is never stored whole.
 
     Args:
+        memory: The memory to read, which other layers may share.
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether to learn a bias, which is an ordinary parameter.
         scheme: `Tiles()` by default. With an embedding's `Robe` and scale, row i is the vector of id i.
-        scale: multiplies the matrix. By default a fresh layer's weights spread as torch's do.
+        scale: Multiplies the matrix. By default a new layer's weights have the standard deviation of torch's.
+
+    Raises:
+        TypeError: If the memory is no `Memory`, or the scheme is neither `Tiles` nor `Robe`.
+        ValueError: If a width is below 1, or the memory is smaller than one tile.
+
+    Example:
+        >>> layer = hw.nn.HashedLinear(hw.Memory("4kB"), 100, 200)  # 20,000 weights from 1,000
+        >>> inputs = torch.randn(3, 100)
+        >>> torch.allclose(layer(inputs), inputs @ layer.materialize().T + layer.bias, atol=1e-5)
+        True
     """
 
     bias: Tensor | None
@@ -61,11 +75,9 @@ class HashedLinear(AddressedLayer):
         super().__init__()
         if not isinstance(memory, Memory):
             raise TypeError(f"memory must be a hashweave.Memory, not {type(memory).__name__}")
-        in_features, out_features = (
-            positive("in_features", in_features),
-            positive("out_features", out_features),
-        )
-        scale = fresh_spread(in_features) / INITIAL_SPREAD if scale is None else finite("scale", scale)
+        in_features = positive("in_features", in_features)
+        out_features = positive("out_features", out_features)
+        scale = default_std(in_features) / INITIAL_STD if scale is None else finite("scale", scale)
         scheme = Tiles() if scheme is None else scheme
         if isinstance(scheme, Tiles):
             scheme = scheme._shaped_for(out_features, in_features, memory.weight.numel())
@@ -74,7 +86,8 @@ class HashedLinear(AddressedLayer):
             scheme = replace(scheme, chunk=chunk, align=align)
         elif not isinstance(scheme, Rz):
             raise TypeError(f"a HashedLinear's scheme must be Tiles() or Robe(), not {scheme!r}")
-        self.memory, self._place_in_memory = memory, len(memory._layouts)
+        self.memory = memory
+        self._place_in_memory = len(memory._layouts)
         self._configure(scheme, out_features, in_features, scale)
         self.register_parameter(
             "bias", torch.nn.Parameter(memory.weight.new_empty(out_features)) if bias else None
@@ -89,12 +102,13 @@ class HashedLinear(AddressedLayer):
         else:
             scheme = replace(scheme, seed=self.memory._claim_seed(scheme.seed))
             self._set_constants(table_salts(scheme.seed, UNNAMED_TABLE))
-        self._scheme, self._matrix = scheme, matrix
+        self._scheme = scheme
+        self._matrix = matrix
         self._flipped = isinstance(scheme, Rz) and scheme.tiled
         self.memory._layouts[self._place_in_memory] = (tile_size(matrix), matrix.align)
 
     def reset_parameters(self) -> None:
-        """Draws the bias anew. The matrix is the memory's, which other layers may share."""
+        """Draw the bias anew. The matrix is the memory's, which other layers may share."""
         if self.bias is not None:
             bound = 1 / math.sqrt(self.in_features)
             torch.nn.init.uniform_(self.bias, -bound, bound)
@@ -109,37 +123,71 @@ class HashedLinear(AddressedLayer):
 
     @property
     def in_features(self) -> int:
+        """The width of the input."""
         return self._matrix.rows if self._flipped else self._matrix.columns
 
     @property
     def out_features(self) -> int:
+        """The width of the output."""
         return self._matrix.columns if self._flipped else self._matrix.rows
 
     @property
     def scale(self) -> float:
+        """The factor of every weight."""
         return self._matrix.scale
 
     def forward(self, input: Tensor) -> Tensor:
+        """Compute `input @ matrix.T + bias`.
+
+        Args:
+            input: [..., in_features].
+
+        Returns:
+            [..., out_features].
+
+        Raises:
+            TypeError: If the input's dtype is not the memory's, outside autocast.
+            ValueError: If its width or device does not fit.
+        """
         weight = self.memory.weight
         return linear(input, weight, self.bias, self._constants_beside(weight), self._matrix, self._flipped)
 
     def materialize(self) -> Tensor:
-        """[out_features, in_features]: the matrix, which is differentiable."""
+        """Build the whole matrix, through which gradients reach the memory.
+
+        Returns:
+            [out_features, in_features].
+        """
         weight = self.memory.weight
         dense = materialize(weight, self._constants_beside(weight), self._matrix)
         return dense.T.contiguous() if self._flipped else dense
 
     def addresses(self) -> Tensor:
-        """[out_features, in_features]: each weight's index in the flat memory."""
-        weight, matrix = self.memory.weight, self._matrix
-        shape, constants = (matrix.rows, matrix.columns), self._constants_beside(weight)
+        """Find where each weight lies in the memory.
+
+        Returns:
+            Int64 [out_features, in_features]: indices into the flattened `memory.weight`.
+        """
+        weight = self.memory.weight
+        matrix = self._matrix
+        shape = (matrix.rows, matrix.columns)
+        constants = self._constants_beside(weight)
         addresses = locate_panel(shape, weight.numel(), constants, matrix, Corner())[0]
         return addresses.T.contiguous() if self._flipped else addresses
 
     def get_extra_state(self) -> Tensor:
+        """Return the scheme, shape and scale as one int64 tensor, for the state_dict."""
         return pack_matrix_state(self._scheme, self.out_features, self.in_features, self.scale)
 
     def set_extra_state(self, state: Any) -> None:
+        """Take over a saved scheme and scale. `load_state_dict` calls this.
+
+        Args:
+            state: What `get_extra_state` gave.
+
+        Raises:
+            ValueError: If the state is damaged, or is that of another shape or kind of layer.
+        """
         scheme, out_features, in_features, scale = unpack_matrix_state(state)
         if (in_features, out_features) != (self.in_features, self.out_features):
             raise ValueError(
@@ -149,5 +197,6 @@ class HashedLinear(AddressedLayer):
         self._configure(scheme, out_features, in_features, scale)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         shape = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{shape}, bias={self.bias is not None}, scheme={self.scheme}, scale={self.scale:.3g}"

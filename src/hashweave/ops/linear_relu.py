@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from hashweave import backends
+from hashweave._compat import addmm_relu, is_traced, never_compiled
 from hashweave.arguments import FLOAT_DTYPES
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.modes import PLAIN_TYPES, autocast, is_plain, is_traced, is_transformed
+from hashweave.ops.modes import PLAIN_TYPES, autocast, is_plain, is_transformed
 
 
 def _forward(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # cuBLASLt fuses a ReLU only behind a bias.
-    return torch._addmm_activation(weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T)
+    return addmm_relu(weight.new_zeros(len(weight)) if bias is None else bias, inputs, weight.T)
 
 
 class _LinearReLU(torch.autograd.Function):
@@ -43,7 +43,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _can_fuse(inputs: Tensor, weight: Tensor) -> bool:
-    """Compilers and transforms get torch's own two operators, which also name any fault in the input."""
+    """Return whether to fuse. Compilers, transforms and faulty inputs get torch's two operators."""
     if backends.override.reference or is_traced() or torch.jit.is_tracing():
         return False
     if is_transformed():
@@ -57,7 +57,9 @@ def _can_fuse(inputs: Tensor, weight: Tensor) -> bool:
 def linear_relu(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _can_fuse(inputs, weight):
         return torch.relu(torch.nn.functional.linear(inputs, weight, bias))
-    rows, weight, bias = autocast(inputs), autocast(weight), None if bias is None else autocast(bias)
+    rows = autocast(inputs)
+    weight = autocast(weight)
+    bias = None if bias is None else autocast(bias)
     apply: Any = _LinearReLU.apply if torch.is_grad_enabled() else _forward
     if inputs.dim() == 2:
         return apply(rows, weight, bias)

@@ -8,21 +8,17 @@ import torch
 from torch import Tensor
 
 from hashweave import backends
+from hashweave._compat import bare_apply, is_exporting, is_watched, never_compiled
 from hashweave.backends import reference
 from hashweave.backends.lookup import Bags, Lookup, empty_results, forward_lookup, ids_in_bags, sum_dtype
 from hashweave.backends.mixed import contributions
 from hashweave.backends.rows import Contribution, widest_row
 from hashweave.ops.checks import check_lookup
 from hashweave.ops.define import Route, call, define, library, regroup, route_for, with_winners
-from hashweave.ops.eager import (
-    USE_THE_REFERENCE,
-    EagerFunction,
-    never_compiled,
-    refuse_transforms,
-)
+from hashweave.ops.eager import USE_THE_REFERENCE, EagerFunction, refuse_transforms
 from hashweave.ops.in_backward import receiver_of
 from hashweave.ops.inductor import fake_memory_gradient
-from hashweave.ops.modes import autocast_dtype, is_in_plain_backward, is_watched, needs_autograd
+from hashweave.ops.modes import autocast_dtype, is_in_plain_backward, needs_autograd
 from hashweave.ops.prepare import per_bag
 from hashweave.ops.repeats import repeats_of
 from hashweave.ops.shared_gradient import shared_gradient, token_gradient
@@ -78,7 +74,8 @@ def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor])
 
 def _divided_by_frequency(bags: Bags, lookup: Lookup, dtype: torch.dtype) -> Bags:
     assert lookup.rows is not None
-    rows, in_bags = bags.ids.reshape(-1).long().clamp(0, lookup.rows - 1), ids_in_bags(bags, lookup)
+    rows = bags.ids.reshape(-1).long().clamp(0, lookup.rows - 1)
+    in_bags = ids_in_bags(bags, lookup)
     ones = torch.ones_like(rows, dtype=torch.int32) if in_bags is None else in_bags.int()
     counts = ones.new_zeros(lookup.rows).index_add_(0, rows, ones)[rows].view(bags.ids.shape)
     return bags._replace(
@@ -117,8 +114,8 @@ def _memory_gradient(ctx: Any, parts: list[Contribution], route: Route) -> Tenso
     return flat if len(shape) == 1 else flat.view(shape)
 
 
-def _hand_on(ctx: Any, parts: list[Contribution], on_reference: bool) -> bool:
-    """Says whether an optimizer that steps in the backward, or a sparse `.grad`, took the parts."""
+def _deliver_parts(ctx: Any, parts: list[Contribution], on_reference: bool) -> bool:
+    """Offer the parts to an optimizer that steps in the backward, or a sparse `.grad`. Return if taken."""
     deliver = getattr(ctx, "deliver", None)
     if deliver is not None and deliver(ctx.next_functions[0][0], parts, on_reference):
         return True
@@ -135,7 +132,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if grad.dim() == 2:  # of a result without its features' dimension
         grad = grad.unsqueeze(1)
     memory, winners, *tensors = ctx.saved_tensors
-    bags, lookup, on_reference = Bags(*tensors), ctx.lookup, getattr(ctx, "on_reference", False)
+    bags = Bags(*tensors)
+    lookup = ctx.lookup
+    on_reference = getattr(ctx, "on_reference", False)
     if (
         lookup.scheme == "table" and torch.is_grad_enabled() and not on_reference
     ):  # torch's layers have second derivatives
@@ -147,7 +146,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if ctx.needs_input_grad[0]:
         shares = _divided_by_frequency(bags, lookup, sum_dtype(ctx.dtype)) if lookup.by_frequency else bags
         parts = contributions(grad, winners, shares, lookup)
-        if not _hand_on(ctx, parts, on_reference):
+        if not _deliver_parts(ctx, parts, on_reference):
             grads[0] = _memory_gradient(ctx, parts, route)
     if ctx.needs_input_grad[_WEIGHTS_INPUT]:
         by_group = (
@@ -199,8 +198,7 @@ class _EagerGather(EagerFunction):
         return *_backward(ctx, *grads)[:-1], token_gradient(ctx.shared)
 
 
-# Without Function's own wrapper, which only unwraps what torch.func has left behind.
-_apply_to_readable = super(torch.autograd.Function, _EagerGather).apply
+_apply_to_readable = bare_apply(_EagerGather)
 
 
 @never_compiled
@@ -249,7 +247,8 @@ def look_up(
     `dtype` overrides autocast, and `shares` says that other layers read this memory too. `squeezes` gives
     one feature's as [batch, dim], at less cost than a reshape that autograd must follow.
     """
-    dtype, on_reference = autocast_dtype(memory) if dtype is None else dtype, backends.override.reference
+    dtype = autocast_dtype(memory) if dtype is None else dtype
+    on_reference = backends.override.reference
     # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
     special = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
     needs_eager = special and memory.requires_grad and torch.is_grad_enabled()
@@ -259,8 +258,7 @@ def look_up(
             output = _differentiable_reference(memory, dtype, bags, lookup)
             return per_bag(output) if squeezes else output
     refuse_transforms()
-    # The flag itself, since in torch 2.11 is_exporting() is also true under torch.compile.
-    breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    breaks = needs_eager and torch.compiler.is_dynamo_compiling() and not is_exporting()
     if torch.compiler.is_compiling() and not breaks:
         output = gather(memory, dtype, *bags, *lookup)[0]
         return per_bag(output) if squeezes else output

@@ -12,6 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, distributed
 
+from hashweave._compat import (
+    CAN_DEFER_TO_END_OF_BACKWARD,
+    at_end_of_backward,
+    backward_id,
+    gradient_hooks,
+    mark_as_stepped,
+    never_compiled,
+    unsupported,
+)
 from hashweave.backends import kernels_beside
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rows import Contribution, RowGradient
@@ -22,15 +31,7 @@ from hashweave.nn.hashed import AddressedLayer, layers_reading
 from hashweave.nn.index_linear import IndexLinear
 from hashweave.nn.plain import Embedding, EmbeddingBag
 from hashweave.ops.checks import has_other_ranks
-from hashweave.ops.eager import never_compiled
-from hashweave.ops.in_backward import (
-    RECEIVER,
-    Deliver,
-    Streams,
-    at_end_of_backward,
-    receiver_of,
-    will_accumulate,
-)
+from hashweave.ops.in_backward import RECEIVER, Deliver, Streams, receiver_of, will_accumulate
 from hashweave.ops.sparse_gradient import common_width
 from hashweave.ops.step import apply_updates
 from hashweave.optim import replicas
@@ -46,32 +47,36 @@ _SCALED = "scaled gradients must be unscaled and checked before any step"
 _UNSCALED = Scaling()
 
 
-def _refusal(reason: str) -> RuntimeError:
+def _wrong_weights_error(reason: str) -> RuntimeError:
     return RuntimeError(f"step_in_backward would give wrong weights: {reason}")
 
 
 def check_not_enrolled(optimizer: "FusedOptimizer", parameters: Iterable[Tensor]) -> None:
-    """For an ordinary step."""
+    """Raise if an ordinary step would conflict with steps in the backward."""
     for parameter in parameters:
         receiver = receiver_of(parameter)
         if isinstance(receiver, BackwardSteps):
             if receiver.optimizer is not optimizer:
-                raise _refusal("another optimizer steps this parameter in the backward; remove() its handle")
+                raise _wrong_weights_error(
+                    "another optimizer steps this parameter in the backward; remove() its handle"
+                )
             if hasattr(optimizer, "found_inf"):
-                raise _refusal(f"a GradScaler's {_SCALED}. The last backward may have applied some")
+                raise _wrong_weights_error(
+                    f"a GradScaler's {_SCALED}. The last backward may have applied some"
+                )
 
 
-def _check_unread_rows_rest(group: "Group") -> None:
-    """For a layer with sparse=False."""
+def _check_unread_rows_stay(group: "Group") -> None:
+    """Raise if the settings would move rows that a layer with sparse=False did not read."""
     if group["weight_decay"] or group.get("momentum") or "betas" in group:
-        raise _refusal(
+        raise _wrong_weights_error(
             "with sparse=False, weight decay, momentum and Adam move every row, and it moves only those "
             "read. Build the layer with sparse=True if that is what you want"
         )
 
 
 def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, bool | None]]:
-    """Each with the `sparse` of its lookups, or None if no lookup reads it."""
+    """Return a layer's parameters, each with its lookups' `sparse`, or None if no lookup reads it."""
     if isinstance(layer, HashedTables) and layer.memory is not None:
         return [(layer.memory.weight, layer.sparse)]
     if isinstance(layer, Embedding | EmbeddingBag | IndexLinear):
@@ -81,13 +86,13 @@ def _parameters_of(layer: torch.nn.Module) -> list[tuple[Tensor, bool | None]]:
 
 
 @never_compiled
-def _wait_for_the_end(parameter: Tensor) -> None:
+def _queue_dense_gradient(parameter: Tensor) -> None:
     receiver = receiver_of(parameter)
     if isinstance(receiver, BackwardSteps) and parameter.grad is not None:
         receiver.queue(parameter, (), False)
 
 
-class Enrolment:
+class BackwardStepHandle:
     def __init__(self, receiver: "BackwardSteps", parameters: list[Tensor], hooks: list[Any]) -> None:
         self._receiver = receiver
         self._parameters = parameters
@@ -104,7 +109,7 @@ class _Backward:
     """What one backward has brought so far."""
 
     def __init__(self) -> None:
-        self.task = torch._C._current_graph_task_id()
+        self.task = backward_id()
         self.parts: dict[Tensor, list[Contribution]] = {}  # none for an ordinary gradient
         self.streams = Streams()
         self.on_reference = False
@@ -125,14 +130,18 @@ class BackwardSteps:
         # A copy of the parameter is not this optimizer's. `weights_only=True` can load this stand-in.
         return OrderedDict, ()
 
-    def enrol(self, layer: torch.nn.Module) -> Enrolment:
+    def enrol(self, layer: torch.nn.Module) -> BackwardStepHandle:
+        if not CAN_DEFER_TO_END_OF_BACKWARD:
+            raise unsupported("step_in_backward")
         optimizer = self.optimizer
         if optimizer._rule(optimizer.param_groups[0]).name == "lamb":
             raise TypeError("step_in_backward is not for Lamb, whose norms span the whole tensor")
         if not isinstance(layer, torch.nn.Module):
             raise TypeError(f"step_in_backward takes a layer, not {type(layer).__name__}")
         if has_other_ranks() and any(getattr(module, "max_norm", None) for module in layer.modules()):
-            raise _refusal("with max_norm, each rank shortens other rows, so the replicas would drift apart")
+            raise _wrong_weights_error(
+                "with max_norm, each rank shortens other rows, so the replicas would drift apart"
+            )
         found = [pair for module in layer.modules() for pair in _parameters_of(module)]
         if not found:
             raise TypeError(
@@ -145,7 +154,7 @@ class BackwardSteps:
                 check_parameter(parameter)
             if group is not None:
                 if sparse is False:
-                    _check_unread_rows_rest(group)
+                    _check_unread_rows_stay(group)
                 held.append((parameter, sparse))
         if all(sparse is None for _, sparse in held):
             raise ValueError("the layer's weights are not among this optimizer's parameters")
@@ -156,14 +165,14 @@ class BackwardSteps:
             self._readers[parameter] = layers_reading(parameter)
             # For a gradient that no lookup hands over, such as a bias's. A frozen parameter may thaw later.
             trains = parameter.requires_grad
-            hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_wait_for_the_end))
+            hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(_queue_dense_gradient))
             parameter.requires_grad_(trains)
         for module in layer.modules():
             if isinstance(module, IndexLinear) and module.shift in self._parameters:
                 self._normalizers[module.shift] = module
         update_exclusions()
         self._has_checked_replicas = False
-        return Enrolment(self, [parameter for parameter, _ in held], hooks)
+        return BackwardStepHandle(self, [parameter for parameter, _ in held], hooks)
 
     def release(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
@@ -177,7 +186,7 @@ class BackwardSteps:
     def expect(self) -> Deliver:
         self._process_group = enter_running_ddp() or self._process_group
         reason = None
-        if torch._C._current_graph_task_id() != -1:
+        if backward_id() != -1:
             reason = "reentrant checkpointing splits one backward into several. Pass use_reentrant=False"
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
@@ -193,18 +202,18 @@ class BackwardSteps:
             return accumulates is not None
         if torch.is_grad_enabled():
             reason = "create_graph=True needs the weights as they were"
-        later_hooks = set((parameter._post_accumulate_grad_hooks or {}).values()) - {_wait_for_the_end}
-        if parameter._backward_hooks or later_hooks:
+        if any(hook is not _queue_dense_gradient for hook in gradient_hooks(parameter)):
             reason = "the parameter has gradient hooks, which would never see a gradient"
         if reason is not None:
-            raise _refusal(reason)
+            raise _wrong_weights_error(reason)
         self.queue(parameter, parts, on_reference)
         return True
 
     def queue(self, parameter: Tensor, parts: Sequence[Contribution], on_reference: bool) -> None:
         backward = self._backward
-        if backward is None or backward.task != torch._C._current_graph_task_id():
-            backward = self._backward = _Backward()  # what a failed backward left is dropped here
+        if backward is None or backward.task != backward_id():
+            backward = _Backward()  # what a failed backward left is dropped here
+            self._backward = backward
             at_end_of_backward(functools.partial(self._finish, backward))
         backward.parts.setdefault(parameter, []).extend(parts)
         backward.streams.add_current(parameter)
@@ -213,7 +222,7 @@ class BackwardSteps:
     def _group_of(self, parameter: Tensor) -> "Group":
         group = self.optimizer._group_of(parameter)
         if group is None:
-            raise _refusal("the parameter is no longer among the optimizer's")
+            raise _wrong_weights_error("the parameter is no longer among the optimizer's")
         return group
 
     def _gradient(
@@ -222,13 +231,13 @@ class BackwardSteps:
         if not parts:
             return parameter.grad
         if parameter.grad is not None:
-            raise _refusal(
+            raise _wrong_weights_error(
                 "the parameter also has an ordinary gradient: from a tied layer, a penalty, or an earlier "
                 "backward that zero_grad() has not cleared"
             )
         check_parameter(parameter)
         if not all(part.lookup.sparse for part in parts):
-            _check_unread_rows_rest(self._group_of(parameter))
+            _check_unread_rows_stay(self._group_of(parameter))
         width = common_width(parameter, parts)
         kernels = kernels_beside(parameter, on_reference)
         return kernels.sum_rows(parts, parameter.numel(), width, sum_dtype(parameter.dtype))
@@ -240,7 +249,7 @@ class BackwardSteps:
         readers = [layer for parameter in parameters for layer in self._readers[parameter]]
         if not self._has_checked_replicas:
             if not replicas.are_replicas(parameters, self._process_group):
-                raise _refusal(
+                raise _wrong_weights_error(
                     "it averages over the ranks, but their weights differ. Wrap the model in "
                     "DistributedDataParallel, or build it from one seed"
                 )
@@ -271,7 +280,7 @@ class BackwardSteps:
             updates = optimizer._updates(parameter, gradient, moments, on_reference)
             by_rows = moments.rowwise and isinstance(gradient, RowGradient)
             if by_rows and updates[0].tensor.grad.shape[1] != (row_width(parameter) or 1):
-                raise _refusal("a lookup's chunks do not cover whole rows of the memory")
+                raise _wrong_weights_error("a lookup's chunks do not cover whole rows of the memory")
             planned.append((parameter, optimizer._checked_rule(group, updates), updates))
         for parameter, rule, updates in planned:
             apply_updates(rule, updates, _UNSCALED, on_reference)
@@ -281,8 +290,8 @@ class BackwardSteps:
     def _finish(self, backward: _Backward) -> None:
         self._backward = None
         if a_scaler_is_in_use():
-            raise _refusal(f"a GradScaler is in use in this process, and {_SCALED}")
-        self.optimizer._opt_called = True  # for LR schedulers
+            raise _wrong_weights_error(f"a GradScaler is in use in this process, and {_SCALED}")
+        mark_as_stepped(self.optimizer)
         on_reference = backward.on_reference
         with backward.streams, torch.no_grad():
             gradients = {

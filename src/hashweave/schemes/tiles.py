@@ -10,7 +10,7 @@ from hashweave.arguments import positive
 from hashweave.schemes.base import check_settings
 from hashweave.schemes.uma import HEADER
 
-MOST_TILE_SIZE = 2**20
+MAX_TILE_SIZE = 2**20
 _DEFAULT_SIDES = (64, 32, 16)
 _TILES_IN_A_MEMORY = 16  # a default tile shrinks until so many fit
 _DEFAULT_ALIGN = 16
@@ -19,14 +19,24 @@ RZ_TILE_SIDE = 16
 
 @dataclass(frozen=True)
 class Tiles:
-    """Each tile of the [out, in] matrix is a contiguous run of the memory, row by row, at a hashed start.
+    """Reads each tile of an [out, in] matrix, row by row, from one run of the memory at a hashed start.
 
     Args:
-        rows, columns: a tile's extent along the outputs and along the inputs. By default 64, or less for a
-            small matrix or memory.
-        align: every start is a multiple of this. By default 16, or the largest power of 2 in `columns`.
-        signed: multiplies each tile by a hashed +1 or -1, so that collisions cancel on average.
-        seed: by default each layer on a memory gets its own, in order of construction.
+        rows: A tile's extent along the outputs. By default 64, or less for a small matrix or memory.
+        columns: Its extent along the inputs, with the same default.
+        align: Every start is a multiple of this. By default 16, or the largest power of 2 in `columns`.
+        signed: Multiplies each tile by a hashed +1 or -1, so that collisions cancel on average.
+        seed: The hash's seed. By default each layer on a memory gets another, in order of construction.
+
+    Raises:
+        TypeError: If a setting has the wrong type.
+        ValueError: If a size is below 1, or a tile would hold over 2 ** 20 weights.
+
+    Example:
+        >>> layer = hw.nn.HashedLinear(hw.Memory("4kB"), 8, 8, scheme=hw.schemes.Tiles(2, 4))
+        >>> tile = layer.addresses()[:2, :4]
+        >>> (tile - tile[0, 0]).tolist()
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
     """
 
     rows: int | None = None
@@ -41,8 +51,9 @@ class Tiles:
         for name in ("rows", "columns"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
-        if (size := (self.rows or 1) * (self.columns or 1)) > MOST_TILE_SIZE:
-            raise ValueError(f"a tile holds at most {MOST_TILE_SIZE} weights, not {size}")
+        size = (self.rows or 1) * (self.columns or 1)
+        if size > MAX_TILE_SIZE:
+            raise ValueError(f"a tile holds at most {MAX_TILE_SIZE} weights, not {size}")
 
     def _shaped_for(self, out_features: int, in_features: int, numel: int) -> Self:
         """This scheme with no default left open but the seed."""
@@ -71,7 +82,10 @@ class Rz:
         positive("random_numbers[0], the modulus,", self.random_numbers[0])
 
     def _constants(self) -> Tensor:
-        """As `Uma` has them. Its key is the row of tiles, which in the chunked layout is the output."""
+        """Return constants in `Uma`'s form.
+
+        The key is the row of tiles, or in the chunked layout the output.
+        """
         modulus, term, by_output, by_input = self.random_numbers
         factors = (by_output, by_input) if self.tiled else (by_input, by_output)
         return torch.tensor([modulus, term, *factors] + [0] * (HEADER - 4), dtype=torch.int64, device="cpu")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hashweave import optim
+from hashweave._compat import foreach_lerp_
 from hashweave.config import TrainConfig
 from hashweave.data.splits import DataSplits
 from hashweave.io.checkpoint import Groups
@@ -123,7 +124,7 @@ class Adam(Optimizer):
     @torch.no_grad()
     def after_step(self, number: int) -> None:
         share = max(1 / self.config.ema_steps, min(1, 4 / number))  # early weights fade fast
-        torch._foreach_lerp_(list(self.averages.values()), list(self.model.parameters()), share)
+        foreach_lerp_(list(self.averages.values()), list(self.model.parameters()), share)
 
     def protect_trained_weights(self, data: DataSplits | None = None) -> None:
         self.anchor = self.model.embedding_weight.detach().clone()
