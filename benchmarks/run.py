@@ -8,6 +8,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
 
+import budget
 import dense
 import embedding_step
 import files
@@ -43,6 +44,7 @@ FIGURES = {
     "embedding-step": (embedding_step.figures, "cpu cuda"),
     "embedding-step-shapes": (embedding_step.other_shapes, "cpu cuda"),
     "step": (step.figures, "cpu cuda"),
+    "budget": (budget.figures, "cpu cuda"),
     "pipeline": (pipeline.figures, "cpu cuda"),
     "host": (host.figures, "cpu cuda"),
     "latency": (latency.figures, "cpu cuda"),

@@ -13,11 +13,6 @@ from tests.support import ROOT, run_python
 from tests.without_private_names import results
 
 PACKAGE = ROOT / "src/hashweave"
-# The files and folders that are scanned. ["."] is the whole package.
-SCANNED = ["."]
-    *("backends", "compat", "compression", "nn", "ops", "optim", "schemes"),
-    *("arguments.py", "functional.py", "memory.py", "pages.py", "sizes.py"),
-]
 NAMED_TUPLE_METHODS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 NUMBA_NAMES = {"_cache"}
 TRANSFORMERS_NAMES = {"_from_config", "_hf_peft_config_loaded", "_init_weights", "_keys_to_ignore_on_save"}
@@ -84,7 +79,7 @@ def sources(names):
 
 def test_private_names_stand_only_in_compat():
     ours = set().union(*(defined_names(ast.parse(source)) for source in sources(["."]).values()))
-    uses = {path: private_uses(source, ours) for path, source in sources(SCANNED).items()}
+    uses = {path: private_uses(source, ours) for path, source in sources(["."]).items()}
     assert len(uses) > 100
     assert {str(path): found for path, found in uses.items() if found} == {}
 

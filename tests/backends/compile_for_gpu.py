@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import hashweave as hw
 from hashweave import backends
+from hashweave.optim.lazy import LazyAdam
 from tests.backends.test_agreement import SETTINGS, skewed_inputs
 from tests.optim.support import ADAMW, LAMB, MOMENTUM, ROWWISE, sparse_gradient
 from tests.support import Jagged, table
@@ -90,6 +91,9 @@ def run_optimizers():
         optimizer.grad_scale = torch.ones(())
         optimizer.found_inf = optimizer.grad_scale
         optimizer.step()
+    layer = hw.nn.HashedEmbedding(hw.Memory("1kB"), 16, sparse=True)
+    layer(torch.arange(3)).sum().backward()
+    LazyAdam(layer.memory.weight, 0.1, 0.1, 5).step()
 
 
 def run_largest_blocks(every_dtype):

@@ -28,7 +28,7 @@ results, weights, usual = [], [], Trainer.train_step
 def update(training, batch):
     usual(training, batch)
     weights.append(hashlib.sha256(safetensors.torch.save(training.model.state_dict())).hexdigest())
-    if training.step == 3 and command.endswith("--out stopped") and os.environ["RANK"] == "1":
+    if training.step == 3 and command.endswith("stopped") and os.environ["RANK"] == "1":
         signal.raise_signal(signal.SIGTERM)
 
 

@@ -132,7 +132,7 @@ def test_ids_alone_and_a_file_sorted_by_label(hashweave):
         ("train log.csv --out n --drop typo", "no column 'typo'"),
         ("train log.csv --out n --drop price --numeric price", "only once"),
         ("train log.csv --out n --drop user_id,price", "no column left to learn from"),
-        ("train log.csv --out n --budget 8B", "the least is 32"),
+        ("train log.csv --out n --budget 8B", "greater than or equal to 32"),
         ("train log.csv --out n --valid absent.csv --valid log.csv", "absent.csv does not exist"),
         ("train log.csv --out n --budget lots", "is not a size"),
         ("train log.csv --out n --device cuda:99", "not available"),
@@ -209,9 +209,9 @@ def test_flags_shape_the_model(hashweave, real_device):
         "--out m --resume --top 8": "trained with other settings",
         "--out n --init-from m --bottom 9": "has --bottom 9,5, which cannot change",
         "--out n --model linear --dim 8": "--dim does not apply to --model linear",
-        "--out n --bottom 8": "--bottom needs --model dlrm",
+        "--out n --bottom 8": "--bottom does not apply to --model dcn",
         "--out n --model dlrm --bottom 8 --drop price": "no numeric column",
         "--out n --dim 512 --budget 100": "too little for --dim 512",
-        "--out n --top 8,,4": "is not a list of widths",
+        "--out n --top 8,,4": "--top cannot be '8,,4'",
     }.items():
         assert cause in hashweave(f"train log.csv {command}", fails=True)

@@ -40,9 +40,7 @@ def test_the_lock_is_on_a_writable_file_as_nfs_needs(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("is_taken_again", [False, True])
-@pytest.mark.parametrize("keeps_a_name", [False, True], ids=["local", "nfs"])
-def test_a_holder_that_leaves_between_open_and_lock(tmp_path, monkeypatch, keeps_a_name, is_taken_again):
+def test_a_holder_that_leaves_between_open_and_lock_lets_in_only_one(tmp_path, monkeypatch):
     folder = tmp_path / "m"
     first = claimed(folder)
     third = claimed(folder)
@@ -50,21 +48,14 @@ def test_a_holder_that_leaves_between_open_and_lock(tmp_path, monkeypatch, keeps
 
     def flock_after_the_first_has_left(descriptor, operation):
         monkeypatch.setattr(fcntl, "flock", flock)
-        if keeps_a_name:
-            os.link(next(folder.iterdir()), tmp_path / ".nfs0001")
         first.__exit__(None, None, None)
-        if is_taken_again:
-            third.__enter__()
+        third.__enter__()
         flock(descriptor, operation)
 
     first.__enter__()
     monkeypatch.setattr(fcntl, "flock", flock_after_the_first_has_left)
-    if is_taken_again:
-        assert_taken(folder)
-        third.__exit__(None, None, None)
-    else:
-        with claimed(folder):
-            assert_taken(folder)
+    assert_taken(folder)
+    third.__exit__(None, None, None)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

@@ -111,7 +111,7 @@ def test_a_model_of_the_release_trains_on(hashweave):
     Path("log.csv").write_text(
         "\n".join([",".join(names), *(",".join([str(row % 2)] * len(names)) for row in range(2000))])
     )
-    assert "AUC 1.0000" in hashweave("train log.csv --out new --init-from old")
+    assert "AUC 1.0000" in hashweave("train log.csv --out new --init-from old --drop w")
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,10 @@ def test_many_classes_in_a_file_sorted_by_label(hashweave, real_device):
     assert "needs two classes" in hashweave("sweep train --budgets 1kB --out s", fails=True)
 
 
-def test_words_as_classes_and_ids_as_keys(hashweave):
+@pytest.mark.parametrize("network", ["linear", "dcn"])
+def test_words_as_classes_and_ids_as_keys(hashweave, network):
     Path("log.csv").write_text("label,item\n" + "spam,a\nham,b\n" * 200)
-    assert "--model linear" in hashweave("train log.csv --out m", fails=True)
-    hashweave("train log.csv --out m --model linear")
+    hashweave(f"train log.csv --out m --model {network}")
     assert "the probabilities are of class 'spam'" in hashweave.notes
     assert float(hashweave("predict m log.csv").split()[0]) > 0.9
     assert hashweave("predict m log.csv --labels").split()[:2] == ["spam", "ham"]
@@ -72,13 +72,13 @@ def test_sweep_has_no_baselines(hashweave):
 @pytest.mark.parametrize(
     ("rows", "flags", "cause"),
     [
-        ("", "--model dcn", "libsvm files train --model linear"),
-        ("", "--weight w", "no columns for a flag to name"),
+        ("", "--model dcn", "Sparse rows train --model linear"),
+        ("", "--weight w", "no columns for a setting to name"),
         ("", "--decimal comma", "libsvm has decimal points"),
         ("0.5 1:1", "", "line 101: column 'label' holds '0.5'"),
         ("l 1:1", "", "line 101: column 'label' holds 'l'"),
         ("11 1:1", "", "too rare to be a class"),
-        ("".join(f"{label} 1:1\n" for label in range(9)), "--budget 32", "one key takes 37"),
+        ("".join(f"{label} 1:1\n" for label in range(9)) * 3, "--budget 32", "one key takes 37"),
     ],
 )
 def test_failures(hashweave, rows, flags, cause):

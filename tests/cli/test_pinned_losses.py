@@ -8,8 +8,8 @@ import pytest
 from tests.cli.support import write_libsvm, write_log
 
 PINNED = {
-    "log --budget 2kB --seed 3": (0.5522413, 0.5212313),
-    "log --model dlrm --multi request:- --valid valid --batch-size 2048": (0.6696832, 0.6653535),
+    "log --budget 2kB --seed 3": (0.5520939, 0.5208599),
+    "log --model dlrm --multi request:- --valid valid --batch-size 2048": (0.6640050, 0.6583684),
     "log --model linear": (0.5395173, 0.5285251),
     "classes.svm": (0.4664982, 0.4898156),
 }

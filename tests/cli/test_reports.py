@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import hashweave as hw
-from hashweave.memory import Memory
 from hashweave.training import sweep
 from hashweave.training.baselines import FrequentRows
 from tests.cli.support import write_log
@@ -113,9 +112,9 @@ def test_bad_sweeps(hashweave, options, cause):
 
 
 def test_frequent_ids_have_rows_of_their_own():
-    memory = Memory(numel=4)
-    memory.weight.data.copy_(torch.arange(4))
-    table = FrequentRows(memory, 1, keys=torch.tensor([5 ^ 8, -7]), salts=torch.tensor([0, 8]))
+    table = FrequentRows(
+        torch.arange(4.0)[:, None], keys=torch.tensor([5 ^ 8, -7]), salts=torch.tensor([0, 8])
+    )
     ids = torch.tensor([[-7, 5], [5, -7], [2**63 - 1, 0]])
     assert table(ids)[..., 0].tolist() == [[0, 1], [2, 3], [2, 3]]
     bags = table(torch.tensor([-7, 5, 5, 5, 0]), torch.tensor([0, 2, 2, 3, 5]))

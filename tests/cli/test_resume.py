@@ -260,5 +260,8 @@ def test_checkpoints_of_the_first_format_resume(hashweave, network):
     shutil.copy(fixtures / "rows.csv", "rows.csv")
     hashweave("train rows.csv --out m --resume --device cpu")  # where the figures were made
     expected = json.loads((fixtures / "validation.json").read_text())[network]
+    assert "resuming after step" in hashweave.notes
     with Path("m/learning-curve.csv").open() as file:
-        assert [float(row["logloss"]) for row in csv.DictReader(file)] == pytest.approx(expected, rel=1e-5)
+        losses = [float(row["logloss"]) for row in csv.DictReader(file)]
+    # The figures are those of the release, whose steps visited all of a memory.
+    assert losses == pytest.approx(expected, rel=1e-5 if network == "linear" else 3e-3)

@@ -54,9 +54,9 @@ def test_two_ranks_match_one_process(hashweave, monkeypatch):
     monkeypatch.setattr("hashweave.models.hashed.ID_DROPOUT", 0)
     write_inputs()
     steps = {
-        "dcn": "one-batch --valid valid --epochs 1",
-        "dlrm": "one-batch --valid valid --epochs 2 --model dlrm --multi request:-",
-        "linear": "one-batch.svm --valid valid.svm --epochs 1",
+        "dcn": "one-batch --valid valid --batch-size 256 --epochs 1",
+        "dlrm": "one-batch --valid valid --batch-size 256 --epochs 2 --model dlrm --multi request:-",
+        "linear": "one-batch.svm --valid valid.svm --batch-size 32 --epochs 1",
     }
     runs = {
         "days": "days --skip-bad-rows --epochs 4",
@@ -137,3 +137,29 @@ def test_files_go_to_the_least_loaded_rank_or_to_all():
     assert file_owners([5, 9, 4, 1], 2) == [1, 0, 1, 0]
     assert file_owners([100, 3, 2], 2) == [None, 0, 1]
     assert file_owners([7], 1) == [0]
+
+
+def test_a_checkpoint_resumes_on_another_count_of_ranks(hashweave):
+    """Each item is in few rows, so a row that went unlearned would show. The splits differ in kind."""
+    items = np.random.default_rng(0).permutation(6000) // 2
+    logs = {
+        "last": [f"{item % 2},i{item},2024-01-01" for item in items],
+        "sorted": sorted(f"{item % 2},i{item},2024-01-01" for item in items),
+        "latest": [f"{item % 2},i{item},2024-01-0{1 + row % 7}" for row, item in enumerate(items)],
+    }
+    commands = {}
+    for (name, rows), network in zip(logs.items(), ("dcn", "linear", "linear"), strict=True):
+        Path(name).mkdir()
+        Path(f"{name}.csv").write_text("\n".join(["label,item,day", *rows]))
+        commands[name] = f"train {name}.csv --model {network} --epochs 1 --resume --out {name}/stopped"
+    statuses, notes = on_ranks(2, commands.values())
+    assert statuses == [143] * 3, notes
+    for name, command in commands.items():
+        hashweave(f"{command} --device cpu")
+        assert "it ran on 2 ranks" in hashweave.notes
+        assert "resuming after step 16" in hashweave.notes
+        if name != "last":
+            chances = hw.load(f"{name}/stopped").predict(
+                {"item": [f"i{item}" for item in items], "day": [None] * 6000}
+            )
+            assert np.mean((chances > np.median(chances)) == items % 2) > 0.99

@@ -39,7 +39,7 @@ def _watch(ancestors: list[int], finished: threading.Event) -> None:
             return
     os.kill(os.getpid(), signal.SIGTERM)
     if not finished.wait(_GRACE_SECONDS):
-        os._exit(128 + signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _check_store() -> None:

@@ -45,6 +45,7 @@ from hashweave.training.progress import progress_bar
 
 _Names = str | Sequence[str | int] | None
 _Callbacks = Iterable[Callback | Callable[[EvalResult], object]] | None
+_SIZES = ("dim", "top", "bottom", "cross_layers", "cross_rank")
 _READING = ("multi", "decimal", "date_order", "encoding", "skip_bad_rows")  # which apply to predicting too
 
 
@@ -140,7 +141,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.input_tags.sparse = self.model in (None, "linear")
+        tags.input_tags.sparse = self.model in (None, "linear") and all(
+            getattr(self, name) is None for name in _SIZES
+        )
         return tags
 
     def _named(self, X: Any, trained: Model | None) -> Any:
@@ -222,7 +225,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 listeners.append(stack.enter_context(contextlib.closing(TensorBoard(self.log_dir))))
             job = Job(source, valid, config, resolve_device(self.device), listeners)
             if parent is not None:
-                job.start_from(copy.deepcopy(parent).cpu())  # so that a failure loses nothing
+                parent = copy.deepcopy(parent).cpu()  # so that a failure loses nothing
+                weight = parent.schema.weight
+                if weight and isinstance(source, MemoryTable) and not source.find(weight):
+                    parent.schema = dataclasses.replace(parent.schema, weight=None)
+                job.start_from(parent)
             model, history, _ = fit(job)
         if parent is None and isinstance(source, MemoryTable):
             values = (

@@ -84,7 +84,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
         state["loss_rows"] = state["rows_seen"] - state.pop("rows_at_last_check")
         state["best_loss"] = state.pop("best_logloss")
         state["stale_evals"] = state.pop("stale_checks")
-    return upgraded_description(record) | {"as_released": True}
+    return {"replaces": None} | upgraded_description(record) | {"as_released": True}
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -113,7 +113,10 @@ def read_groups(path: Path) -> dict[str, dict[str, Tensor]]:
     groups: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     with safetensors.safe_open(path, "pt") as file:
         for key in sorted(set(file.keys()) - {_CHECKSUM}):
-            group, name = key.split("/", 1)
+            # Version 1 kept the anchor apart from the optimizer's state.
+            group, name = key.replace("anchor/memory", "optimizer.embeddings.memory.weight/anchor").split(
+                "/", 1
+            )
             # A copy, since the file will be replaced, and rounding may follow an address's alignment.
             groups[group] |= upgraded_tensors({name: file.get_tensor(key).clone()})
     return groups

@@ -114,7 +114,9 @@ class HashedModel(Model):
         """Return embeddings for the schema's ids. Without any, all rows read one learned vector."""
         tables = self.schema.id_tables or [""]
         mode = "mean" if self.schema.lists else "sum"
-        return HashedEmbeddingCollection(memory, tables, self.architecture.dim, scheme=scheme, mode=mode)
+        return HashedEmbeddingCollection(
+            memory, tables, self.architecture.dim, scheme=scheme, mode=mode, sparse=True
+        )
 
     def _new_network(self) -> Any:
         shape = (2 * len(self.schema.number_inputs), len(self.embeddings.features), self.architecture.dim)

@@ -159,7 +159,7 @@ class LinearModel(Model):
     @classmethod
     def check(cls, config: ModelConfig, schema: Schema) -> None:
         for name in config.sizes():
-            model = setting("model", "linear")
+            model = setting("model", "linear") + " on sparse rows" * schema.sparse
             raise InputError(f"{setting(name)} does not apply to {model}, which has no vectors and no layers")
 
     @classmethod

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hashweave._compat import coo_parts, is_zero_tensor
-from hashweave.backends import kernels_beside
+from hashweave.backends import kernels_beside, override
 from hashweave.backends.lookup import sum_dtype, table_lookup
 from hashweave.backends.rows import (
     SPARE,
@@ -20,7 +20,9 @@ from hashweave.backends.rows import (
 )
 from hashweave.backends.rule import Rule, Scaling, Trained, rowwise_width
 from hashweave.backends.value_checks import check_ids
+from hashweave.memory import row_width
 from hashweave.ops.checks import check_counts
+from hashweave.ops.sparse_gradient import SparseGradient
 
 
 class Update(NamedTuple):
@@ -73,6 +75,20 @@ def coo_rows(grad: Tensor, width: int | None, kernels: ModuleType) -> RowGradien
     padded = values.new_full((len(values), per_row, given), -0.0)
     padded[torch.arange(len(values), device=grad.device), indices % per_row] = values
     return _sum_repeats(indices // per_row, padded.flatten(1), numel, kernels)
+
+
+def touched_rows(parameter: Tensor) -> RowGradient | None:
+    """Return the parameter's sparse gradient, if it has one, summed by the parameter's rows."""
+    grad = parameter.grad
+    if grad is None:
+        return None
+    width = row_width(parameter) or 1
+    if isinstance(grad, SparseGradient):
+        rows = grad.rows()
+        if rows is not None and rows.values.shape[1] == width:
+            return rows
+        grad = grad.coo()
+    return coo_rows(grad, width, kernels_beside(parameter, override.reference))
 
 
 def _join_pieces(pieces: RowGradient, per_row: int, row_count: int) -> RowGradient:

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from hashweave import backends
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rows import SPARE, RowGradient, as_contribution, no_rows, row_indices
 from hashweave.nn.hashed import AddressedLayer
+from hashweave.ops.sparse_gradient import SparseGradient
+from hashweave.ops.step import touched_rows
 
 Gradient = RowGradient | Tensor | None  # None if this rank's backward did not reach the parameter
 # In place of a count of rows.
@@ -119,6 +122,21 @@ def average_gradients(
             gradient = _average_rows(gradient, parameter.numel(), counts, group, backend)
         averages.append(gradient)
     return averages
+
+
+def average_over_ranks(parameters: Sequence[Tensor], sparse: Tensor) -> None:
+    """Replace each gradient with its mean over the ranks. Of the `sparse` one, only touched rows travel."""
+    kernels = backends.kernels_beside(sparse, backends.override.reference)
+    (rows,) = average_gradients([sparse], [touched_rows(sparse)], None, [kernels])
+    if isinstance(rows, RowGradient):
+        gradient = SparseGradient(sparse)
+        gradient._hold(rows, None)
+        sparse.grad = gradient
+    dense = [each.grad for each in parameters if each is not sparse and each.grad is not None]
+    flat = torch.cat([grad.flatten() for grad in dense]) / dist.get_world_size()
+    dist.all_reduce(flat)
+    for grad, mean in zip(dense, flat.split([grad.numel() for grad in dense]), strict=True):
+        grad.copy_(mean.view_as(grad))
 
 
 def are_replicas(parameters: Sequence[Tensor], group: Any) -> bool:

@@ -7,18 +7,17 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from hashweave.config import Config
 from hashweave.data.schema import Schema
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, using_temp_files
-from hashweave.memory import Memory
 from hashweave.models import model_class
 from hashweave.models.base import Model, check_capacity
 from hashweave.models.hashed import Architecture, HashedModel
 from hashweave.models.networks import default_sizes
 from hashweave.models.numbers import fit_transforms
+from hashweave.nn import EmbeddingBag
 from hashweave.schemes import Robe
 from hashweave.schemes.counting import Ranking, count_keys, scratch_file
 from hashweave.schemes.hashing import table_salts
@@ -56,10 +55,9 @@ class FrequentRows(torch.nn.Module):
     keys: Tensor
     salts: Tensor
 
-    def __init__(self, memory: Memory, dim: int, keys: Tensor, salts: Tensor) -> None:
+    def __init__(self, weight: Tensor, keys: Tensor, salts: Tensor) -> None:
         super().__init__()
-        self.memory = memory
-        self.dim = dim
+        self.memory = EmbeddingBag.from_pretrained(weight, freeze=False, sparse=True)
         self.register_buffer("keys", torch.cat([keys.sort().values, keys.new_full((1,), 2**63 - 1)]))
         self.register_buffer("salts", salts)
 
@@ -71,13 +69,13 @@ class FrequentRows(torch.nn.Module):
 
     def forward(self, ids: Tensor, offsets: Tensor | None = None) -> Tensor:
         """As a collection's, with mean pooling."""
-        table = self.memory.weight.view(-1, self.dim)
         width = len(self.salts)
         if offsets is None:
-            return functional.embedding(self._rows(ids, torch.arange(width, device=ids.device)), table)
+            rows = self._rows(ids, torch.arange(width, device=ids.device))
+            return self.memory(rows.view(-1, 1)).view(*ids.shape, self.memory.embedding_dim)
         columns = torch.repeat_interleave(offsets[:: (len(offsets) - 1) // width].diff())
-        vectors = functional.embedding_bag(self._rows(ids, columns), table, offsets[:-1])
-        return vectors.view(width, -1, self.dim).transpose(0, 1).contiguous()
+        vectors = self.memory(self._rows(ids, columns), offsets[:-1])
+        return vectors.view(width, -1, vectors.shape[1]).transpose(0, 1).contiguous()
 
 
 def frequency_cut_off(config: Config, stats: DatasetStats, dim: int) -> HashedModel:
@@ -96,7 +94,9 @@ def frequency_cut_off(config: Config, stats: DatasetStats, dim: int) -> HashedMo
             [np.empty(0, np.uint64), *ranking.top(config.model.budget // (4 * dim) - len(salts))]
         )
     model = _model_with_rows(config, stats, dim, len(keys) + len(salts))
-    rows = FrequentRows(model.embeddings.memory, dim, torch.from_numpy(keys.view(np.int64)), salts)
+    rows = FrequentRows(
+        model.embedding_weight.detach().view(-1, dim), torch.from_numpy(keys.view(np.int64)), salts
+    )
     model.add_module("embeddings", rows)
     return model
 

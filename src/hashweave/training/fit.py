@@ -48,6 +48,8 @@ from hashweave.version import __version__
 logger = logging.getLogger(__name__)
 
 _MAX_BATCH_SIZE = 8192  # for each rank
+_MIN_BATCH_SIZE = 16
+_MIN_STEPS_IN_AN_EPOCH = 4
 _ROWS_FOR_UNKNOWN_IDS = 20_000
 _CALIBRATION_GROUPS = 20
 # The held-out rows are learned at these shares of the rates. At the full ones, a model that sees only those
@@ -164,7 +166,8 @@ def train_config_for(config: Config, data: DataSplits) -> TrainConfig:
     ranks = data.ranks.size
     entries = data.entries / data.rows
     largest = ranks * min(_MAX_BATCH_SIZE, BATCH_ENTRIES / max(entries, data.schema.class_count))
-    batch_size = 2 ** int(math.log2(max(1, min(max(data.rows // 256, kind.min_batch_size), largest))))
+    smallest = min(kind.min_batch_size, max(_MIN_BATCH_SIZE, data.rows // _MIN_STEPS_IN_AN_EPOCH))
+    batch_size = 2 ** int(math.log2(max(1, min(max(data.rows // 256, smallest), largest))))
     batch_size = config.train.batch_size or batch_size + -batch_size % ranks
     steps = math.ceil(data.rows / batch_size)
     eval_every = min(max(math.ceil(steps / 4), 16), steps)
@@ -391,14 +394,15 @@ def fit_splits(job: Job, data: DataSplits, checkpoints: CheckpointManager | None
         if checkpoints is not None:
             checkpoints.notes["result"] = result[1:]
         groups = trainer.optimizer.state_groups()
-        del trainer, groups["anchor"]  # with their copies of the memory, and the CUDA graph
+        del trainer, groups["average"]  # with their copies of the memory, and the CUDA graph
 
         def admit(stats: DatasetStats) -> Model:
             model.admit_held_out(job.config.model.budget, stats, is_extended="is_extended" in job.record)
             return model
 
         trainer = _last_passes(_built_on_first_rank(job, data, admit), data, config, callbacks)
-        trainer.optimizer.take_over(groups)
+        trainer.optimizer.load_state_groups(groups, is_new_stage=True)
+        del groups
     trainer.fit("learning the held-out rows")
     return result._replace(model=trainer.model)
 

@@ -1,4 +1,7 @@
-"""How a step changes a model's weights: the optimizer, the penalty and the moving average."""
+"""How a step changes a model's weights: the optimizer, the penalty and the moving average.
+
+No step visits more of the embeddings than its batch reads.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,10 +12,12 @@ from torch import Tensor
 
 from hashweave import optim
 from hashweave._compat import foreach_lerp_
+from hashweave.backends.lazy import average_decay
 from hashweave.config import TrainConfig
 from hashweave.data.splits import DataSplits
 from hashweave.io.checkpoint import Groups
 from hashweave.models.base import Model
+from hashweave.optim.lazy import LazyAdam
 
 _EARLIER_SQUARES = 10 * 0.2  # days, times the mean square of a row's error
 
@@ -23,20 +28,18 @@ class Optimizer:
     inner: torch.optim.Optimizer
 
     def __init__(self, model: Model, config: TrainConfig, rows: int) -> None:
-        assert config.l2 is not None and config.batch_size is not None
         self.model = model
-        self.config = config
-        self.l2 = config.l2 / max(
-            rows, config.batch_size
-        )  # for one step, whose loss is divided by the latter
+        self.config: Any = config
+        self.l2 = self.config.l2 / max(rows, self.config.batch_size)  # a step's loss is divided by the latter
         self.weights = dict(model.named_parameters())
+        self.dense = {
+            name: weight for name, weight in self.weights.items() if weight is not model.embedding_weight
+        }
         self.averages: dict[str, Tensor] = {}
-        self.anchor: Tensor | None = None
-        others = [weight for weight in model.parameters() if weight is not model.embedding_weight]
-        self.groups: list[dict[str, Any]] = [
-            {"params": others, "lr": config.learning_rate},
-            {"params": [model.embedding_weight], "lr": config.embedding_learning_rate},
-        ]
+
+    def zero_grad(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
 
     def step(self) -> None:
         """Do all that is alike in every step, and that a CUDA graph can therefore hold."""
@@ -48,62 +51,47 @@ class Optimizer:
     def protect_trained_weights(self, data: DataSplits) -> None:
         """Before the first step, see to it that new rows do not undo what the model has learned."""
 
-    def take_over(self, groups: Groups) -> None:
-        """Go on from another's state, since first steps are the largest. A grown parameter starts anew."""
-        for name, weight in self.weights.items():
-            state = groups.get(f"optimizer.{name}", {})
-            if all(part.shape in (weight.shape, ()) for part in state.values()):
-                self.inner.state[weight] = {key: part.to(weight.device) for key, part in state.items()}
-
-    def _swap_averages(self) -> None:
-        for name, average in self.averages.items():
-            weight = self.weights[name]
-            weight.data, self.averages[name] = average, weight.data
-
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Give the model the moving average of its weights for a while."""
-        self._swap_averages()
-        try:
-            yield
-        finally:
-            self._swap_averages()
+        return contextlib.nullcontext()
 
     def state_groups(self) -> dict[str, dict[str, Tensor]]:
-        groups = {f"optimizer.{name}": self.inner.state[weight] for name, weight in self.weights.items()}
-        return groups | {
-            "average": self.averages,
-            "anchor": {} if self.anchor is None else {"memory": self.anchor},
+        states = {
+            f"optimizer.{name}": self.inner.state.get(weight, {}) for name, weight in self.weights.items()
         }
+        return states | {"average": self.averages}
 
-    def load_state_groups(self, groups: Groups) -> None:
-        Optimizer.take_over(self, groups)
-        for name, average in self.averages.items():
-            average.copy_(groups["average"][name])
-        self.anchor = groups["anchor"]["memory"].to(self.model.device) if groups.get("anchor") else None
+    def load_state_groups(self, groups: Groups, *, is_new_stage: bool = False) -> None:
+        """A new stage takes the moments alone, since an optimizer's first steps are its largest."""
+        stepped = {weight for group in self.inner.param_groups for weight in group["params"]}
+        for name, weight in self.weights.items():
+            if weight in stepped:
+                state = groups.get(f"optimizer.{name}", {})
+                self.inner.state[weight] = {key: part.to(weight.device) for key, part in state.items()}
 
 
 class Adagrad(Optimizer):
     def __init__(self, model: Model, config: TrainConfig, rows: int) -> None:
         super().__init__(model, config, rows)
-        self.inner = optim.Adagrad(self.groups, initial_accumulator_value=config.initial_accumulator)
+        keys = {"params": [model.embedding_weight], "lr": config.embedding_learning_rate}
+        groups: Any = [{"params": list(self.dense.values()), "lr": config.learning_rate}, keys]
+        self.inner = optim.Adagrad(groups, initial_accumulator_value=config.initial_accumulator)
 
     @torch.no_grad()
     def after_step(self, number: int) -> None:
-        """The penalty of all steps comes at once before an evaluation, so that no step visits every key."""
+        """The penalty of all steps comes at once before an evaluation, as one implicit step."""
         steps = self.config.eval_every
-        weight = self.model.embedding_weight
         if self.l2 and steps and number % steps == 0:
-            weight /= (
-                self.inner.state[weight]["sum"].rsqrt().mul_(self.groups[1]["lr"] * self.l2 * steps).add_(1)
-            )
+            weight = self.model.embedding_weight
+            rates = self.inner.state[weight]["sum"].rsqrt().mul_(self.config.embedding_learning_rate)
+            weight /= rates.mul_(self.l2 * steps).add_(1)
 
     def protect_trained_weights(self, data: DataSplits) -> None:
         """Adagrad's first steps are its largest. So it starts as after ten days of such rows."""
         model = self.model
         squares = data.ranks.sum(model.squared_inputs(data.training.in_order()).cpu().numpy())
         of_keys = torch.from_numpy(squares).to(model.device)[:, None] * (model.embedding_weight != 0)
-        share = _EARLIER_SQUARES / (self.config.batch_size or 1) ** 2
+        share = _EARLIER_SQUARES / self.config.batch_size**2
         for weight in model.parameters():
             seen = of_keys if weight is model.embedding_weight else torch.full_like(weight, data.rows)
             self.inner.state[weight]["sum"] = self.config.initial_accumulator + seen * share
@@ -112,26 +100,51 @@ class Adagrad(Optimizer):
 class Adam(Optimizer):
     def __init__(self, model: Model, config: TrainConfig, rows: int) -> None:
         super().__init__(model, config, rows)
-        self.inner = optim.AdamW(self.groups, weight_decay=0)
-        self.averages = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+        (self._memory,) = self.weights.keys() - self.dense.keys()
+        self.inner = optim.AdamW(self.dense.values(), self.config.learning_rate, weight_decay=0)
+        self.lazy = LazyAdam(
+            model.embedding_weight, self.config.embedding_learning_rate, self.l2, config.ema_steps
+        )
+        self._dense_weights = [weight.detach() for weight in self.dense.values()]
+        self._dense_averages = [weight.clone() for weight in self._dense_weights]
+        self.averages = dict(zip(self.dense, self._dense_averages, strict=True)) | {
+            self._memory: self.lazy.average
+        }
 
-    @torch.no_grad()
     def step(self) -> None:
-        memory: Any = self.model.embedding_weight
-        memory.grad.add_(memory if self.anchor is None else memory - self.anchor, alpha=self.l2)
-        super().step()
+        self.inner.step()
+        self.lazy.step()
 
-    @torch.no_grad()
     def after_step(self, number: int) -> None:
-        share = max(1 / self.config.ema_steps, min(1, 4 / number))  # early weights fade fast
-        foreach_lerp_(list(self.averages.values()), list(self.model.parameters()), share)
+        share = 1 - average_decay(number - 1, number, self.config.ema_steps)
+        foreach_lerp_(self._dense_averages, self._dense_weights, share)
 
-    def protect_trained_weights(self, data: DataSplits | None = None) -> None:
-        self.anchor = self.model.embedding_weight.detach().clone()
+    def protect_trained_weights(self, data: DataSplits) -> None:
+        self.lazy.anchor_here()
 
-    def take_over(self, groups: Groups) -> None:
-        super().take_over(groups)
-        self.protect_trained_weights()
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        self.lazy.flush()
+        trained = {name: weight.data for name, weight in self.weights.items()}
+        try:
+            for name, weight in self.weights.items():
+                weight.data = self.averages[name]
+            yield
+        finally:
+            for name, weight in self.weights.items():
+                weight.data = trained[name]
+
+    def state_groups(self) -> dict[str, dict[str, Tensor]]:
+        return super().state_groups() | {f"optimizer.{self._memory}": self.lazy.state_dict()}
+
+    def load_state_groups(self, groups: Groups, *, is_new_stage: bool = False) -> None:
+        super().load_state_groups(groups)
+        self.lazy.load_state_dict(dict(groups[f"optimizer.{self._memory}"]), restart_average=is_new_stage)
+        if is_new_stage:
+            self.lazy.anchor_here()
+            return
+        for name, average in self.averages.items():
+            average.copy_(groups["average"][name])
 
 
 OPTIMIZERS = {"adam": Adam, "adagrad": Adagrad}

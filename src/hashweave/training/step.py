@@ -7,7 +7,7 @@ from hashweave.config import TrainConfig
 from hashweave.data.batch import Batch
 from hashweave.distributed import ALONE, Ranks
 from hashweave.models.base import Model
-from hashweave.optim.lazy import average_over_ranks
+from hashweave.optim.replicas import average_over_ranks
 from hashweave.tasks import task_for
 from hashweave.tasks.base import Scored
 from hashweave.training.cuda_graph import CudaGraphStep
@@ -42,10 +42,10 @@ class TrainStep:
             (loss / self._batch_size).backward()  # a short last batch weighs less
             return loss.detach()
 
-        self.optimizer.inner.zero_grad()
+        self.optimizer.zero_grad()
         self.loss_sum += self.model.backpropagate(batch.inputs(), backward)
         if self._ranks.size > 1:
-            average_over_ranks(list(self.model.parameters()))
+            average_over_ranks(list(self.model.parameters()), self.model.embedding_weight)
         self.optimizer.step()
 
     def __call__(self, batch: Batch, number: int) -> None:

@@ -112,7 +112,6 @@ class Trainer:
                 self._best = {name: weight.detach() for name, weight in self.model.named_parameters()}
         for name, weight in self._best.items():
             self.model.get_parameter(name).data = weight
-        self.optimizer.averages.clear()
         self.model.zero_grad()
         self.model.load_stored_state(self.model.stored_state())  # which rounds a memory of 8 bits
 

@@ -6,6 +6,7 @@ import torch
 from hashweave.backends.cpu.gather import bind_gather, gather
 from hashweave.backends.cpu.interaction import interact, interaction_gradients
 from hashweave.backends.cpu.jit import describe_cache
+from hashweave.backends.cpu.lazy_step import lazy_step
 from hashweave.backends.cpu.multiply import add_product, multiply
 from hashweave.backends.cpu.panels import accumulate, expand
 from hashweave.backends.cpu.scatter import add_scatter, scatter, scatter_sparse, sum_rows
@@ -24,6 +25,7 @@ __all__ = [
     "gather",
     "interact",
     "interaction_gradients",
+    "lazy_step",
     "multiply",
     "relu_gradients",
     "renormalize",

@@ -4,6 +4,7 @@ import triton
 
 from hashweave.backends.cuda.gather import bind_gather, gather
 from hashweave.backends.cuda.interaction import interact, interaction_gradients
+from hashweave.backends.cuda.lazy_step import lazy_step
 from hashweave.backends.cuda.multiply import multiply
 from hashweave.backends.cuda.panels import accumulate, expand
 from hashweave.backends.cuda.product_gradient import add_product
@@ -25,6 +26,7 @@ __all__ = [
     "gather",
     "interact",
     "interaction_gradients",
+    "lazy_step",
     "multiply",
     "relu_gradients",
     "renormalize",

@@ -87,7 +87,7 @@ def step_kernel(
 
 
 @triton.jit
-def _was_touched(
+def was_touched(
     grad_rows: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr, TILE_COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """Whether any element of a row is other than -0.0."""
@@ -144,7 +144,7 @@ def step_rows_kernel(
         grad_rows = grads + (source * WIDTH)[:, None]
         if indices is None:
             row = source
-            is_row = _was_touched(grad_rows, source < end, WIDTH, TILE_COLUMNS)
+            is_row = was_touched(grad_rows, source < end, WIDTH, TILE_COLUMNS)
         else:
             row = tl.load(indices + source, source < end, other=-1)
             is_row = (row >= 0) & (row < row_count)

@@ -2,6 +2,7 @@
 
 from hashweave.backends.reference.gather import gather
 from hashweave.backends.reference.interaction import interact, interaction_gradients
+from hashweave.backends.reference.lazy_step import lazy_step
 from hashweave.backends.reference.matrix import accumulate, add_product, expand, multiply
 from hashweave.backends.reference.relu import relu_gradients
 from hashweave.backends.reference.renormalize import renormalize
@@ -17,6 +18,7 @@ __all__ = [
     "gather",
     "interact",
     "interaction_gradients",
+    "lazy_step",
     "multiply",
     "relu_gradients",
     "renormalize",
