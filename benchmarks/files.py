@@ -19,7 +19,7 @@ from command import SOURCE, train_command
 from hashweave.config import configure
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC
 from hashweave.data.synthetic import write_click_log
-from hashweave.training.fit import Job, open_datasets, read_splits
+from hashweave.training.job import Job, open_datasets, read_splits
 
 ROWS, REPEATS = 1_000_000, 3
 

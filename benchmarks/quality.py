@@ -18,7 +18,7 @@ from machine import describe_machine
 import hashweave as hw
 from hashweave.config import configure
 from hashweave.sizes import parse_size
-from hashweave.training.fit import Job
+from hashweave.training.job import Job
 from hashweave.training.sweep import run_sweep
 
 CPU = torch.device("cpu")

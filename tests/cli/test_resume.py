@@ -168,7 +168,7 @@ def test_a_full_gpu_is_named(hashweave, monkeypatch):
 
     write_log("log", 600, 0)
     monkeypatch.setattr("hashweave.training.trainer.Trainer.train_step", fail)
-    assert "out of memory. Lower --batch-size" in hashweave("train log --out m", fails=True)
+    assert "out of memory. Lower one of --batch-size" in hashweave("train log --out m", fails=True)
 
 
 @pytest.mark.parametrize("resume", ["--resume", ""])

@@ -260,3 +260,10 @@ def test_a_device_counts_as_the_host_does(real_device, monkeypatch, capacity, si
     )
     assert counted.count == expected.count
     assert counted._words.equal(expected._words)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2**16 - 1, 400_000])
+def test_distinct_hashes_are_counted_exactly_or_to_a_percent(count):
+    hashes = np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
+    batches = np.array_split(np.concatenate([hashes, hashes[::3], hashes[:9].repeat(99)]), 7)
+    assert counting.estimate_distinct(batches) == pytest.approx(count, rel=0.01 * (count > 2**16), abs=0)

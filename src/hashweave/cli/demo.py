@@ -26,7 +26,8 @@ def demo(
     from hashweave.serving.predictor import Predictor
     from hashweave.tasks import task_for
     from hashweave.tasks.base import Scored
-    from hashweave.training.fit import Job, fit
+    from hashweave.training.fit import fit
+    from hashweave.training.job import Job
 
     place = resolve_device(device)
     config = configure({"budget": _BUDGET, "epochs": _EPOCHS})

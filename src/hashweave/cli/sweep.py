@@ -32,7 +32,7 @@ def sweep(
     """Compare validation AUC over budgets, beside the hashing trick and a frequency cut-off."""
     from hashweave.cli.torchrun import launched_count
     from hashweave.config import configure
-    from hashweave.training.fit import Job
+    from hashweave.training.job import Job
     from hashweave.training.sweep import as_table, run_sweep
 
     if launched_count() > 1:

@@ -59,7 +59,7 @@ def train(
     from hashweave.cli.torchrun import joined, local_device
     from hashweave.tasks import task_for
     from hashweave.training.callbacks import Interrupted, TensorBoard
-    from hashweave.training.fit import Job
+    from hashweave.training.job import Job
     from hashweave.training.resume import Output, fit_in_folder
 
     config = options.config_of(context)

@@ -17,7 +17,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from hashweave.config import Config, configure
+from hashweave.config import Config, DataConfig, configure
 from hashweave.data.dataset import Dataset, Source
 from hashweave.data.sources.memory import MemoryTable
 from hashweave.data.values.labels import class_number
@@ -40,7 +40,8 @@ from hashweave.models.base import Model
 from hashweave.resources import resolve_device
 from hashweave.serving.predictor import Predictor
 from hashweave.training.callbacks import Callback, EvalResult, TensorBoard
-from hashweave.training.fit import Job, fit
+from hashweave.training.fit import fit
+from hashweave.training.job import Job
 from hashweave.training.progress import progress_bar
 
 _Names = str | Sequence[str | int] | None
@@ -162,62 +163,44 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _source(
         self, X: Any, y: Any, weights: Any, trained: Model | None, **names: Any
-    ) -> tuple[Source, dict[str, Any]]:
+    ) -> tuple[Source, Any]:
         if y is None and inputs.is_matrix(X):
             raise InputError("Classifier requires y to be passed, but the target y is None")
         if trained is not None:
             names = {"label": trained.schema.label, "weight": trained.schema.weight} | names
         return inputs.as_source(self._named(X, trained), y, weights, names)
 
-    def _config(self, settings: dict[str, Any], X: Any, source: Source) -> Config:
-        """Read a numeric matrix's columns as numbers, and pandas' categories of numbers as ids."""
-        seed = self.random_state
-        settings = self.get_params() | settings
-        settings["seed"] = (
-            seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
-        )
+    def _config(self, settings: dict[str, Any], kinds: Mapping[str, str]) -> Config:
+        """`kinds` has a setting for each column whose type tells what it is. The user's come first."""
+        is_number = isinstance(self.random_state, int | np.integer)
+        seed = self.random_state if is_number else check_random_state(self.random_state).randint(2**31)
+        settings = self.get_params() | settings | {"seed": seed}
         data = configure(settings).data
         named = {*data.numeric, *data.categorical, *data.drop, data.label_name, data.weight}
-        if hasattr(X, "select_dtypes"):
-            codes = (
-                name
-                for name, column in X.select_dtypes("category").items()
-                if column.cat.categories.dtype.kind in "iu"
-            )
-            settings["categorical"] = [*data.categorical, *(name for name in codes if str(name) not in named)]
-        elif inputs.is_matrix(X) and isinstance(source, MemoryTable) and not source.is_sparse:
-            columns = [name for name in source.columns if name not in named]
-            settings["numeric"] = [*data.numeric, *(name for name in columns if source.is_numeric(name))]
+        for key in set(kinds.values()):
+            typed = (name for name in kinds if kinds[name] == key and name not in named)
+            settings[key] = [*getattr(data, key), *typed]
         return configure(settings)
 
-    def _validation_source(self, eval_set: Any, config: Config, parent: Model | None) -> Source | None:
+    def _validation_source(self, eval_set: Any, data: DataConfig, parent: Model | None) -> Source:
         if isinstance(eval_set, list) and len(eval_set) == 1 and isinstance(eval_set[0], tuple):
             eval_set = eval_set[0]  # as LightGBM takes it
-        if eval_set is None:
-            return None
-        X, y = eval_set if isinstance(eval_set, tuple) else (eval_set, config.data.label)
-        if isinstance(y, str) and y != config.data.label_name:
-            raise InputError(
-                f"the label's column of eval_set must be {config.data.label_name!r}, and not {y!r}"
-            )
-        return self._source(X, y, None, parent, label=config.data.label_name)[0]
+        X, y, weights = (*eval_set, None)[:3] if isinstance(eval_set, tuple) else (eval_set, data.label, None)
+        source, names = self._source(X, y, weights, parent, label=data.label_name, weight=data.weight)
+        for key in names.keys() & {"label", "weight"}:
+            if names[key] not in (None, data.label_name, data.weight):
+                raise InputError(f"eval_set has the {key}s {names[key]!r}, and the training rows have not")
+        return source
 
     def _fit(
-        self,
-        X: Any,
-        y: Any,
-        weights: Any,
-        eval_set: Any,
-        callbacks: _Callbacks,
-        parent: Model | None,
-        classes: Any = None,
+        self, X: Any, y: Any, weights: Any, eval_set: Any, callbacks: _Callbacks, parent: Any, classes: Any
     ) -> Self:
         limit_threads_if_forked()
         source, settings = self._source(X, y, weights, parent)
-        values = settings.pop("classes", None)
-        values = next((known for known in (classes, self.classes) if known is not None), values)
-        config = self._config(settings | {"classes": values if parent is None else classes}, X, source)
-        valid = self._validation_source(eval_set, config, parent)
+        if parent is not None or classes is not None:
+            settings["classes"] = classes
+        config = self._config(settings, inputs.typed_columns(X) if parent is None else {})
+        valid = None if eval_set is None else self._validation_source(eval_set, config.data, parent)
         with progress_bar(Console(stderr=True), visible=self.verbose) as bar, contextlib.ExitStack() as stack:
             listeners = [bar, PermutationImportance()]
             listeners += [each if isinstance(each, Callback) else _Function(each) for each in callbacks or ()]
@@ -226,21 +209,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
             job = Job(source, valid, config, resolve_device(self.device), listeners)
             if parent is not None:
                 parent = copy.deepcopy(parent).cpu()  # so that a failure loses nothing
-                weight = parent.schema.weight
-                if weight and isinstance(source, MemoryTable) and not source.find(weight):
+                if isinstance(source, MemoryTable) and not source.find(parent.schema.weight or ""):
                     parent.schema = dataclasses.replace(parent.schema, weight=None)
                 job.start_from(parent)
             model, history, _ = fit(job)
         if parent is None and isinstance(source, MemoryTable):
-            values = (
-                inputs.distinct_values(source, model.schema.label)
-                if values is None
-                else np.asarray(values).tolist()
-            )
-            places = {
-                class_number(str(value), model.schema.classes): value for value in sorted(values, key=str)
-            }
-            model.record["class_values"] = [places[number] for number in range(model.schema.class_count)]
+            model.record["class_values"] = inputs.class_values(source, model.schema, settings.get("classes"))
         if scipy.sparse.issparse(X):
             model.record["n_features"] = X.shape[1]
         return self._adopt(model, history)
@@ -257,8 +231,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         columns = inputs.input_columns(model.schema)
         for name in vars(self).keys() & {"feature_names_in_", "n_features_in_"}:
             delattr(self, name)
-        if not model.schema.sparse or "n_features" in model.record:
-            self.n_features_in_ = model.record.get("n_features", len(columns))
+        if not model.schema.sparse or model.record.get("n_features"):
+            self.n_features_in_ = model.record.get("n_features") or len(columns)
         if not model.schema.sparse and columns != list(map(str, range(len(columns)))):
             self.feature_names_in_ = np.array(columns, object)
         return self
@@ -278,8 +252,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 matrix, or the paths or URLs of files.
             y: the labels, or the name of their column in `X`. By default the column `label`.
             sample_weight: the rows' weights, or the name of their column.
-            eval_set: validation rows, as `(X, y)`, or as an `X` with the label's column. They are never
-                learned. By default a tenth of `X` is held out, and is learned at the end.
+            eval_set: validation rows, as `(X, y)`, `(X, y, sample_weight)` or an `X` with the label's column.
+                They are never learned. By default a tenth of `X` is held out, and learned at the end.
             callbacks: instances of `Callback`, or functions that get each evaluation as a dict. One that
                 returns True stops the training.
 
@@ -289,7 +263,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: a setting, a column or a value cannot be used. The message names it.
         """
-        return self._fit(X, y, sample_weight, eval_set, callbacks, None)
+        return self._fit(X, y, sample_weight, eval_set, callbacks, None, self.classes)
 
     def partial_fit(
         self,
@@ -319,7 +293,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: as `fit` does, or for a new class or other sizes. The model then stays as it was.
         """
-        return self._fit(X, y, sample_weight, eval_set, callbacks, getattr(self, "model_", None), classes)
+        parent = getattr(self, "model_", None)
+        classes = self.classes if classes is None and parent is None else classes
+        return self._fit(X, y, sample_weight, eval_set, callbacks, parent, classes)
 
     def _dataset(self, source: Source, settings: dict[str, Any]) -> Dataset:
         config = configure({name: getattr(self, name, None) for name in _READING} | settings)
@@ -460,7 +436,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         model = load_model(Path(folder), resolve_device(device))
         settings = model.record.get("settings", {})
         estimator = cls(device=device, random_state=settings.get("seed", 0))
-        estimator.set_params(**{name: settings[name] for name in settings.keys() & estimator.get_params()})
+        names = settings.keys() & estimator.get_params().keys() - {"classes"}  # which are only text there
+        estimator.set_params(**{name: settings[name] for name in names})
         return estimator._adopt(model, learning_curve.read_history(Path(folder)))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from hashweave.data.dataset import Source
 from hashweave.data.names import WEIGHT
 from hashweave.data.schema import Schema
 from hashweave.data.sources.memory import MemoryTable, SparseMemoryTable
+from hashweave.data.values.labels import class_number
 from hashweave.errors import InputError
 
 
@@ -94,8 +95,31 @@ def input_columns(schema: Schema) -> list[str]:
     return [name for name, role in schema.roles.items() if role not in ("label", "weight")]
 
 
-def distinct_values(table: MemoryTable, name: str) -> set[Any]:
-    columns = (pending().columns[name] for pending in table.read(table.require([name])))
-    return {
-        value for part in columns for value in (part if isinstance(part, list) else part.unique().to_pylist())
+def typed_columns(X: Any) -> dict[str, str]:
+    """Return the setting that a column's type calls for: a matrix holds numbers, and a category is an id."""
+    if hasattr(X, "select_dtypes"):
+        kinds = {
+            str(name): column.cat.categories.dtype.kind
+            for name, column in X.select_dtypes("category").items()
+        }
+        return {name: "categorical" for name in kinds if kinds[name] in "iu"}
+    if not is_matrix(X) or scipy.sparse.issparse(X):
+        return {}
+    matrix = checked_matrix(X, has_ids=False)
+    return dict.fromkeys(map(str, range(matrix.shape[1])), "numeric") if matrix.dtype.kind in "biuf" else {}
+
+
+def class_values(table: MemoryTable, schema: Schema, values: Any) -> list[Any]:
+    """Return a value for each of the schema's classes: one of those given, or else of the label's column."""
+    if values is None:
+        parts = (pending().columns[schema.label] for pending in table.read(table.require([schema.label])))
+        values = set().union(
+            *(part if isinstance(part, list) else part.unique().to_pylist() for part in parts)
+        )
+    plain = (value.item() if isinstance(value, np.generic) else value for value in sorted(values, key=str))
+    found = {
+        class_number(str(value), schema.classes): value
+        for value in plain
+        if isinstance(value, str | int | float)
     }
+    return [found.get(number, name) for number, name in enumerate(schema.class_names)]

@@ -1,5 +1,6 @@
 """A sparse linear model: a weight for each key or id, and class."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterable
@@ -13,17 +14,18 @@ from torch import Tensor
 from hashweave.backends.reference.addresses import robe_key
 from hashweave.config import ModelConfig
 from hashweave.data.batch import Bags
+from hashweave.data.prefetch import prefetch_map
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.data.values.labels import MAX_CLASSES
-from hashweave.errors import InputError, setting, using_temp_files
+from hashweave.errors import InputError, setting
 from hashweave.models.base import Model, SeededInit, check_capacity, places_among
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import MIN_EXPONENT, powers_of_two
 from hashweave.nn import IndexLinear
-from hashweave.schemes.counting import count_keys
+from hashweave.schemes.counting import estimate_distinct
 from hashweave.schemes.hashing import UNNAMED_TABLE, mix_all, table_salts
 
 logger = logging.getLogger(__name__)
@@ -56,13 +58,11 @@ def _bytes_per_slot(schema: Schema, outputs: int) -> int:
 
 
 def _count_distinct(source: GatheredRows) -> int:
-    batches = (
-        mix_all(ids.view(np.uint64) + np.uint64(index))
-        for rows in source.in_order()
-        for index, ids in enumerate(rows.id_columns())
-    )
-    with using_temp_files("count the ids"):
-        return sum(map(len, count_keys(batches)))
+    def hashes(rows: Rows) -> np.ndarray:
+        columns = [ids.view(np.uint64) + np.uint64(index) for index, ids in enumerate(rows.id_columns())]
+        return np.concatenate([np.empty(0, np.uint64), *map(mix_all, columns)])
+
+    return estimate_distinct(prefetch_map(functools.partial(hashes, rows) for rows in source.in_order()))
 
 
 def _key_range(source: GatheredRows) -> tuple[int, bool]:
@@ -113,7 +113,7 @@ def _with_slots(
             f"Those from {slots:,} on are hashed into the same {slots:,} slots"
         )
     else:
-        logger.info(f"{distinct:,} ids are hashed into {slots:,} slots")
+        logger.info(f"about {distinct:,} ids are hashed into {slots:,} slots")
     return replace(old, slots=slots, hashes=True, keys=distinct)
 
 

@@ -35,9 +35,10 @@ class NumberTransform(torch.nn.Module):
         for batch in batches:
             values = self._reshaped(batch.numbers.contiguous())
             origin = origin.to(values.device)
-            origin = torch.where(origin.isnan(), values.nanmean(0), origin)
-            values = values - origin
-            moments = [(~values.isnan()).sum(0), values.nansum(0), values.square().nansum(0)]
+            if origin.isnan().any():
+                origin = torch.where(origin.isnan(), values.nanmean(0), origin)
+            offsets = (values - origin).nan_to_num_(0)
+            moments = [(~values.isnan()).sum(0), offsets.sum(0), offsets.square_().sum(0)]
             sums = sums.to(values.device) + torch.stack(moments)
             yield batch
         count, total, squares = sums

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hashweave.schemes.hashing import mix_tensor
 
+_SKETCH_SIZE = 2**16
 KEYS_IN_A_RUN = 2**19
 KEYS_ON_A_GPU = 2**24  # waiting, and as many counted. Sorting them takes up to 2 GB
 _SIGN_BIT = -(2**63)  # flipped, it makes torch sort words as unsigned
@@ -124,6 +125,19 @@ def count_keys(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
                     parts = [_merged(parts)]
                     waiting = 0
             yield _merged(parts)
+
+
+def estimate_distinct(batches: Iterable[np.ndarray]) -> int:
+    """Count distinct uint64 hashes by the lowest of them: exactly up to 2^16, and then to about 0.4%."""
+    lowest = np.empty(0, np.uint64)
+    bound = np.uint64(2**64 - 1)
+    for hashes in batches:
+        low = hashes[hashes <= bound]
+        places = np.searchsorted(lowest, low)
+        new = np.unique(low[np.append(lowest, bound)[places] != low])
+        lowest = np.insert(lowest, np.searchsorted(lowest, new), new)[:_SKETCH_SIZE]
+        bound = lowest[-1] if len(lowest) == _SKETCH_SIZE else bound
+    return round(len(lowest) * 2**64 / (int(bound) + 1))
 
 
 class Ranking:

@@ -30,7 +30,9 @@ class Optimizer:
     def __init__(self, model: Model, config: TrainConfig, rows: int) -> None:
         self.model = model
         self.config: Any = config
-        self.l2 = self.config.l2 / max(rows, self.config.batch_size)  # a step's loss is divided by the latter
+        self.l2 = (config.l2 or 0) / max(
+            rows, config.batch_size or 1
+        )  # a step's loss is divided by the latter
         self.weights = dict(model.named_parameters())
         self.dense = {
             name: weight for name, weight in self.weights.items() if weight is not model.embedding_weight

@@ -22,7 +22,8 @@ from hashweave.io.model_folder import CHECKPOINT, DESCRIPTION, load_model, read_
 from hashweave.models import settings_of
 from hashweave.models.base import Model
 from hashweave.training.callbacks import CheckpointManager
-from hashweave.training.fit import Job, TrainResult, fit_splits, open_datasets, read_splits
+from hashweave.training.fit import TrainResult, fit_splits
+from hashweave.training.job import Job, open_datasets, read_splits
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from hashweave.sizes import format_size
 from hashweave.terminal import aligned
 from hashweave.training import baselines
 from hashweave.training.callbacks import EarlyStopping
-from hashweave.training.fit import Job, new_model, open_datasets, read_splits, train_config_for
+from hashweave.training.job import Job, new_model, open_datasets, read_splits, train_config_for
 from hashweave.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """The lazy step: one launch, which reads the step's number on the device, as a CUDA graph needs."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -104,5 +105,5 @@ def lazy_step(rule: LazyRule, state: LazyState, gradient: RowGradient) -> None:
     rows = min(max(1, _TILE // columns), _MAX_TILE_ROWS)
     programs = min(ceil_div(capacity, rows), _MAX_PROGRAMS)
     sizes = (capacity, len(state.weight))
-    tile = {"WIDTH": width, "TILE_ROWS": rows, "TILE_COLUMNS": columns}
+    tile: dict[str, Any] = {"WIDTH": width, "TILE_ROWS": rows, "TILE_COLUMNS": columns}
     launch(lazy_step_kernel, programs, *state, *gradient, *sizes, *rule, **tile)

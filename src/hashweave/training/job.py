@@ -1,0 +1,194 @@
+"""A training's inputs and settings, and the data and the first model that follow from them."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from hashweave.config import Config, TrainConfig, configure
+from hashweave.data.cache import row_cache
+from hashweave.data.dataset import Dataset, Source
+from hashweave.data.inference import infer_schema, with_new_columns
+from hashweave.data.inference.overrides import with_overrides
+from hashweave.data.names import WEIGHT, NameIndex, some
+from hashweave.data.rows import BATCH_ENTRIES, Rows
+from hashweave.data.schema import Schema
+from hashweave.data.sources.table import all_columns
+from hashweave.data.splits import DatasetStats, DataSplits, load_splits
+from hashweave.data.values.labels import named_classes
+from hashweave.distributed import ALONE, Ranks
+from hashweave.errors import InputError, setting
+from hashweave.models import default_model, model_class, settings_of
+from hashweave.models.base import Model
+from hashweave.sizes import format_size
+from hashweave.tasks import task_for
+from hashweave.training.callbacks import (
+    Callback,
+)
+from hashweave.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_MAX_BATCH_SIZE = 8192  # for each rank
+# With 256 rows a step, iris took 20 steps in all and reached an accuracy of 0.87. With these, 0.96.
+_MIN_BATCH_SIZE = 16
+_MIN_STEPS_IN_AN_EPOCH = 4
+
+
+@dataclasses.dataclass
+class Job:
+    """A training: its inputs and settings, and what it starts from."""
+
+    source: Source
+    valid: Source | None
+    config: Config
+    device: torch.device
+    callbacks: Sequence[Callback] = ()
+    ranks: Ranks = ALONE
+    parent: Model | None = None  # an earlier model, which the training changes
+    checkpoint: dict[str, Any] | None = None  # the record of the one to go on from
+    schema: Schema | None = None  # unless it is to be inferred
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the model's
+
+    def __post_init__(self) -> None:
+        self.record = {"settings": self.config.given()} | self.record
+        if (self.config.train.batch_size or 0) % self.ranks.size:
+            size = setting("batch_size", self.config.train.batch_size)
+            raise InputError(f"{size} cannot be divided evenly among {self.ranks.size} ranks")
+
+    def announce(self, stage: str) -> None:
+        for callback in self.callbacks:
+            callback.on_stage(stage, None)
+
+    def advance(self, rows: int) -> None:
+        for callback in self.callbacks:
+            callback.on_rows(rows)
+
+    def start_from(self, parent: Model, name: str = "the trained model") -> None:
+        """Train an earlier model further. It keeps its sizes, and by default its budget."""
+        given = self.config.given()
+        inherited = settings_of(dataclasses.asdict(parent.architecture))
+        for key, value in inherited.items():
+            if given.get(key, value) != value:
+                raise InputError(f"{name} has {setting(key, value)}, which cannot change")
+        size = parent.embedding_bytes
+        budget = given.get("budget", max(parent.record.get("budget", 0), size))
+        if budget < size:
+            raise InputError(f"{name} cannot shrink: {setting('budget')} must be {format_size(size)} or more")
+        self.config = configure(given | {"model": inherited["model"], "budget": budget})
+        self.parent = parent
+        self.schema = parent.schema
+        self.record |= {key: parent.record.get(key) for key in ("class_values", "n_features")}
+        self.record |= {"init_from_last_rows": parent.record.get("last_rows"), "is_extended": True}
+
+
+def _settled_schema(job: Job, dataset: Dataset) -> Schema:
+    config = job.config.data
+    columns = all_columns(dataset.tables)
+    classes = named_classes(config.classes)
+    if job.schema is None:
+        schema = dataclasses.replace(infer_schema(dataset), classes=classes)
+    elif config.classes and classes != job.schema.classes:
+        raise InputError(f"the trained model's classes, {some(job.schema.class_names)}, cannot change")
+    else:
+        schema = job.schema if job.parent is None else with_new_columns(job.schema, dataset)
+        schema = with_overrides(schema, config, columns)
+    if schema.sparse:
+        has_weights = any(table.has_weights for table in dataset.tables)
+        schema = dataclasses.replace(schema, weight=WEIGHT if has_weights else None)
+    logger.info(schema.describe(max_columns=50))
+    if not schema.features:
+        raise InputError(f"{dataset.paths[0]} has no column left to learn from")
+    known = NameIndex(schema.roles)
+    unused = [name for name in columns if not known.matches(name)]
+    if unused and not schema.sparse:
+        logger.info(f"left out, since the schema lacks them: {some(unused)}")
+    return schema
+
+
+def open_datasets(job: Job) -> tuple[Dataset, Dataset | None, Schema]:
+    """Open the inputs, and settle the schema and the kind of model. No more than a sample is read."""
+    dataset = Dataset(job.source, job.config.data, job.schema, job.ranks)
+    valid = Dataset(job.valid, job.config.data, job.schema, job.ranks) if job.valid else None
+    if not (job.checkpoint or {}).get("as_released"):
+        dataset.leave_out_repeats(valid)
+    files = [[table.fingerprint() for table in part.tables] if part else [] for part in (dataset, valid)]
+    job.ranks.require_agreement("files", files)
+    job.record["files"] = f"{zlib.crc32(str(files).encode()):08x}"
+    schema = _settled_schema(job, dataset)
+    task_for(schema)
+    job.config = configure({"model": default_model(schema)} | job.config.given())
+    model_class(str(job.config.model.model)).check(job.config.model, schema)
+    return dataset, valid, schema
+
+
+def train_config_for(config: Config, data: DataSplits) -> TrainConfig:
+    """Fill in the settings that follow from the data and the kind of model."""
+    kind = model_class(str(config.model.model))
+    ranks = data.ranks.size
+    entries = data.entries / data.rows
+    largest = ranks * min(_MAX_BATCH_SIZE, BATCH_ENTRIES / max(entries, data.schema.class_count))
+    smallest = min(kind.min_batch_size, max(_MIN_BATCH_SIZE, data.rows // _MIN_STEPS_IN_AN_EPOCH))
+    batch_size = 2 ** int(math.log2(max(1, min(max(data.rows // 256, smallest), largest))))
+    batch_size = config.train.batch_size or batch_size + -batch_size % ranks
+    steps = math.ceil(data.rows / batch_size)
+    eval_every = min(max(math.ceil(steps / 4), 16), steps)
+    defaults = kind.training_defaults(data.schema, entries, batch_size, eval_every)
+    defaults |= {"batch_size": batch_size, "eval_every": eval_every}
+    return TrainConfig(**defaults | config.train.given())
+
+
+def new_model(config: Config, stats: DatasetStats) -> Model:
+    task = task_for(stats.schema)
+    model = model_class(str(config.model.model)).build(config.model, stats, task.outputs, config.train.seed)
+    model.bias.data.copy_(task.initial_bias(stats))
+    return model
+
+
+def _warmup(job: Job, schema: Schema) -> None:
+    """Train on a few blank rows, which loads and compiles the GPU's kernels. It spares an H100 a second."""
+    rows = Rows.blank(schema, 4096)
+    rows.records["label"][::2] = 1
+    with row_cache(schema) as cache, torch.cuda.device(job.device):
+        cache.append(rows)
+        data = DataSplits(schema, cache, cache, ALONE, len(rows), 0, cache.class_weights(), False, {})
+        config = configure(job.config.given() | {"epochs": 1, "batch_size": len(rows)})
+        model = new_model(config, data.stats(job.device)).to(job.device)
+        Trainer(model, data, train_config_for(config, data)).fit()
+
+
+@contextlib.contextmanager
+def read_splits(job: Job, dataset: Dataset, valid: Dataset | None, schema: Schema) -> Iterator[DataSplits]:
+    finds_classes = job.schema is None and not job.config.data.classes
+    job.announce("reading")
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(1) as thread:
+            if job.device.type == "cuda" and finds_classes:
+                thread.submit(_warmup, job, schema)  # an error is left for the real training to meet
+            splits = load_splits(
+                dataset,
+                valid,
+                schema,
+                find_classes=finds_classes,
+                on_rows=job.advance,
+                learned_up_to=job.record.get("init_from_last_rows"),
+                as_released=(job.checkpoint or {}).get("as_released", False),
+            )
+            data = stack.enter_context(splits)
+        classes = data.schema.classes
+        limit = model_class(str(job.config.model.model)).max_numbered_classes
+        if finds_classes and len(classes) > limit and all(name.lstrip("-").isdigit() for name in classes):
+            linear = setting("model", "linear")
+            hint = f"If they are classes, name them with {setting('classes')}, or train {linear}"
+            raise InputError(f"the label has {len(classes):,} whole numbers, as an amount would. {hint}")
+        try:
+            yield data
+        except torch.OutOfMemoryError as error:
+            sizes = ", ".join(map(setting, ("batch_size", "dim", "top", "budget")))
+            raise InputError(f"{job.device} is out of memory. Lower one of {sizes}") from error
