@@ -3,11 +3,12 @@
 None stands for a value that follows from the data, from the model's defaults, or from an earlier model.
 """
 
+import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from hashweave.errors import InputError, setting
 from hashweave.sizes import parse_size
@@ -28,6 +29,14 @@ def _as_widths(value: Any) -> Any:
 
 def _as_bytes(value: Any) -> Any:
     return parse_size(value) if isinstance(value, str) else value
+
+
+def _as_encoding(name: str) -> str:
+    try:
+        "".encode(name)  # which refuses codecs that are not for text, such as hex
+    except LookupError:
+        raise ValueError("it must name a text encoding, such as cp1252 or utf-16") from None
+    return codecs.lookup(name).name
 
 
 _Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
@@ -58,6 +67,7 @@ class DataConfig(_Settings):
     drop: _Names = ()
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    encoding: Annotated[str, AfterValidator(_as_encoding)] | None = None  # of text files; None is UTF-8
     skip_bad_rows: bool = False
 
     @property

@@ -60,7 +60,8 @@ def test_the_same_rows_in_any_form_give_the_same_model_and_predictions(hashweave
         for row in table.to_pylist():
             file.write(json.dumps({key: own for key, own in row.items() if own is not None}).encode() + b"\n")
     monkeypatch.setattr(lines, "BLOCK_BYTES", 9000)
-    forms, printed = ("clean.csv", "excel.csv", "parts", "*.zst"), set()
+    forms = ("clean.csv", "excel.csv --encoding cp1252", "parts", "*.zst")
+    printed = set()
     for form in forms:
         hashweave(f"train {form} --out m --overwrite --model {network} --epochs 1 --device cpu")
         printed |= {hashweave(f"predict m {other} --device cpu") for other in (form, forms[0])}

@@ -37,6 +37,10 @@ def read(path, schema=SCHEMA, labelled=True, notes=None, **settings):
         return Rows.joined([Rows.blank(schema, 0), *dataset.rows(schema, labelled=labelled)])
 
 
+def open_table(path, label):
+    return Dataset([path], DataConfig(label=label)).tables[0]
+
+
 def infer(path, **settings):
     return infer_schema(Dataset([path], DataConfig(**settings)))
 

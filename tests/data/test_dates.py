@@ -130,7 +130,7 @@ def test_one_late_date_tells_the_order_of_all(write, monkeypatch, last, order, m
 
 def test_day_and_month_are_never_swapped_silently(write):
     doubtful = write(log("01/02/2024"))
-    with pytest.raises(InputError, match=r"line 2: .*in another order. Pass --date-order"):
+    with pytest.raises(InputError, match=r"line 2: .*in another order. Pass date_order"):
         read(doubtful, infer(doubtful), skip_bad_rows=True)
     day_first = infer(doubtful, date_order="dmy")
     assert months(read(doubtful, day_first)).tolist() == [2]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC
 from hashweave.data.schema import Schema
-from hashweave.data.sources import lines, open_table
+from hashweave.data.sources import lines
 from hashweave.errors import InputError
-from tests.data.support import CLEAN, CRITEO, assert_is_clean, ids_of, infer, read
+from tests.data.support import CLEAN, CRITEO, assert_is_clean, ids_of, infer, open_table, read
 
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
@@ -24,12 +24,11 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.replace("\n", "\r"),
         "\n" + CLEAN.replace("\n", "\n \n\n"),
         "\ufeff" + CLEAN,
-        *(("\ufeff" + CLEAN).encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-le")),
         *(CLEAN.replace(",", mark) for mark in ("\t", ";", "|", ", ")),
         GERMAN,
         "sep=;\r\n" + GERMAN.replace("\n", "\r\n;;\r\n"),
         "Clicks, by day, in euros\nLabel,bought\n\n" + CLEAN,
-        "Übersicht;;\n;;\n".encode("cp1252") + GERMAN.encode(),
+        "Übersicht;;\n;;\n" + GERMAN,
         CLEAN.replace("label,price,item", " Label,PRICE ,\xa0Item"),
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("\n", ",\n").replace("item,", "item"),
@@ -41,14 +40,13 @@ def test_forms_of_one_file(write, any_blocks, content):
     assert_is_clean(read(write(content)))
 
 
-def test_what_is_passed_over_or_guessed_is_noted_once(write, any_blocks):
+def test_what_is_passed_over_is_noted_once(write, any_blocks):
     notes = []
-    content = "A title\nlabel,price,item\n,,\n1,1,é\n,,\n".encode() + "0,2,é\n0,3,€\n".encode("cp1252")
+    content = "A title\nlabel,price,item\n,,\n1,1,é\n,,\n0,2,é\n0,3,€\n"
     rows = read(path := write(content), notes=notes)
     assert rows.records["ids"][:, 0].tolist() == ids_of("é", "é", "€")
     assert sorted(note.removeprefix(str(path)) for note in notes) == [
         ", line 3: rows of blank fields are skipped",
-        ", line 6: text that is not UTF-8 is read as Windows-1252",
         ": the header is on line 2, and the text above it is passed over",
     ]
 
@@ -106,14 +104,13 @@ BAD_ROWS = [
     (",1,b\n", "column 'label' holds ''"),
     ('1,1,"b\n', "the quote that opens field 3 is never closed"),
     ('1,"1"2,b\n', "text follows the closing quote of field 2"),
-    ("1,1,\x81\n", "neither UTF-8 nor Windows-1252"),
 ]
 
 
 @pytest.mark.parametrize(("row", "cause"), BAD_ROWS)
 def test_a_bad_row_stops_the_run_or_is_counted(write, any_blocks, row, cause):
     head = 'label,price,item\n1,2.5,"a"\n\n0,,007\n'
-    path = write((head + row + "1,-3,\n").encode("latin-1"))
+    path = write(head + row + "1,-3,\n")
     with pytest.raises(InputError, match=f"rows, line 5: .*{cause}"):
         read(path)
     assert_is_clean(read(path, notes=(notes := []), skip_bad_rows=True))
@@ -131,8 +128,6 @@ def test_a_stray_quote_swallows_no_other_row(write, any_blocks):
     ("content", "cause"),
     [
         (CLEAN + '1,1,"x\r\ny"\n1,x,b\n1\n', "line 7: column 'price'"),
-        (CLEAN.encode("utf-16-le"), "UTF-16 without its byte order mark"),
-        (CLEAN.encode("utf-16")[:-1], "damaged UTF-16"),
         (b"PK\3\4" + bytes(30), "Excel workbook"),
         ("label,price\n1,2\n", "has no column 'item'"),
         ("label,price,item,item\n1,2,a,b\n", "'item' repeats"),

@@ -8,7 +8,7 @@ import pytest
 
 from hashweave.data.files import find_files
 from hashweave.errors import InputError
-from tests.data.support import CLEAN, assert_is_clean, ids_of, infer, read
+from tests.data.support import CLEAN, assert_is_clean, ids_of, infer, logged, read
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,8 @@ def test_folders_and_patterns(write, tmp_path, monkeypatch):
     notes = []
 
     def found(*paths):
-        return [path.name for path in find_files(list(map(Path, paths)), notes.append)]
+        with logged(notes):
+            return [path.name for path in find_files(list(map(Path, paths)))]
 
     assert found("logs", "odd[1].csv") == ["day_2.csv", "day_10.csv", "day_1", "odd[1].csv"]
     assert notes == ["logs: passing over 'README.md', '_metadata'"]
@@ -68,10 +69,10 @@ def test_a_pattern_passes_over_what_a_folder_does(write, tmp_path):
 
 @pytest.mark.parametrize("content", ["label,price\n1,2.5\n", {"label": [1], "price": [2.5]}])
 def test_folders_named_for_a_column_give_it(write, tmp_path, content):
-    for value in ("a%2Fb", "__HIVE_DEFAULT_PARTITION__"):
+    for value in ("007", "a%2Fb", "__HIVE_DEFAULT_PARTITION__"):
         path = write(content, f"logs/year=2026/item={value}/part-0")
     schema = infer(tmp_path / "logs")
     assert schema.roles == {"label": "label", "price": "number", "item": "id"}
-    assert read(tmp_path / "logs", schema).records["ids"][:, 0].tolist() == ids_of("", "a/b")
+    assert read(tmp_path / "logs", schema).records["ids"][:, 0].tolist() == ids_of("007", "", "a/b")
     assert read(path.parent, schema).records["ids"][:, 0].tolist() == ids_of("")
     assert read(path, infer(path, numeric=["year"])).records["numbers"].tolist() == [[2.5, 2026]]

@@ -77,7 +77,7 @@ def test_formats_are_not_mixed_up(write):
         read(write(CLEAN), SPARSE)
     with pytest.raises(InputError, match="is libsvm, but the model reads named columns"):
         read(write("1 1:1\n"))
-    with pytest.raises(InputError, match="no columns for a flag to name"):
+    with pytest.raises(InputError, match="no columns for a setting to name"):
         infer(write("1 1:1\n"), drop=["1"])
     assert not infer(write("2026 10:30 report\n" + CLEAN.replace(",", "\t"), "a.tsv")).sparse
 
@@ -108,7 +108,7 @@ def test_fuzz_against_a_plain_parser(write, monkeypatch, seed):
         for _ in range(generator.randrange(3)):
             at = generator.randrange(1, len(line) + 1)
             line[at : at + generator.randrange(2)] = generator.choices(
-                b"1239:: \t\r#-+.eq\0\xff", k=generator.randrange(2)
+                b"1239:: \t\r#-+.eq\0\x7f", k=generator.randrange(2)
             )
         text += line
     monkeypatch.setattr(lines, "BLOCK_BYTES", generator.randrange(500, 5000))

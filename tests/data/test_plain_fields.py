@@ -10,12 +10,12 @@ from hashweave.data import convert
 from hashweave.data.prefetch import BufferPool
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
-from hashweave.data.sources import lines, open_table
+from hashweave.data.sources import lines
 from hashweave.data.values import labels
 from hashweave.data.values.numbers import Mark
 from hashweave.data.values.plain_fields import fill_plain_columns, fill_plain_labels, plain_labels
 from hashweave.errors import InputError
-from tests.data.support import ids_of, read
+from tests.data.support import ids_of, open_table, read
 
 WORDS = """
 0 -0 -0.0 +1 - + . -. 1. .5 -.5 007 -007 00.50 123.0 -123.0 123.00 .0 -.0 1.0.0 --1 1- 1-2
@@ -138,7 +138,7 @@ def test_blocks_that_threads_read_are_the_file(write, monkeypatch, is_short):
     if is_short:
         monkeypatch.setattr(lines.os, "preadv", lambda *_: 1, raising=False)
     text = bytes(random.Random(0).choices(b'aaaaaa"\r\n', k=2000)) + b"b" * 70_000 + b"\r\n"
-    blocks, line = list(lines.read_blocks(write(text), 701)), 1
+    blocks, line = list(lines.read_blocks(write(text), None, 701)), 1
     assert b"".join(block.text.tobytes() for block in blocks) == text
     for block in blocks:
         assert (block.first_line, block.line_count) == (line, len(block.lines()))

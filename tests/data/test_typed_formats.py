@@ -31,7 +31,7 @@ def test_the_clean_rows_in_each_format(write, any_blocks):
     text = '\n{"label": true, "price": "2.5", "item": "a"}\r\n\n{"Item": "007", "label": 0}\n'
     text += '{"price": -3, "label": "yes"}'
     assert_is_clean(read(write(text)))
-    assert_is_clean(read(write(text.encode("utf-16"))))
+    assert_is_clean(read(write(text.encode("utf-16")), encoding="utf-16"))
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_numbers_as_people_write_them(write, content, expected):
 @pytest.mark.parametrize(("row", "point", "comma"), [("1.234;1", 1.234, 1234), ('"1,234",1', 1234, 1.234)])
 def test_a_mark_in_doubt_is_never_guessed(write, row, point, comma):
     path = write(f"a{row[-2]}b\n{row}\n")
-    with pytest.raises(InputError, match=r"line 2: column 'a' holds '1.234'.*--decimal"):
+    with pytest.raises(InputError, match=r"line 2: column 'a' holds '1.234'.*decimal="):
         numbers(path, skip_bad_rows=True)
     assert [numbers(path, decimal=mark)[0] for mark in ("point", "comma")] == [point, comma]
 
@@ -83,7 +83,7 @@ def test_ids_that_look_damaged_are_noted(write):
     schema, notes = Schema("label", (), ("user",), {"tags": "|"}), []
     read(write("user,tags\n1.00001E+18,a;b\n"), schema, labelled=False, notes=notes)
     assert "a spreadsheet had rounded" in notes[0]
-    assert "name its separator with --multi" in notes[1]
+    assert "name its separator with multi" in notes[1]
 
 
 @pytest.mark.parametrize("weight", ["-1", "", "inf", "heavy"])

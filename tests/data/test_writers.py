@@ -125,7 +125,7 @@ def test_bars_are_not_taken_for_namespaces(write):
 
 
 def names_found(*paths):
-    return [path.name for path in find_files(list(map(Path, paths)), print)]
+    return [path.name for path in find_files(list(map(Path, paths)))]
 
 
 def test_unfinished_tasks_are_passed_over_however_they_are_named(write, tmp_path, monkeypatch):

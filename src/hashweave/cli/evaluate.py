@@ -17,6 +17,7 @@ def evaluate(
     multi: options.Multi = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
+    encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = None,
 ) -> None:
     """Measure a model on labelled files: AUC, log loss, accuracy and calibration."""

@@ -48,6 +48,7 @@ def inspect(
     drop: options.Drop = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Show how `train` would read each column and why, or what a saved model holds."""
     from hashweave.data.dataset import Dataset

@@ -73,6 +73,7 @@ Decimal = Annotated[str | None, option("point|comma", "The decimal mark, if the 
 DateOrder = Annotated[
     str | None, option("dmy|mdy|ymd", "How to read 01/02/03, if the files leave it in doubt.")
 ]
+Encoding = Annotated[str | None, option("NAME", "Of text files, such as cp1252 or utf-16; by default UTF-8.")]
 SkipBadRows = Annotated[
     bool | None, typer.Option("--skip-bad-rows", help="Count bad rows, and do not stop at them.")
 ]

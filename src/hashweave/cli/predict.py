@@ -33,6 +33,7 @@ def predict(
     multi: options.Multi = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
+    encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = None,
 ) -> None:
     """Print a line for each row, in order: its probability of label 1, or of each of many classes."""

@@ -26,6 +26,7 @@ def sweep(
     drop: options.Drop = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
+    encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = None,
     overwrite: options.Overwrite = False,
 ) -> None:

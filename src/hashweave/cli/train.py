@@ -45,6 +45,7 @@ def train(
     drop: options.Drop = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
+    encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = None,
     init_from: Annotated[Path | None, option("DIR", "Train this saved model further.")] = None,
     log_dir: Annotated[Path | None, option("DIR", "Write each evaluation there, for TensorBoard.")] = None,

@@ -1,14 +1,18 @@
 """Some rows of a file as columns, with what is wrong with them."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numba import int64, uint64
+
+from hashweave.backends.cpu.jit import compile_kernel, helper
 
 MAX_IDS_IN_A_ROW = 1_000_000
+_QUOTE = ord('"')
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 # Python's values stand in where no one Arrow type holds a column's exactly.
@@ -16,12 +20,29 @@ Column: TypeAlias = pa.Array | list[Any]
 
 
 def as_column(values: list[Any]) -> Column:
-    """In Arrow's form, if that changes no value."""
+    """Return the values in Arrow's form, if that changes none of them."""
     kinds = set(map(type, values)) - {type(None)} or {str}
-    if len(kinds) == 1 and (kind := _ARROW_TYPES.get(kinds.pop())):
+    if len(kinds) == 1 and kinds <= _ARROW_TYPES.keys():
         with contextlib.suppress(OverflowError, UnicodeError):
-            return pa.array(values, kind)
+            return pa.array(values, _ARROW_TYPES[kinds.pop()])
     return values
+
+
+def plain(column: Column) -> Column:
+    """Return the column without Arrow's other ways to hold the same values."""
+    if isinstance(column, pa.DictionaryArray):
+        values = plain(column.dictionary)
+        return column.to_pylist() if isinstance(values, list) else values.take(column.indices)
+    if isinstance(column, pa.ExtensionArray):
+        name = column.type.extension_name
+        if name == "pandas.period":  # whose stored number is no value that a file would hold
+            return list(column.type.to_pandas_dtype().__from_arrow__(column))
+        return column.to_pylist() if name == "arrow.uuid" else plain(column.storage)
+    if isinstance(column, pa.Array) and column.type in (pa.large_string(), pa.string_view(), pa.null()):
+        return column.cast(pa.string())
+    if isinstance(column, pa.Array) and column.type == pa.binary_view():
+        return column.cast(pa.binary())
+    return column
 
 
 class Fault(NamedTuple):
@@ -31,14 +52,63 @@ class Fault(NamedTuple):
     message: str  # about the first
 
 
-class Fields(NamedTuple):
-    """Columns as they lie in a block of UTF-8 text."""
+@helper
+def field_bounds(bounds: np.ndarray, row: int, column: int) -> tuple[int, int, bool]:
+    """Return a field's start and end without its quotes, and whether it has them."""
+    start = int64(bounds[row, uint64(column), 0])
+    end = int64(bounds[row, uint64(column), 1])
+    return (~start + 1, end - 1, True) if start < 0 else (start, end, False)
+
+
+@compile_kernel
+def _copy_column(text: np.ndarray, bounds: np.ndarray, column: int, offsets: np.ndarray) -> np.ndarray:
+    size = 0
+    for row in range(len(bounds)):
+        start = bounds[row, column, 0]
+        size += bounds[row, column, 1] - max(start, ~start)
+    out = np.empty(size, np.uint8)
+    offsets[0] = to = 0
+    for row in range(len(bounds)):
+        at, end, is_quoted = field_bounds(bounds, row, column)
+        while at < end:
+            out[uint64(to)] = byte = text[uint64(at)]
+            at += 1 + (is_quoted & (byte == _QUOTE))
+            to += 1
+        offsets[row + 1] = to
+    return out
+
+
+def copy_column(text: np.ndarray, bounds: np.ndarray, column: int) -> pa.Array:
+    """Copy one column's fields, without their quotes. `bounds` is [rows, columns, 2]."""
+    offsets = np.empty(len(bounds) + 1, np.int32)
+    out = _copy_column(text, bounds, column, offsets)
+    return pa.Array.from_buffers(pa.string(), len(bounds), [None, pa.py_buffer(offsets), pa.py_buffer(out)])
+
+
+@dataclass(eq=False)
+class Fields(Mapping[str, pa.Array]):
+    """Columns as they lie in a block of text. Each is copied out when it is asked for, as few ever are."""
 
     text: np.ndarray
     bounds: np.ndarray  # [rows, the file's columns, 2]: each field's start (~start, if it is quoted) and end
     places: Mapping[str, int]  # of the chunk's columns among the file's
     is_ascii: bool = False
     is_bare: bool = False  # so that every field outside quotes is a canonical id
+    _copied: dict[str, pa.Array] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if name not in self._copied:
+            self._copied[name] = copy_column(self.text, self.bounds, self.places[name])
+        return self._copied[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
 
 
 @dataclass
@@ -50,6 +120,14 @@ class Chunk:
     notices: dict[str, int] = field(default_factory=dict)  # each with its first line
     fields: Fields | None = None  # a cheaper way to the same values
     new_columns: tuple[str, ...] = ()  # which these rows have, and the file's first do not
+
+    def take(self, column: str, rows: np.ndarray) -> Column:
+        """Return some rows of one column, without the cost of the others."""
+        if self.fields and column in self.fields:
+            bounds = self.fields.bounds[rows, self.fields.places[column]]
+            return copy_column(self.fields.text, bounds[:, None].copy(), 0)
+        values = plain(self.columns[column])
+        return [values[row] for row in rows] if isinstance(values, list) else values.take(rows)
 
     def describe(self, column: str, row: int, problem: str) -> str:
         value = self.columns[column][row]

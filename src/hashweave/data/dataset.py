@@ -24,9 +24,8 @@ from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import Place, file_owners
 from hashweave.data.sources import open_table
-from hashweave.data.sources.fields import some_rows
-from hashweave.data.sources.partitions import with_partitions
-from hashweave.data.sources.table import PendingChunk, Table, with_blanks
+from hashweave.data.sources.lines import InputFile
+from hashweave.data.sources.table import PendingChunk, Table, add_partitions
 from hashweave.data.values.dates import date_order, read_dates
 from hashweave.data.values.labels import Labels, LabelTexts
 from hashweave.data.values.numbers import Mark, decimal_mark
@@ -72,11 +71,9 @@ def _converted(
 
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
     for name in names:
-        texts = as_text(some_rows(chunk, name, np.arange(min(len(chunk.lines), _DOUBTED_ROWS))))[0].view(
-            pa.binary()
-        )
-        if (matches := pc.match_substring_regex(texts, pattern)).true_count:
-            row = pc.index(matches, True).as_py()
+        texts, _ = as_text(chunk.take(name, np.arange(min(len(chunk.lines), _DOUBTED_ROWS))))
+        row = pc.index(pc.match_substring_regex(texts.view(pa.binary()), pattern), True).as_py()
+        if row >= 0:
             chunk.notices[chunk.describe(name, row, doubt)] = int(chunk.lines[row])
             return
 
@@ -119,9 +116,10 @@ class Dataset:
         if isinstance(source, Table):
             self.tables = [source]
             return
-        names = (config.label_name, ()) if schema is None else (schema.label, schema.features)
+        names = [config.label_name] if schema is None else [schema.label, *schema.features]
         paths = find_files(list(map(Path, source)))
-        self.tables = with_partitions([open_table(path, *names) for path in paths])
+        self.tables = [open_table(InputFile(path, config.encoding, names)) for path in paths]
+        add_partitions(self.tables)
         for table in self.tables:
             if table.is_sparse and config.decimal == "comma":
                 comma = setting("decimal", "comma")
@@ -164,9 +162,7 @@ class Dataset:
         for file, ((table, spellings), owner) in enumerate(zip(wanted, owners, strict=True)):
             if owner not in (None, rank):
                 continue
-            pendings = with_blanks(
-                table.read(spellings), [name for name in schema.optional if name not in spellings]
-            )
+            pendings = table.read(spellings, schema.optional)
             pending = next(pendings, None)
             if pending is None:
                 continue

@@ -1,19 +1,12 @@
 """Finds the files that paths, folders and patterns stand for, and opens them."""
 
-import bz2
-import contextlib
 import glob
-import gzip
 import logging
-import lzma
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
-
-import pyarrow as pa
+from typing import Any
 
 from hashweave.data.lake_tables import live_files
 from hashweave.data.names import some
@@ -21,17 +14,6 @@ from hashweave.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {  # by their first bytes
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "zstd": (
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        lambda file: pa.CompressedInputStream(file, "zstd"),
-    ),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-    "xz": (rb"\xfd7zXZ\0", lzma.open),
-}
-_FINGERPRINT_BYTES = 2**16
-_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _RECORD_NAME = re.compile(
     r"_(temporary|SUCCESS|(common_|spark_)?metadata|delta_log|change_data|_MACOSX)"
     r"|\.(ipynb_checkpoints|Trash.*|.*staging.*)"
@@ -41,19 +23,6 @@ _NOT_DATA = re.compile(
     r"|^(model\.json|learning-curve\.csv|sweep\.csv)$|\.(safetensors|onnx|pt2)$"  # our own results
     r"|\.(md|rst|html|pdf|png|jpg|svg|py|ipynb|sh|yaml|yml|toml|crc|md5|sha256|tmp|bak|partial|_copying_|inprogress|crdownload)$"
 )
-
-
-def suffix_of(path: Path) -> str:
-    """In lower case, and without that of a compression."""
-    return Path(_COMPRESSED_SUFFIX.sub("", path.name.lower()) or "_").suffix
-
-
-def file_fingerprint(path: Path) -> str:
-    """Tells most files apart without reading them: the size, and a checksum of both ends."""
-    with path.open("rb") as file:
-        head, size = file.read(_FINGERPRINT_BYTES), path.stat().st_size
-        file.seek(max(0, size - _FINGERPRINT_BYTES))
-        return f"{size}-{zlib.crc32(head + file.read()):08x}"
 
 
 def _in_counting_order(path: Path) -> list[Any]:
@@ -134,17 +103,3 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
             files += _files_in(path) if path.is_dir() else [path]
     is_one_file = len(paths) == 1 and paths[0].is_file()
     return files if is_one_file else live_files(files)
-
-
-@contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Decompresses the file if it needs that, whatever its name."""
-    with path.open("rb") as file:
-        for name, (magic, decompress) in _COMPRESSIONS.items():
-            if re.match(magic, file.peek(10)):
-                try:
-                    yield decompress(file)
-                except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                    raise InputError(f"{path} is a damaged {name} file: {error}") from error
-                return
-        yield file

@@ -3,11 +3,13 @@
 import functools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 
 CRITEO_NUMERIC = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
-KEYS, WEIGHT = "features", "weight"  # the columns of a libsvm file beside its label
+KEYS = "features"  # the column of a libsvm file's pairs
+WEIGHT = "weight"
 
 
 @functools.lru_cache(2**16)
@@ -15,10 +17,15 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
-def some(names: Iterable[str], most: int = 30) -> str:
-    """For a message."""
+def some(names: Iterable[str], limit: int = 30) -> str:
+    """List the first few names, for a message."""
     listed = list(names)
-    return ", ".join(repr(name[:60]) for name in listed[:most]) + (", ..." if len(listed) > most else "")
+    return ", ".join(repr(name[:60]) for name in listed[:limit]) + (", ..." if len(listed) > limit else "")
+
+
+def repeated(names: Iterable[str]) -> str:
+    """List the names that occur more than once, for a message. It is blank if none does."""
+    return some(name for name, count in Counter(names).items() if count > 1)
 
 
 class NameIndex:
@@ -28,6 +35,6 @@ class NameIndex:
             self._by_fold.setdefault(fold(name), []).append(name)
 
     def matches(self, name: str) -> list[str]:
-        """The very name, or else all that are written nearly so."""
+        """Return the very name, or else all that are written nearly so."""
         alike = self._by_fold.get(fold(name), [])
         return [name] if name in alike else alike

@@ -86,6 +86,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         classes: all classes, where `y` is a column's name and some are too rare to be taken for one.
         decimal: "point" or "comma", for numbers that come as text and leave it in doubt.
         date_order: "dmy", "mdy" or "ymd", for dates that leave it in doubt.
+        encoding: that of text files, such as "cp1252" or "utf-16". By default UTF-8.
         skip_bad_rows: whether to pass over a row with a bad value. `predict_proba` gives it NaN.
         random_state: for the weights, the hashes and the shuffle. On a CPU, a number fixes the model.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
@@ -133,6 +134,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     classes: Sequence[Any] | None = None
     decimal: str | None = None
     date_order: str | None = None
+    encoding: str | None = None
     skip_bad_rows: bool = False
     random_state: int | np.random.RandomState | None = 0
     device: torch.device | str | None = None

@@ -18,7 +18,6 @@ from hashweave.data.loader import to_device
 from hashweave.data.rows import Rows, in_batches
 from hashweave.data.schema import Schema
 from hashweave.data.sources.memory import MemoryTable, libsvm_chunk
-from hashweave.data.sources.table import with_blanks
 from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.errors import InputError
 from hashweave.forks import limit_threads_if_forked
@@ -44,7 +43,7 @@ def rows_from_memory(rows: Any, schema: Schema, decimal: str | None = None) -> I
         present = table.locate(schema.optional)
         absent = [name for name in schema.optional if name not in present and "." not in name]
         spellings = table.require([name for name in schema.features if name not in absent] or schema.features)
-        chunks = (pending() for pending in with_blanks(table.read(spellings), absent))
+        chunks = (pending() for pending in table.read(spellings, absent))
     mark = Mark(decimal) if decimal else None
     for chunk in chunks:
         mark = mark or decimal_mark((chunk.columns[name] for name in schema.numeric), Mark.LIKELY_POINT)

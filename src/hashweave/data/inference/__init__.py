@@ -16,12 +16,11 @@ from hashweave.data.dataset import Dataset
 from hashweave.data.inference.judge import Judgement, judge_columns
 from hashweave.data.inference.overrides import find_overrides, revived_columns, with_date_order
 from hashweave.data.inference.roles import Role, Verdict
-from hashweave.data.inference.sample import chunks_of
 from hashweave.data.inference.texts import present_texts
 from hashweave.data.inference.words import is_of_an_edit, may_date_the_row
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, KEYS, NameIndex, fold, some
 from hashweave.data.schema import CALENDAR, Schema
-from hashweave.data.sources.table import Table, all_columns
+from hashweave.data.sources.table import Table, all_columns, chunks_of
 from hashweave.data.values.date_spellings import DAY
 from hashweave.data.values.dates import TO_THE_HOUR, date_order, read_dates
 from hashweave.data.values.numbers import Mark, read_numbers

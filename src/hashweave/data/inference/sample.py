@@ -1,7 +1,7 @@
 """The rows by which columns are judged: the input's first, and others from all over it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,7 @@ from hashweave.data.chunks import Chunk
 from hashweave.data.inference.texts import are_present, sample_texts
 from hashweave.data.prefetch import prefetch_map
 from hashweave.data.sharding import file_owners
-from hashweave.data.sources.fields import some_rows
-from hashweave.data.sources.table import PendingChunk, Table, with_blanks
+from hashweave.data.sources.table import PendingChunk, Table, chunks_of
 from hashweave.data.values.ids import hash_ids
 from hashweave.data.values.text import as_text
 from hashweave.distributed import Ranks
@@ -31,16 +30,6 @@ class Sample(NamedTuple):
     columns: dict[str, pa.Array]  # as text, and blank in a file that lacks one
     new_columns: list[str]  # that no file's first rows have
     is_all: bool  # whether the input has no other rows
-
-
-def _pendings(table: Table, names: Sequence[str], *, skims: bool = False) -> Iterator[PendingChunk]:
-    spellings = table.locate(names)
-    read = table.skim if skims else table.read
-    return with_blanks(read(spellings), [name for name in names if name not in spellings])
-
-
-def chunks_of(tables: Iterable[Table], names: Sequence[str]) -> Iterator[Chunk]:
-    return (pending() for table in tables for pending in _pendings(table, names))
 
 
 def first_rows(tables: Sequence[Table], names: Sequence[str]) -> Sample:
@@ -74,7 +63,7 @@ def _chosen_chunks(
         pending
         for table, owner in zip(tables, owners, strict=True)
         if owner in (None, ranks.rank)
-        for index, pending in enumerate(_pendings(table, names, skims=True))
+        for index, pending in enumerate(table.read(table.locate(names), names, skims=True))
         if owner is not None or index % ranks.size == ranks.rank
     )
     last = None
@@ -117,7 +106,7 @@ class _Reservoir:
         rows = np.flatnonzero(keys < self._bound)
         self._keys = np.append(self._keys, keys[rows])
         for name, parts in self._parts.items():
-            parts.append(sample_texts(some_rows(chunk, name, rows)))
+            parts.append(sample_texts(chunk.take(name, rows)))
         if len(self._keys) > 2 * self._capacity:
             self._compact()
 

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column
+from hashweave.data.chunks import Column, plain
 from hashweave.data.values.lists import DEFAULT_SEPARATOR, read_lists
 from hashweave.data.values.numbers import MISSING
-from hashweave.data.values.text import SPACES, as_text, is_list, plain
+from hashweave.data.values.text import SPACES, as_text, is_list
 from hashweave.data.values.vectors import Vectors, read_vectors
 
 OTHER_LIST = "[{}]"  # stands for a list of records or of lists, and for a map

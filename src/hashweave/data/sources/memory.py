@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from hashweave.data.chunks import Chunk, Column, as_column
-from hashweave.data.names import KEYS, WEIGHT, fold, some
+from hashweave.data.names import KEYS, WEIGHT, fold, repeated
 from hashweave.data.sources.json_lines import flat_record
 from hashweave.data.sources.parquet import flat_columns
 from hashweave.data.sources.table import PendingChunk, Table
@@ -22,23 +22,22 @@ _ROWS_IN_A_CHUNK = 2**15
 
 
 def _columns_of_records(records: list[dict[str, Any]]) -> list[tuple[str, Any]]:
-    """Keys that are spelled alike are one, unless a record has both."""
+    """Return each key with its values. Keys that are spelled alike are one, unless a record has both."""
     spellings: dict[str, list[str]] = {}
     for key in dict.fromkeys(itertools.chain.from_iterable(records)):
         spellings.setdefault(fold(key), []).append(key)
     columns = []
     for keys in spellings.values():
         if len(keys) > 1 and all(sum(key in record for key in keys) < 2 for record in records):
-            columns.append(
-                (keys[0], [next((record[key] for key in keys if key in record), None) for record in records])
-            )
+            values = [next((record[key] for key in keys if key in record), None) for record in records]
+            columns.append((keys[0], values))
         else:
             columns += [(key, [record.get(key) for record in records]) for key in keys]
     return columns
 
 
 def _are_flat(records: Sequence[Mapping[Any, Any]]) -> bool:
-    """Found with no loop in Python, which would take longer than the model does."""
+    """Tell whether no record has another in it. A loop in Python would take longer than the model does."""
     if set(map(type, records)) != {dict} or set(map(type, set().union(*records))) != {str}:
         return False
     kinds = set(map(type, itertools.chain.from_iterable(map(dict.values, records))))  # type: ignore[arg-type]
@@ -64,7 +63,7 @@ def _named_columns(rows: Any) -> list[tuple[str, Any]]:
 
 def _with_nested_fields(name: str, values: Any) -> dict[str, Any]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return flat_columns(name, pa.chunked_array([values]) if isinstance(values, pa.Array) else values)
+        return dict(flat_columns([name], [values]))
     return dict(_named_columns([{name: value} if isinstance(value, Mapping) else {} for value in values]))
 
 
@@ -81,9 +80,8 @@ def _column(name: str, values: Any) -> Column:
         )
     if len(values.shape) == 1 and str(values.dtype) not in ("object", "category"):
         with contextlib.suppress(pa.ArrowException, TypeError):
-            return _column(
-                name, pa.chunked_array(values) if hasattr(values, "to_arrow") else pa.array(values)
-            )
+            convert = pa.chunked_array if hasattr(values, "to_arrow") else pa.array
+            return _column(name, convert(values))
     return as_column(list(values))
 
 
@@ -96,7 +94,8 @@ class MemoryTable(Table):
         """`extra` are further columns, such as labels, which replace any of their names."""
         extra = extra or {}
         pairs = [*(pair for pair in _named_columns(rows) if pair[0] not in extra), *extra.items()]
-        self._values, self._is_empty = dict(pairs), isinstance(rows, list | tuple) and not rows
+        self._values = dict(pairs)
+        self._is_empty = isinstance(rows, list | tuple) and not rows
         super().__init__(Path("the input"), "rows in memory", [name for name, _ in pairs])
 
     @property
@@ -114,29 +113,27 @@ class MemoryTable(Table):
         if self._is_empty:
             return {}
         for root in {name.split(".")[0] for name in names if not self.index.matches(name)}:
-            if (own := self.find(root)) is not None:
-                self._values |= _with_nested_fields(own, self._values[own])
-                self._set_columns(
-                    [*self.columns, *(name for name in self._values if name not in self.columns)]
-                )
+            spelling = self.find(root)
+            if spelling is not None:
+                self._values |= _with_nested_fields(spelling, self._values[spelling])
+                self.add_columns(self._values)
         spellings = super().require(names, hint)
-        if len(self._values) < len(self.columns) and (
-            twice := [own for own in spellings.values() if self.columns.count(own) > 1]
-        ):
-            raise InputError(f"the input has several columns named {some(twice)}")
+        if len(self._values) < len(self.columns):
+            twice = repeated(name for name in self.columns if name in spellings.values())
+            if twice:
+                raise InputError(f"the input has several columns named {twice}")
         return spellings
 
-    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        columns = {name: _column(own, self._values[own]) for name, own in spellings.items()}
-        if len(lengths := {len(column): name for name, column in columns.items()}) > 1:
+    def _read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        columns = {name: _column(key, self._values[key]) for name, key in spellings.items()}
+        lengths = {len(column): name for name, column in columns.items()}
+        if len(lengths) > 1:
             counts = ", and ".join(f"{name!r} has {length:,}" for length, name in lengths.items())
             raise InputError(f"the columns must have as many rows each, but {counts}")
         count = next(iter(lengths), 0)
         for start in range(0, count, _ROWS_IN_A_CHUNK):
             end = min(start + _ROWS_IN_A_CHUNK, count)
-            parts = (
-                columns if end - start == count else {name: own[start:end] for name, own in columns.items()}
-            )
+            parts = columns if end - start == count else {name: columns[name][start:end] for name in columns}
             yield functools.partial(Chunk, "row", np.arange(start, end), parts)
 
 
@@ -149,38 +146,34 @@ def _pairs_of_dicts(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     for number, row in enumerate(rows):
         for key, value in row.items():
             if not isinstance(key, int | np.integer) or not 0 <= key < 2**64:
-                raise InputError(
-                    f"row {number}: the index {key!r:.60} is not a whole number from 0 to 2^64 - 1"
-                )
+                problem = "is not a whole number from 0 to 2^64 - 1"
+                raise InputError(f"row {number}: the index {key!r:.60} {problem}")
             if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
                 raise InputError(f"row {number}: the value {value!r:.60} is not a number")
     keys = np.array([int(key) for row in rows for key in row], np.uint64)
-    return (
-        np.cumsum([0, *map(len, rows)]),
-        keys,
-        np.array([value for row in rows for value in row.values()], float),
-    )
+    values = np.array([value for row in rows for value in row.values()], float)
+    return np.cumsum([0, *map(len, rows)]), keys, values
+
+
+def _pairs(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the offsets, keys and values of dicts, or of a sparse matrix of SciPy's or torch's."""
+    if hasattr(rows, "tocsr") and rows.ndim == 2:
+        matrix = rows.tocsr(copy=True)
+        matrix.sum_duplicates()
+        return matrix.indptr, matrix.indices, matrix.data
+    if isinstance(rows, torch.Tensor) and rows.layout != torch.strided and rows.dim() == 2:
+        matrix = rows.detach().cpu().double().to_sparse_coo().coalesce()
+        places, keys = matrix.indices().numpy()
+        return np.searchsorted(places, np.arange(len(rows) + 1)), keys, matrix.values().numpy()
+    return _pairs_of_dicts(rows)
 
 
 def libsvm_chunk(rows: Any) -> Chunk:
-    """From dicts of index to value, or from a sparse matrix of SciPy's or torch's."""
-    if hasattr(rows, "tocsr") and rows.ndim == 2:
-        (matrix := rows.tocsr(copy=True)).sum_duplicates()
-        offsets, keys, values = matrix.indptr, matrix.indices, matrix.data
-    elif isinstance(rows, torch.Tensor) and rows.layout != torch.strided and rows.dim() == 2:
-        matrix = rows.detach().cpu().double().to_sparse_coo().coalesce()
-        (places, keys), values = matrix.indices().numpy(), matrix.values().numpy()
-        offsets = np.searchsorted(places, np.arange(len(rows) + 1))
-    else:
-        offsets, keys, values = _pairs_of_dicts(rows)
-    entries = pa.StructArray.from_arrays(
-        [keys.astype(np.uint64), values.astype(np.float64)], ["key", "value"]
-    )
-    return Chunk(
-        "row",
-        np.arange(len(offsets) - 1),
-        {KEYS: pa.LargeListArray.from_arrays(offsets.astype(np.int64), entries)},
-    )
+    """Return sparse rows as the chunk that a libsvm file of them would give."""
+    offsets, keys, values = _pairs(rows)
+    entries = pa.StructArray.from_arrays([keys.astype(np.uint64), values.astype(float)], ["key", "value"])
+    column = pa.LargeListArray.from_arrays(offsets.astype(np.int64), entries)
+    return Chunk("row", np.arange(len(column)), {KEYS: column})
 
 
 class SparseMemoryTable(MemoryTable):
@@ -189,6 +182,6 @@ class SparseMemoryTable(MemoryTable):
     is_sparse = True
 
     def __init__(self, matrix: Any, extra: Mapping[str, Any] | None = None) -> None:
-        super().__init__({KEYS: libsvm_chunk(matrix).columns[KEYS]}, extra)
+        super().__init__(libsvm_chunk(matrix).columns, extra)
         self.kind = "a sparse matrix"
         self.has_weights = WEIGHT in self.columns

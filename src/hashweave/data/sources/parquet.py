@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from hashweave.data.chunks import Chunk
-from hashweave.data.names import some
+from hashweave.data.names import repeated
+from hashweave.data.sources.lines import InputFile
 from hashweave.data.sources.table import PendingChunk, Table
 from hashweave.data.values.vectors import is_spark_vector
 from hashweave.errors import InputError
 
-MAGIC = b"PAR1"
-_VALUES_IN_A_CHUNK, _BUFFER_BYTES = 2**19, 2**18
+_VALUES_IN_A_CHUNK = 2**19
+_BUFFER_BYTES = 2**18
 _SKIMMED_CHUNKS = 2  # worth of rows, from a row group
 
 
@@ -32,47 +33,44 @@ def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
         raise InputError(f"{path} is a damaged Parquet file: {error}") from error
 
 
-def _is_vector(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) and is_spark_vector([field.name for field in kind])
-
-
-def flat_columns(name: str, column: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
-    if not pa.types.is_struct(column.type):
-        return {name: column}
-    columns = {name: column} if _is_vector(column.type) else {}
-    for field, child in zip(column.type, column.flatten(), strict=True):
-        columns |= flat_columns(f"{name}.{field.name}", child)
-    return columns
-
-
-def _flat_names(field: pa.Field) -> list[str]:
-    if not pa.types.is_struct(field.type):
-        return [field.name]
-    names = [name for child in field.flatten() for name in _flat_names(child)]
-    return [field.name, *names] if _is_vector(field.type) else names
+def flat_columns(names: Iterable[str], columns: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield Arrow's columns with their names, and a struct's fields in its place."""
+    for name, column in zip(names, columns, strict=True):
+        is_struct = pa.types.is_struct(column.type)
+        if not is_struct or is_spark_vector([field.name for field in column.type]):
+            yield name, column
+        if is_struct:
+            yield from flat_columns([f"{name}.{field.name}" for field in column.type], column.flatten())
 
 
 class ParquetTable(Table):
-    def __init__(self, path: Path) -> None:
-        with _opened(path) as file:
-            schema = file.schema_arrow
-        self._roots = [(name, field.name) for field in schema for name in _flat_names(field)]
-        names = [name for name, _ in self._roots]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise InputError(f"{path} needs distinct column names, but {some(repeated)} repeats")
-        super().__init__(path, "Parquet", names)
+    @staticmethod
+    def recognizes(file: InputFile) -> bool:
+        with file.path.open("rb") as content:
+            return content.read(5) in (b"PAR1\x15", b"PAR1")
 
-    def _chunk(self, batch: pa.Table, first_row: int, spellings: Mapping[str, str]) -> Chunk:
-        flat: dict[str, pa.ChunkedArray] = {}
-        for root, column in zip(batch.schema.names, batch.columns, strict=True):
-            flat |= flat_columns(root, column)
+    def __init__(self, file: InputFile) -> None:
+        with _opened(file.path) as parquet:
+            self._roots = [
+                (name, field.name)
+                for field in parquet.schema_arrow
+                for name, _ in flat_columns([field.name], [pa.nulls(0, field.type)])
+            ]
+            self._rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
+        super().__init__(file.path, "Parquet", [name for name, _ in self._roots])
+        if repeated(self.columns):
+            raise InputError(f"{self.path} needs distinct column names, but {repeated(self.columns)} repeats")
+
+    def _chunk(self, batches: list[pa.RecordBatch], first_row: int, spellings: Mapping[str, str]) -> Chunk:
+        table = pa.Table.from_batches(batches)
+        flat = dict(flat_columns(table.column_names, table.columns))
         columns = {name: flat[spelling].combine_chunks() for name, spelling in spellings.items()}
-        return Chunk(f"{self.path}, row", np.arange(first_row, first_row + len(batch)), columns)
+        return Chunk(f"{self.path}, row", np.arange(first_row, first_row + len(table)), columns)
 
     def _batches(
         self, file: pyarrow.parquet.ParquetFile, index: int, spellings: Mapping[str, str], use_threads: bool
     ) -> Iterator[pa.RecordBatch]:
-        """Of one row group."""
+        """Return the batches of one row group."""
         wanted = set(spellings.values())
         roots = list(dict.fromkeys(root for name, root in self._roots if name in wanted))
         group = file.metadata.row_group(index)
@@ -80,28 +78,23 @@ class ParquetTable(Table):
         size = max(1, _VALUES_IN_A_CHUNK * group.num_rows // max(1, values))
         return file.iter_batches(size, [index], roots, use_threads=use_threads)
 
-    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+    def _read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
         row = 1
         with _opened(self.path) as file:
             for index in range(file.num_row_groups):
                 for batch in self._batches(file, index, spellings, use_threads=False):
-                    yield functools.partial(self._chunk, pa.Table.from_batches([batch]), row, spellings)
+                    yield functools.partial(self._chunk, [batch], row, spellings)
                     row += len(batch)
 
     def _skimmed(self, index: int, spellings: Mapping[str, str]) -> Chunk:
         generator = np.random.default_rng(index)
         with _opened(self.path) as file:
-            rows = file.metadata.row_group(index).num_rows
             parts = [
-                batch.filter(generator.random(len(batch)) < _SKIMMED_CHUNKS * len(batch) / rows)
+                batch.filter(generator.random(len(batch)) < _SKIMMED_CHUNKS * len(batch) / self._rows[index])
                 for batch in self._batches(file, index, spellings, use_threads=True)
             ]
-        return self._chunk(pa.Table.from_batches(parts), 1, spellings)
+        return self._chunk(parts, 1, spellings)
 
-    def skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        """Some rows of each row group, which is not decoded until they are asked for."""
-        with _opened(self.path) as file:
-            filled = [
-                index for index in range(file.num_row_groups) if file.metadata.row_group(index).num_rows
-            ]
-        return (functools.partial(self._skimmed, index, spellings) for index in filled)
+    def _skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        """Yield some rows of each row group, which is not decoded until they are asked for."""
+        return (functools.partial(self._skimmed, at, spellings) for at, rows in enumerate(self._rows) if rows)

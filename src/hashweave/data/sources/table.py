@@ -3,51 +3,54 @@
 import abc
 import collections
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import os
+import urllib.parse
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from hashweave.data.chunks import Chunk
-from hashweave.data.files import file_fingerprint
 from hashweave.data.names import NameIndex, fold, some
 from hashweave.data.values.numbers import Mark
 from hashweave.errors import InputError
 
 MAX_COLUMNS = 20_000
+_FINGERPRINT_BYTES = 2**16
 
 # Most of the work is put off, so that threads can share it.
 PendingChunk = Callable[[], Chunk]
 
 
-def with_constants(pending: PendingChunk, constants: Mapping[str, str]) -> Chunk:
+def _with_constants(pending: PendingChunk, constants: Mapping[str, str]) -> Chunk:
     chunk = pending()
     repeated = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
     chunk.columns = collections.ChainMap(repeated, chunk.columns)  # type: ignore[arg-type]  # never written to
     return chunk
 
 
-def with_blanks(pendings: Iterator[PendingChunk], names: Sequence[str]) -> Iterator[PendingChunk]:
-    """For columns that the file lacks."""
-    blanks = dict.fromkeys(names, "")
-    return (functools.partial(with_constants, pending, blanks) for pending in pendings) if names else pendings
-
-
 class Table(abc.ABC):
+    """One file's rows. A reader sets the columns, and implements `_read`."""
+
     usual_mark = Mark.LIKELY_POINT  # where the numbers do not tell
     is_sparse = False  # whether a row is libsvm's keys and values, and not named columns
     has_weights = False  # of such a table, as are the next two
     fields_share_indices = False
     keys_by_field = False
 
-    def __init__(self, path: Path, kind: str, columns: Sequence[str], notices: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path, kind: str, columns: Sequence[str]) -> None:
         if len(columns) > MAX_COLUMNS:
             raise InputError(
                 f"{path} has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}. "
                 "For so many features, write libsvm"
             )
-        self.path, self.kind, self.notices = path, kind, notices
-        self._set_columns(columns)
+        self.path = path
+        self.kind = kind
+        self.notices: list[str] = []
+        self.partition: dict[str, str] = {}  # the columns that its folders' names give it
+        self.columns: tuple[str, ...] = ()
+        self.add_columns(columns)
 
     @property
     def nbytes(self) -> int:
@@ -55,28 +58,34 @@ class Table(abc.ABC):
 
     @property
     def identity(self) -> object:
-        """The same for one file, through any link."""
+        """A value that is the same for one file, through any link."""
         status = self.path.stat()
         return status.st_dev, status.st_ino
 
     def fingerprint(self) -> str:
-        return file_fingerprint(self.path)
+        """Return the size and a checksum of both ends, which tell most files apart."""
+        with self.path.open("rb") as file:
+            head = file.read(_FINGERPRINT_BYTES)
+            file.seek(max(0, self.nbytes - _FINGERPRINT_BYTES))
+            return f"{self.nbytes}-{zlib.crc32(head + file.read()):08x}"
 
     def expect_unlabelled(self, classes: Collection[str], was_weighted: bool) -> None:  # noqa: B027
         """Prepare to give rows that need no label, for a format in which that leaves a doubt."""
 
-    def _set_columns(self, columns: Sequence[str]) -> None:
-        self.columns, self.index = tuple(columns), NameIndex(columns)
+    def add_columns(self, names: Iterable[str]) -> None:
+        known = set(self.columns)
+        self.columns += tuple(name for name in names if name not in known)
+        self.index = NameIndex(self.columns)
 
     def find(self, name: str) -> str | None:
-        """The file's own spelling of a column's name."""
-        matches = self.index.matches(name)
+        """Return the file's spelling of a column's name."""
+        matches = self.index.matches(name) or NameIndex(self.partition).matches(name)
         if len(matches) > 1:
             raise InputError(f"{self.path}: column {name!r} could be any of {some(matches)}")
         return matches[0] if matches else None
 
     def locate(self, names: Sequence[str]) -> dict[str, str]:
-        """The spellings of those names that the file has."""
+        """Return the spellings of those names that the file has."""
         found = {name: self.find(name) for name in names}
         # Of two columns that are spelled alike, one must not stand in for the other.
         return {
@@ -86,7 +95,7 @@ class Table(abc.ABC):
         }
 
     def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
-        """Each name's spelling in the file."""
+        """Return each name's spelling in the file. Raise if one is missing."""
         found = Table.locate(self, names)
         missing = [name for name in names if name not in found]
         if missing:
@@ -94,23 +103,62 @@ class Table(abc.ABC):
             if len(self.columns) == 1 and self.kind.startswith("text"):
                 hint = "Fields must be set apart by commas, tabs, semicolons, bars, :: or Ctrl-A."
             raise InputError(f"{self.path} has no column {some(missing)}. {present}. {hint}".strip())
+        if self.partition:
+            self.add_columns(found.values())
         return found
 
     @abc.abstractmethod
-    def read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        """The columns that `require` found, a few megabytes of the file at a time."""
+    def _read(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        """Yield the columns of these spellings under their names, a few megabytes at a time."""
 
-    def skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
-        """As `read`, for a sample: a format that is slow to parse may leave rows out."""
-        return self.read(spellings)
+    def _skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:
+        """As `_read`, for a sample: a format that can skip rows cheaply may leave some out."""
+        return self._read(spellings)
+
+    def read(
+        self, spellings: Mapping[str, str], optional: Iterable[str] = (), *, skims: bool = False
+    ) -> Iterator[PendingChunk]:
+        """Yield the columns that `require` or `locate` found, and blanks for any other `optional` ones."""
+        constants = {name: "" for name in optional if name not in spellings}
+        constants |= {name: self.partition[key] for name, key in spellings.items() if key in self.partition}
+        stored = {name: key for name, key in spellings.items() if name not in constants}
+        for pending in self._skim(stored) if skims else self._read(stored):
+            yield functools.partial(_with_constants, pending, constants) if constants else pending
+
+
+def chunks_of(tables: Iterable[Table], names: Sequence[str]) -> Iterator[Chunk]:
+    """Yield these columns of all the tables. One that a table lacks is blank there."""
+    return (pending() for table in tables for pending in table.read(table.locate(names), names))
+
+
+def _hive_partition(path: Path) -> dict[str, str]:
+    """Return the columns that Hive and Spark have moved into the names of folders, as in country=DE."""
+    partition = {}
+    for folder in (Path(os.path.abspath(path)) if isinstance(path, Path) else path).parent.parts:
+        if "=" in folder[1:]:
+            import pyarrow.dataset as ds  # here, since it imports pandas
+
+            key = urllib.parse.unquote(folder.partition("=")[0])
+            try:
+                expression = ds.HivePartitioning(pa.schema({key: pa.string()})).parse(f"{folder}/")
+            except ValueError as error:
+                raise InputError(f"{path}: cannot read the partition {folder!r}: {error}") from None
+            partition[key] = ds.get_partition_keys(expression)[key] or ""
+    return partition
+
+
+def add_partitions(tables: Sequence[Table]) -> None:
+    """Give the tables their folders' columns. Only those that vary among the files are listed unasked."""
+    partitions = [{} if table.is_sparse else _hive_partition(table.path) for table in tables]
+    varying = {key for key in set().union(*partitions) if len({each.get(key) for each in partitions}) > 1}
+    for table, partition in zip(tables, partitions, strict=True):
+        table.partition = {key: value for key, value in partition.items() if not table.index.matches(key)}
+        table.add_columns(key for key in table.partition if key in varying)
 
 
 def all_columns(tables: Sequence[Table], others: Sequence[str] = ()) -> list[str]:
-    """The first file's, and then those that later files or `others` add, each in its first spelling."""
-    columns = list(tables[0].columns)
-    known = set(map(fold, columns))
-    for name in (*(name for table in tables[1:] for name in table.columns), *others):
-        if fold(name) not in known:
-            known.add(fold(name))
-            columns.append(name)
-    return columns
+    """Return the first file's columns, and then those that later files or `others` add."""
+    spellings: dict[str, str] = {}
+    for name in (*(name for table in tables for name in table.columns), *others):
+        spellings.setdefault(fold(name), name)
+    return list(dict.fromkeys([*tables[0].columns, *spellings.values()]))

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column
+from hashweave.data.chunks import Column, plain
 from hashweave.data.values.ids import hash_and_inspect, hash_ids
 from hashweave.data.values.numbers import PER_SECOND
-from hashweave.data.values.text import SPACES, as_text, plain
+from hashweave.data.values.text import SPACES, as_text
 
 TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
 _BINARY = re.compile("[\x00-\x08\x0e-\x1b\udc80-\udcff]")  # in which a byte that looks like a space counts

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column
+from hashweave.data.chunks import Column, plain
 from hashweave.data.values.canonical import id_texts
 from hashweave.data.values.date_spellings import DAY, EPOCH, ORDERS, days_since_1970, read_spellings
 from hashweave.data.values.ids import hash_ids
 from hashweave.data.values.numbers import MISSING, typed_numbers, without_blanks
-from hashweave.data.values.text import SPACES, plain
+from hashweave.data.values.text import SPACES
 
 TO_THE_HOUR = "ymdh"  # digits alone, as in 2024013118 or 24013118
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from hashweave.data.chunks import Column, as_column
-from hashweave.data.values.text import as_text, is_binary, is_list, is_text, plain
+from hashweave.data.chunks import Column, as_column, plain
+from hashweave.data.values.text import as_text, is_binary, is_list, is_text
 from hashweave.data.values.vectors import read_vectors
 
 DEFAULT_SEPARATOR = "|"

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column
-from hashweave.data.values.text import SPACES, as_text, bytes_of, distinct_texts, is_text, plain
+from hashweave.data.chunks import Column, plain
+from hashweave.data.values.text import SPACES, as_text, bytes_of, distinct_texts, is_text
 
 NUMBER = r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)"
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", ".")

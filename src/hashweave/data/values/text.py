@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column
+from hashweave.data.chunks import Column, plain
 
 EXACT_FLOATS = 2**53
 SPACES = (
@@ -27,23 +27,6 @@ _BINARY_TYPES = (
     pa.types.is_fixed_size_binary,
     pa.types.is_binary_view,
 )
-
-
-def plain(column: Column) -> Column:
-    """Without Arrow's other ways to hold the same values."""
-    if isinstance(column, pa.DictionaryArray):
-        values = plain(column.dictionary)
-        return column.to_pylist() if isinstance(values, list) else values.take(column.indices)
-    if isinstance(column, pa.ExtensionArray):
-        name = column.type.extension_name
-        if name == "pandas.period":  # whose stored number is no value that a file would hold
-            return list(column.type.to_pandas_dtype().__from_arrow__(column))
-        return column.to_pylist() if name == "arrow.uuid" else plain(column.storage)
-    if isinstance(column, pa.Array) and column.type in (pa.large_string(), pa.string_view(), pa.null()):
-        return column.cast(pa.string())
-    if isinstance(column, pa.Array) and column.type == pa.binary_view():
-        return column.cast(pa.binary())
-    return column
 
 
 def is_list(column: Column) -> bool:

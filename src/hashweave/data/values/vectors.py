@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from hashweave.data.chunks import Column
+from hashweave.data.chunks import Column, plain
 from hashweave.data.values.numbers import MISSING, Mark, decimal_mark, read_numbers
-from hashweave.data.values.text import as_text, is_list, is_text, plain
+from hashweave.data.values.text import as_text, is_list, is_text
 
 SPARK_FIELDS = ("type", "size", "indices", "values")
 SPARSE_TEXT = r"^\s*\(\s*(\d+)\s*,\s*(\[[\d,\s]*\])\s*,\s*(\[[^\[\]]*\])\s*\)\s*$"  # (5,[0,2],[1.0,2.5])
