@@ -8,7 +8,7 @@ TORCHREC_NEEDS := torchmetrics lightning-utilities tqdm pyre-extensions typing-i
 	portalocker tensordict cloudpickle orjson pyvers importlib_metadata zipp
 LOWEST := build/lowest
 
-.PHONY: demo test test-lowest lint bench
+.PHONY: demo test test-lowest lint bench s3-server
 
 demo: .venv/package-installed
 	$(BIN)/hashweave demo
@@ -33,6 +33,10 @@ lint: .venv/dev-installed
 bench: .venv/dev-installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py --device cpu
+
+# MinIO, for the tests of s3:// URLs, which skip without it.
+s3-server:
+	test -x build/s3/bin/minio || micromamba create --quiet --yes --prefix $(CURDIR)/build/s3 -c conda-forge minio-server
 
 .venv/package-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

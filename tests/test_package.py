@@ -18,7 +18,7 @@ RANKS = [
     {"tasks"},
     {"models"},
     {"data"},
-    {"config", "distributed", "resources"},
+    {"config", "distributed", "resources", "paths"},
     {"errors"},
     {"compat", "compression", "optim"},
     {"nn", "functional"},

@@ -1,6 +1,5 @@
 import enum
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +16,7 @@ class Form(enum.StrEnum):
 
 def export(
     folder: options.ModelFolder,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
+    out: Annotated[Any, options.path_option("FILE", "The file to write.")],
     form: Annotated[Form | None, typer.Option("--format", help="By default, the suffix of --out.")] = None,
     int8: Annotated[bool, typer.Option("--int8", help="Keep the memory in 8 bits a weight.")] = False,
 ) -> None:

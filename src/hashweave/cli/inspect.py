@@ -1,11 +1,12 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from hashweave.cli import options
 from hashweave.cli.console import reporting
 from hashweave.errors import InputError
+from hashweave.paths import as_path
 from hashweave.sizes import format_size
 from hashweave.terminal import aligned, printable
 
@@ -38,7 +39,8 @@ def _describe_model(folder: Path) -> str:
 def inspect(
     context: typer.Context,
     paths: Annotated[
-        list[Path], typer.Argument(metavar="FILE...|DIR", help="Input files, or a model's folder.")
+        list[Any],
+        typer.Argument(metavar="FILE...|DIR", help="Input files, or a model's folder.", parser=as_path),
     ],
     label: options.Label = None,
     numeric: options.Numeric = None,

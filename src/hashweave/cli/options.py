@@ -9,11 +9,15 @@ import typer
 from typer.core import TyperCommand
 
 from hashweave.errors import InputError
+from hashweave.paths import as_path
 
 if TYPE_CHECKING:
     import torch
 
     from hashweave.config import Config
+
+
+_FILES = "CSV, TSV, Criteo, Parquet, JSON Lines or libsvm; folders, patterns and URLs too."
 
 
 class StrictCommand(TyperCommand):
@@ -35,7 +39,8 @@ class StrictCommand(TyperCommand):
         for option in singles:
             values = list(dict.fromkeys(given.get(option.name) or ()))
             if len(values) > 1:
-                message = f"it takes one value, and is given {' and '.join(map(repr, values))}"
+                shown = (str(as_path(value)) if "://" in value else value for value in values)  # no secrets
+                message = f"it takes one value, and is given {' and '.join(map(repr, shown))}"
                 raise typer.BadParameter(message, ctx, param_hint=option.opts[0])
         return super().parse_args(ctx, args)
 
@@ -50,20 +55,23 @@ def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
 
 
+def path_option(metavar: str, text: str) -> Any:
+    """Declare a path or URL. Its type must be Any, since typer would make s3:/ of a Path's s3://."""
+    return typer.Option(metavar=metavar, help=text, parser=as_path)
+
+
 Files = Annotated[
-    list[Path],
-    typer.Argument(
-        metavar="FILE...", help="CSV, TSV, Criteo, Parquet, JSON Lines or libsvm; folders and patterns too."
-    ),
+    list[Any],
+    typer.Argument(metavar="FILE...", help=_FILES, parser=as_path),
 ]
-ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `train` wrote.")]
+ModelFolder = Annotated[Any, typer.Argument(metavar="DIR", help="What `train` wrote.", parser=as_path)]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
 Model = Annotated[str | None, option("NAME", "dcn, dlrm or linear. By default dcn, and linear for libsvm.")]
 Epochs = Annotated[
     int | None, option("N", "At most; by default 20. It stops once validation stops improving.")
 ]
 Label = Annotated[str | None, option("COL", "The column to predict; by default, label.")]
-Valid = Annotated[list[Path] | None, option("FILE", "Validation rows. By default, a tenth of the input.")]
+Valid = Annotated[list[Any] | None, path_option("FILE", "Validation rows. By default, a tenth of the input.")]
 Numeric = Annotated[list[str] | None, option("COLS", "Read as numbers: a,b,c.")]
 Categorical = Annotated[list[str] | None, option("COLS", "Read as ids.")]
 Drop = Annotated[list[str] | None, option("COLS", "Leave out.")]
@@ -81,7 +89,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an ea
 
 
 def check_out_file(out: Path, inputs: list[Path]) -> None:
-    if not out.parent.is_dir():
+    if isinstance(out, Path) and not out.parent.is_dir():
         raise InputError(f"cannot write {out}: {out.parent} is not a folder")
     if out.exists() and any(out.samefile(path) for path in inputs):
         raise InputError(f"--out {out} would replace one of the inputs")

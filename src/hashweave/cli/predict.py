@@ -3,7 +3,7 @@ import contextlib
 import logging
 import sys
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, Annotated, Any
 
 import typer
 
@@ -27,7 +27,7 @@ def predict(
     context: typer.Context,
     folder: options.ModelFolder,
     files: options.Files,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, and not to stdout.")] = None,
+    out: Annotated[Any, options.path_option("FILE", "Write here, and not to stdout.")] = None,
     labels: Annotated[bool, typer.Option("--labels", help="Print the likeliest class instead.")] = False,
     device: options.Device = "auto",
     multi: options.Multi = None,

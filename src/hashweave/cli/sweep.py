@@ -1,5 +1,4 @@
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +11,7 @@ def sweep(
     context: typer.Context,
     files: options.Files,
     budgets: Annotated[str, typer.Option(metavar="SIZES", help="Bytes for all embeddings: 1MB,10MB.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the CSV and the plot.")],
+    out: Annotated[Any, options.path_option("DIR", "The folder for the CSV and the plot.")],
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each method at each budget.")] = 3,
     model: options.Model = None,
     label: options.Label = None,

@@ -1,7 +1,7 @@
 import contextlib
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,7 @@ from hashweave.sizes import format_size
 def train(
     context: typer.Context,
     files: options.Files,
-    out: Annotated[Path, option("DIR", "The folder to save the model in.")],
+    out: Annotated[Any, options.path_option("DIR", "The folder to save the model in.")],
     budget: Annotated[str | None, option("SIZE", "Bytes for all embeddings; by default 64MB.")] = None,
     task: Annotated[str | None, option("NAME", "What to predict; by default, classify.")] = None,
     model: options.Model = None,
@@ -47,7 +47,7 @@ def train(
     date_order: options.DateOrder = None,
     encoding: options.Encoding = None,
     skip_bad_rows: options.SkipBadRows = None,
-    init_from: Annotated[Path | None, option("DIR", "Train this saved model further.")] = None,
+    init_from: Annotated[Any, options.path_option("DIR", "Train this saved model further.")] = None,
     log_dir: Annotated[Path | None, option("DIR", "Write each evaluation there, for TensorBoard.")] = None,
     checkpoint_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="By default, about once a minute.")

@@ -32,6 +32,7 @@ from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.data.values.text import as_text
 from hashweave.distributed import ALONE, Ranks
 from hashweave.errors import InputError, setting
+from hashweave.paths import as_path
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ class Dataset:
             self.tables = [source]
             return
         names = [config.label_name] if schema is None else [schema.label, *schema.features]
-        paths = find_files(list(map(Path, source)))
+        paths = find_files(list(map(as_path, source)))
         self.tables = [open_table(InputFile(path, config.encoding, names)) for path in paths]
         add_partitions(self.tables)
         for table in self.tables:

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -37,6 +36,7 @@ from hashweave.io.model_folder import (
     serialize,
 )
 from hashweave.models.base import Model
+from hashweave.paths import as_path
 from hashweave.resources import resolve_device
 from hashweave.serving.predictor import Predictor
 from hashweave.training.callbacks import Callback, EvalResult, TensorBoard
@@ -410,7 +410,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ValueError: the folder cannot be written, or holds an unfinished training.
         """
         check_is_fitted(self)
-        path = Path(folder)
+        path = as_path(folder)
         with locked(path, ()):
             has_model = (path / DESCRIPTION).exists() and bool(
                 read_description(path)
@@ -435,12 +435,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: the folder holds no whole model of a known format.
         """
-        model = load_model(Path(folder), resolve_device(device))
+        model = load_model(as_path(folder), resolve_device(device))
         settings = model.record.get("settings", {})
         estimator = cls(device=device, random_state=settings.get("seed", 0))
         names = settings.keys() & estimator.get_params().keys() - {"classes"}  # which are only text there
         estimator.set_params(**{name: settings[name] for name in names})
-        return estimator._adopt(model, learning_curve.read_history(Path(folder)))
+        return estimator._adopt(model, learning_curve.read_history(as_path(folder)))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the model as its folder would, so that it opens on any device."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from hashweave.errors import InputError
 from hashweave.io.files import replacing
 from hashweave.io.model_folder import upgraded_description, upgraded_tensors
+from hashweave.paths import local_copy
 from hashweave.version import __version__
 
 Groups = Mapping[str, Mapping[str, Tensor]]  # a tensor is stored as GROUP/NAME
@@ -91,7 +92,7 @@ def read_record(path: Path) -> dict[str, Any]:
     """Check the whole file, and return its record in today's form."""
     remedy = "Delete it to start anew"
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with local_copy(path) as local, safetensors.safe_open(local, "pt") as file:
             about = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged: {error}. {remedy}") from error
@@ -111,7 +112,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_groups(path: Path) -> dict[str, dict[str, Tensor]]:
     groups: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-    with safetensors.safe_open(path, "pt") as file:
+    with local_copy(path) as local, safetensors.safe_open(local, "pt") as file:
         for key in sorted(set(file.keys()) - {_CHECKSUM}):
             # Version 1 kept the anchor apart from the optimizer's state.
             group, name = key.replace("anchor/memory", "optimizer.embeddings.memory.weight/anchor").split(

@@ -22,6 +22,15 @@ _LOCK = ".hashweave.lock"  # hidden, so that it is no input where the folder lie
 
 
 def check_writable(folder: Path, task: str) -> None:
+    if not isinstance(folder, Path):  # only a write tells what a store allows
+        try:
+            (folder / _LOCK).open("wb").close()
+            (folder / _LOCK).unlink()
+        except OSError as error:
+            raise InputError(
+                f"cannot {task} in {folder}. Check the bucket and the credentials: {error}"
+            ) from None
+        return
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise InputError(f"cannot {task} in {folder}: {nearest} is not a folder")
@@ -35,7 +44,7 @@ def check_outputs(folder: Path, names: Iterable[str], overwrite: bool, inputs: S
     for path in (folder / name for name in names):
         if path.is_dir():
             raise InputError(f"cannot write {path}: it is a folder")
-        if os.path.lexists(path) and not overwrite:
+        if not overwrite and (path.exists() or os.path.islink(str(path))):
             hint = f"Choose another folder, or pass {setting('overwrite', True)}"
             raise InputError(f"{path} already exists. {hint}")
         if path.exists() and any(map(path.samefile, inputs)):
@@ -46,6 +55,9 @@ def check_outputs(folder: Path, names: Iterable[str], overwrite: bool, inputs: S
 def locked(folder: Path, patterns: Iterable[str]) -> Iterator[None]:
     """Keep other writers out, and clear what a killed one left of these files. Leave no new empty folder."""
     check_writable(folder, "save a model")
+    if not isinstance(folder, Path):  # an object store has no lock
+        yield
+        return
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     # Whoever may write to the folder may take over from a killed run.
@@ -73,20 +85,22 @@ def locked(folder: Path, patterns: Iterable[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path`, and take its place only once all is on the disk."""
+    """Write beside `path`, and take its place only once all is on the disk, or in the store."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    is_local = isinstance(path, Path)
     try:
         with partial.open("xb") as file:
-            if path.exists():
+            if is_local and path.exists():
                 shutil.copymode(path, partial)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if is_local:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # not every system can sync a folder, and no store
+        folder = os.open(str(path.parent), os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

@@ -5,7 +5,6 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +23,7 @@ from hashweave.forks import limit_threads_if_forked
 from hashweave.io.model_folder import load_model
 from hashweave.models.base import Model
 from hashweave.models.unknown_ids import MIN_IDS, UnknownIds
+from hashweave.paths import as_path
 from hashweave.tasks import task_for
 from hashweave.tasks.base import Metrics, require_finite, score
 
@@ -160,4 +160,4 @@ def load_predictor(folder: str | os.PathLike[str], device: torch.device | str) -
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no {place}: this machine shows {torch.cuda.device_count()} GPUs")
     limit_threads_if_forked()
-    return Predictor(load_model(Path(folder), place).requires_grad_(False))
+    return Predictor(load_model(as_path(folder), place).requires_grad_(False))

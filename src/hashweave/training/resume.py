@@ -21,6 +21,7 @@ from hashweave.io.files import check_outputs, locked
 from hashweave.io.model_folder import CHECKPOINT, DESCRIPTION, load_model, read_description, save_model
 from hashweave.models import settings_of
 from hashweave.models.base import Model
+from hashweave.paths import as_path
 from hashweave.training.callbacks import CheckpointManager
 from hashweave.training.fit import TrainResult, fit_splits
 from hashweave.training.job import Job, open_datasets, read_splits
@@ -66,7 +67,7 @@ def _difference(given: dict[str, Any], init_from: Path | None, description: dict
     """Say how a saved training was begun, if a given setting was not as it is now."""
     recorded = description["training"] | settings_of(description["architecture"])
     parent = recorded.get("init_from")
-    if init_from is not None and not (parent and Path(parent).resolve() == init_from.resolve()):
+    if init_from is not None and not (parent and as_path(parent).resolve() == init_from.resolve()):
         given = given | {"init_from": init_from}
     for name, value in given.items():
         if value != recorded.get(name):
@@ -173,7 +174,7 @@ def _set_aside(path: Path) -> None:
     folders = (path.with_name(f"unfinished-{number}") for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
     folder.mkdir()
-    path.rename(folder / path.name)
+    path.replace(folder / path.name)
     command = " ".join(["hashweave train", *inputs, setting("out", folder), setting("resume", True)])
     logger.warning(
         f"an unfinished training is kept in {folder}, and `{command}` finishes it. "
@@ -215,7 +216,7 @@ def _attempt(job: Job, out: Output, keeps_checkpoint: bool) -> TrainResult | Non
         if checkpoint and not _has_the_rows_of(checkpoint, job, data):
             raise _AnotherTraining(f"the training in {folder} was begun on other rows")
         if not checkpoint and job.ranks.is_first and (folder / CHECKPOINT).exists():
-            (_set_aside if keeps_checkpoint else Path.unlink)(folder / CHECKPOINT)
+            (_set_aside if keeps_checkpoint else type(folder).unlink)(folder / CHECKPOINT)
         notes: dict[str, Any] = {
             key: value for key, value in (checkpoint or {}).items() if key in ("as_released", "result")
         }

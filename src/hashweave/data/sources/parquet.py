@@ -24,11 +24,11 @@ _SKIMMED_CHUNKS = 2  # worth of rows, from a row group
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+    is_remote = not isinstance(path, Path)  # where few large requests are quicker than many small ones
+    options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": is_remote, "page_checksum_verification": True}
     try:
-        with pyarrow.parquet.ParquetFile(
-            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            yield file
+        with path.open("rb", buffering=0) if is_remote else pa.OSFile(str(path)) as file:
+            yield pyarrow.parquet.ParquetFile(file, **options)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is a damaged Parquet file: {error}") from error
 
