@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,7 +17,9 @@ import torch
 from command import SOURCE, train_command
 
 from hashweave.config import configure
+from hashweave.data.dataset import Dataset
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC
+from hashweave.data.prefetch import prefetch_map
 from hashweave.data.synthetic import write_click_log
 from hashweave.training.job import Job, open_datasets, read_splits
 
@@ -67,6 +69,44 @@ def reading() -> Iterator[dict[str, str]]:
                 speeds = [rows_per_second(path) for _ in range(1 + REPEATS)][1:]
                 row[name.removeprefix("log")] = f"{round(statistics.median(speeds), -3):,.0f}"
             yield row
+
+
+def _parse_by_hashweave(path: Path) -> int:
+    (table,) = Dataset([path], configure({}).data).tables
+    return sum(len(chunk.lines) for chunk in prefetch_map(table.read(table.require(table.columns))))
+
+
+def _parse_by_duckdb(path: Path) -> int:
+    import duckdb
+
+    settings = {"threads": torch.get_num_threads(), "autoinstall_known_extensions": False}
+    with duckdb.connect(config=settings) as database:
+        return len(database.read_json(str(path)).to_arrow_table())
+
+
+def _parsed_per_second(parse: Callable[[Path], int], path: Path) -> float:
+    start = time.perf_counter()
+    if parse(path) != ROWS:
+        sys.exit(f"rows of {path.name} were lost, so no time is recorded")
+    return ROWS / (time.perf_counter() - start)
+
+
+def json_lines() -> Iterator[dict[str, str]]:
+    """Rows a second from JSON Lines to Arrow's columns, beside DuckDB, and through all of `reading`."""
+    measures: dict[str, Callable[[Path], float]] = {
+        "DuckDB": lambda path: _parsed_per_second(_parse_by_duckdb, path),
+        "hashweave": lambda path: _parsed_per_second(_parse_by_hashweave, path),
+        "With schema, hashing and cache": rows_per_second,
+    }
+    all_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_forms(Path(folder))["log.jsonl"]
+        for threads in sorted({1, all_threads}):
+            torch.set_num_threads(threads)
+            # In turns, so that a change in the machine's load meets all alike.
+            rounds = [{name: measure(path) for name, measure in measures.items()} for _ in range(1 + REPEATS)]
+            speeds = {name: statistics.median(each[name] for each in rounds[1:]) for name in measures}
+            yield {"Threads": str(threads)} | {name: f"{round(speeds[name], -3):,.0f}" for name in speeds}
 
 
 def _peak_bytes(log: Path) -> int:

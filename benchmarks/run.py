@@ -50,6 +50,7 @@ FIGURES = {
     "latency": (latency.figures, "cpu cuda"),
     "traffic": (lambda _: traffic.figures(), "cpu"),
     "reading": (lambda _: files.reading(), "cpu"),
+    "json-lines": (lambda _: files.json_lines(), "cpu"),
     "memory": (lambda _: files.memory(), "cpu"),
 }
 

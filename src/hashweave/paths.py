@@ -88,9 +88,8 @@ class Url:
         try:
             return self.listed or self._store.get_file_info(self._path)
         except OSError as error:
-            raise InputError(
-                f"cannot reach {self}. Check the credentials and the endpoint: {error}"
-            ) from None
+            hint = "Check the credentials and the endpoint"
+            raise InputError(f"cannot reach {self}. {hint}: {error}") from None
 
     def exists(self) -> bool:
         return self._info().type.name != "NotFound"

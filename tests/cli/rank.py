@@ -20,7 +20,7 @@ from hashweave.models import hashed
 from hashweave.training.trainer import Trainer
 
 lines.BLOCK_BYTES = 2**12
-sample._MOST_ROWS = 2000
+sample._MAX_ROWS = 2000
 hashed.ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
 results, weights, usual = [], [], Trainer.train_step
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hashweave.data.schema import Schema
-from hashweave.data.values.canonical import canonical_ids, canonical_text
+from hashweave.data.values.ids import canonical_ids, canonical_text
 from hashweave.serving.predictor import rows_from_memory
 from tests.data.support import ids_of, infer, read
 

@@ -6,7 +6,7 @@ import pytest
 
 from hashweave.data.schema import Schema
 from hashweave.data.sources import lines
-from hashweave.data.values.dates import read_dates
+from hashweave.data.values.dates import DateColumn
 from hashweave.errors import InputError
 from tests.data.support import ids_of, infer, read
 
@@ -86,7 +86,7 @@ def test_a_time_in_each_spelling(write, text):
     ],
 )
 def test_a_typed_time(column):
-    assert read_dates(column, "").seconds.tolist() == [SECONDS]
+    assert DateColumn(column).read("").seconds.tolist() == [SECONDS]
 
 
 @pytest.mark.parametrize(

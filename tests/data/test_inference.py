@@ -111,7 +111,7 @@ def test_what_names_say(hint, names):
 
 
 def test_uniqueness_is_not_judged_by_the_sample_alone(write, monkeypatch):
-    monkeypatch.setattr(sample, "_MOST_ROWS", 200)
+    monkeypatch.setattr(sample, "_MAX_ROWS", 200)
     path = write(as_csv({"label": [0, 1] * 300, "user": [*range(300)] * 2, "row": range(600)}))
     assert infer(path).roles == {"label": "label", "user": "id", "row": "dropped"}
     assert infer(path, categorical=["row"]).categorical == ("user", "row")
@@ -155,13 +155,13 @@ def test_nearly_numeric_columns_do_not_become_ids(write, values):
 
 
 def test_a_column_that_starts_after_the_sample_is_judged_by_its_values(write, monkeypatch):
-    monkeypatch.setattr(sample, "_MOST_ROWS", 200)
+    monkeypatch.setattr(sample, "_MAX_ROWS", 200)
     assert infer(write(as_csv({"label": [0, 1] * 300, "x": [None] * 500 + [0.5] * 100}))).numeric == ("x",)
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
 def test_a_columns_kind_holds_for_the_whole_input(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(sample, "_MOST_ROWS", 500)
+    monkeypatch.setattr(sample, "_MAX_ROWS", 500)
     monkeypatch.setattr(lines, "BLOCK_BYTES", 2000)
 
     def turning(first, later):

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from hashweave.data import convert
+from hashweave.data.convert import fill_plain_columns
 from hashweave.data.prefetch import BufferPool
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.sources import lines
-from hashweave.data.values import labels
 from hashweave.data.values.numbers import Mark
-from hashweave.data.values.plain_fields import fill_plain_columns, fill_plain_labels, plain_labels
 from hashweave.errors import InputError
 from tests.data.support import ids_of, open_table, read
 
@@ -105,13 +104,9 @@ def test_each_label_gets_its_class_whether_the_kernel_knows_it_or_not(write, mon
     fields = [text if generator.random() < 0.7 else as_field(text, ",", always=True) for text in texts]
     path = write("label,c\n" + "".join(f"{field},x\n" for field in fields))
     monkeypatch.setattr(lines, "BLOCK_BYTES", 20)
-    schema, found = Schema("label", (), ("c",), classes=tuple(classes)), []
-    monkeypatch.setattr(
-        labels, "fill_plain_labels", lambda *a: found.append(fill_plain_labels(*a)) or found[-1]
-    )
+    schema = Schema("label", (), ("c",), classes=tuple(classes))
     got = read(path, schema, skip_bad_rows=True).records["label"].tolist()
     assert got == [classes.index(text) for text in texts if text in classes]
-    assert any(found)
 
 
 def test_a_folder_gives_the_label_of_every_block(tmp_path, monkeypatch):
@@ -122,14 +117,13 @@ def test_a_folder_gives_the_label_of_every_block(tmp_path, monkeypatch):
     assert read(tmp_path, Schema("label", (), ("c",))).records["label"].tolist() == [0] * 500 + [1] * 500
 
 
-def test_a_label_is_known_by_all_its_bytes_and_no_quote(write):
-    known = plain_labels({'a""b': 0, "a": 1, "abcdefg": 2, "abcdefgh": 3, "é": 4})
-    cases = {"a": 1, '"a"': 1, "abcdefg": 2, "é": 4}
-    for field in [*cases, '"a""b"', "a\0", "\0a", "", "abcdef", "abcdefgh", "A"]:
-        table, numbers = open_table(write(f"label,c\n{field},x\n"), "label"), np.full(1, -1, np.int32)
-        chunk = next(table.read(table.require(["label"])))()
-        assert fill_plain_labels(chunk.fields, "label", known, numbers) == (field in cases)
-        assert numbers[0] == cases.get(field, -1)
+def test_a_label_is_known_by_all_its_bytes_and_no_quote(write, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1)
+    known = {'a""b': 0, "a": 1, '"a"': 1, "abcdefgh": 2, "é": 3}
+    others = ['"a""b"', "a\0", "\0a", "", "abcdefg", "abcdefgi"]
+    path = write("label,c\n" + "".join(f"{field},x\n" for field in [*known, *others, *known]))
+    schema = Schema("label", (), ("c",), classes=('a""b', "a", "abcdefgh", "é"))
+    assert read(path, schema, skip_bad_rows=True).records["label"].tolist() == 2 * list(known.values())
 
 
 @pytest.mark.parametrize("is_short", [False, True])

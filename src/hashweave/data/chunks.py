@@ -1,15 +1,18 @@
 """Some rows of a file as columns, with what is wrong with them."""
 
 import contextlib
+import functools
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numba import int64, uint64
 
-from hashweave.backends.cpu.jit import compile_kernel, helper
+from hashweave.backends.cpu.jit import Kernel, compile_kernel, helper
 
 MAX_IDS_IN_A_ROW = 1_000_000
 _QUOTE = ord('"')
@@ -26,6 +29,10 @@ def as_column(values: list[Any]) -> Column:
         with contextlib.suppress(OverflowError, UnicodeError):
             return pa.array(values, _ARROW_TYPES[kinds.pop()])
     return values
+
+
+def as_list(column: Column) -> list[Any]:
+    return column if isinstance(column, list) else column.to_pylist()
 
 
 def plain(column: Column) -> Column:
@@ -50,6 +57,20 @@ class Fault(NamedTuple):
 
     lines: np.ndarray
     message: str  # about the first
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Return a hash of the data package's code, whose kernels inline helpers from each other's files."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def text_kernel(function: Kernel) -> Any:
+    """Compile a kernel that allocates nothing, so that Numba need not count references in every field."""
+    kernel = compile_kernel(function, _source_digest(), fused=False)
+    kernel.targetoptions["_nrt"] = False
+    return kernel
 
 
 @helper

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +25,8 @@ from hashweave.data.schema import Schema
 from hashweave.data.sharding import Place, file_owners
 from hashweave.data.sources import open_table
 from hashweave.data.sources.lines import InputFile
-from hashweave.data.sources.table import PendingChunk, Table, add_partitions
-from hashweave.data.values.dates import date_order, read_dates
+from hashweave.data.sources.table import PendingChunk, Table, add_partitions, chunks_of
+from hashweave.data.values.dates import DateColumn, date_order
 from hashweave.data.values.labels import Labels, LabelTexts
 from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.data.values.text import as_text
@@ -37,6 +37,7 @@ from hashweave.paths import as_path
 logger = logging.getLogger(__name__)
 
 Source: TypeAlias = Table | Sequence[str | os.PathLike[str]]  # rows in memory, or files, folders and patterns
+Gaps: TypeAlias = collections.deque[int] | None
 
 _MAX_SHOWN = 5
 _DOUBTED_ROWS = 1000
@@ -44,30 +45,7 @@ _ROUNDED_ID = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _OTHER_LIST = r"^[^\[{].*[,;| ]"
 
 
-class _Converted(NamedTuple):
-    place: Place
-    chunk: Chunk
-    rows: Rows
-    new_labels: LabelTexts | None
-
-
-_Task = Callable[[], _Converted]
-
-
-def _converted(
-    place: Place,
-    source: Chunk | PendingChunk,
-    schema: Schema,
-    mark: Mark,
-    labels: Labels | None,
-    buffers: BufferPool,
-) -> _Converted:
-    chunk = source if isinstance(source, Chunk) else source()
-    rows = convert(chunk, schema, mark, buffers)
-    new_labels = labels.fill_if_known(chunk, rows.records["label"]) if labels else None
-    if labels and not new_labels:
-        rows.tally()  # here, on one of many threads
-    return _Converted(place, chunk, rows, new_labels)
+_Converted: TypeAlias = tuple[Place, Chunk, Rows, LabelTexts | None]  # the last, if some label is new
 
 
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
@@ -89,15 +67,9 @@ def _notice_doubtful_ids(chunk: Chunk, schema: Schema) -> None:
             _notice_first(chunk, [name], _OTHER_LIST, doubt)
 
 
-def _with_date_orders(schema: Schema, table: Table, spellings: dict[str, str], first: Chunk) -> Schema:
-    """For a model that has met no date such as 01/02/2024, the file's other dates must tell the order."""
-    dates = dict(schema.dates)
-    for name in dates:
-        if not dates[name] and read_dates(first.columns[name], "").in_doubt.any():
-            dates[name] = date_order(
-                pending().columns[name] for pending in table.read({name: spellings[name]})
-            )
-    return schema if dates == schema.dates else dataclasses.replace(schema, dates=dates)
+def scan_date_order(tables: Sequence[Table], name: str) -> str:
+    """Read a column of dates until it tells their order of day, month and year. Blank if it never does."""
+    return date_order(DateColumn(chunk.columns[name]) for chunk in chunks_of(tables, [name]))
 
 
 class Dataset:
@@ -126,7 +98,7 @@ class Dataset:
                 comma = setting("decimal", "comma")
                 raise InputError(f"{comma} does not apply to {table.path}: libsvm has decimal points")
             for notice in table.notices:
-                self._say_once(f"{table.path}: {notice}", f"{table.path}: {notice}")
+                self._say_once(f"{table.path}: {notice}")
 
     @property
     def paths(self) -> list[Path]:
@@ -146,9 +118,10 @@ class Dataset:
             raise InputError(f"{setting('valid')} names all the training files. {hint}")
         self.tables = list(kept.values())
 
-    def _say_once(self, subject: str, message: str) -> None:
-        if subject not in self._said:
-            self._said[subject] = message
+    def _say_once(self, message: str, subject: str = "") -> None:
+        """Log a message, unless it or another on the same subject has been logged."""
+        if (subject or message) not in self._said:
+            self._said[subject or message] = message
             logger.info(message)
 
     def mark_of(self, table: Table, columns: Iterable[object]) -> Mark:
@@ -156,27 +129,35 @@ class Dataset:
 
     def _tasks(
         self, schema: Schema, wanted: list[tuple[Table, dict[str, str]]], labels: Labels | None
-    ) -> Iterator[_Task]:
+    ) -> Iterator[Callable[[], _Converted]]:
+        def converted(place: Place, source: Chunk | PendingChunk, schema: Schema, mark: Mark) -> _Converted:
+            chunk = source if isinstance(source, Chunk) else source()
+            rows = convert(chunk, schema, mark, buffers)
+            new_labels = labels.fill_if_known(chunk, rows.records["label"]) if labels else None
+            if labels and not new_labels:
+                rows.tally()  # here, on one of many threads
+            return place, chunk, rows, new_labels
+
         rank = self.ranks.rank
         buffers = BufferPool()
         owners = file_owners([table.nbytes for table, _ in wanted], self.ranks.size)
         for file, ((table, spellings), owner) in enumerate(zip(wanted, owners, strict=True)):
-            if owner not in (None, rank):
-                continue
             pendings = table.read(spellings, schema.optional)
-            pending = next(pendings, None)
+            pending = next(pendings, None) if owner in (None, rank) else None
             if pending is None:
                 continue
             first = pending()
-            file_schema = _with_date_orders(schema, table, spellings, first)
+            # For a model that has met no date such as 01/02/2024, the file's other dates must tell the order.
+            unordered = (name for name, order in schema.dates.items() if not order)
+            doubts = (name for name in unordered if DateColumn(first.columns[name]).needs_an_order)
+            orders = {name: scan_date_order([table], name) for name in doubts}
+            file_schema = dataclasses.replace(schema, dates=schema.dates | orders) if orders else schema
             _notice_doubtful_ids(first, schema)
             numeric = (name for name in (*schema.numeric, schema.weight) if name in first.columns)
             mark = self.mark_of(table, [first.columns[name] for name in numeric if name is not None])
             for index, source in enumerate(itertools.chain[Chunk | PendingChunk]([first], pendings)):
                 if owner is not None or (file + index) % self.ranks.size == rank:
-                    yield functools.partial(
-                        _converted, Place(file, index), source, file_schema, mark, labels, buffers
-                    )
+                    yield functools.partial(converted, Place(file, index), source, file_schema, mark)
 
     def _spellings(self, table: Table, schema: Schema, labelled: bool, needs_weights: bool) -> dict[str, str]:
         if schema.sparse != table.is_sparse:
@@ -198,27 +179,31 @@ class Dataset:
         optional = table.locate(schema.optional)
         lacking = [name for name in schema.optional if name not in optional]
         if lacking:
-            self._say_once(
-                str(lacking), f"{table.path} has no column {some(lacking)}, which is read as blank"
-            )
+            message = f"{table.path} has no column {some(lacking)}, which is read as blank"
+            self._say_once(message, str(lacking))
         return table.require(names) | optional
 
     def _bad_lines(self, chunk: Chunk) -> np.ndarray:
         if not self.config.skip_bad_rows:
             raise InputError(f"{chunk.first_fault()}. {setting('skip_bad_rows', True)} passes over such rows")
         for fault in sorted(chunk.faults, key=lambda fault: fault.lines[0])[: _MAX_SHOWN - self._shown]:
-            message = f"skipping {chunk.origin} {fault.lines[0]}: {fault.message}"
-            self._say_once(message, message)
+            self._say_once(f"skipping {chunk.origin} {fault.lines[0]}: {fault.message}")
             self._shown += 1
         return chunk.bad_lines()
 
-    def _stream(
-        self, tasks: Iterable[_Task], labels: Labels | None, gaps: collections.deque[int] | None
+    def chunks(
+        self, schema: Schema, labels: Labels | None, *, needs_weights: bool = False, gaps: Gaps = None
     ) -> Iterator[tuple[Place, Rows]]:
-        """Each NumPy call on a large array would wait for the GIL anew, so a sound chunk needs none here."""
-        for place, chunk, rows, new_labels in prefetch_map(tasks):
+        """Yield this rank's good rows, in order, once all files' columns are checked. `finish` must follow.
+
+        For each row that is skipped, `gaps` gets the count of good rows before it.
+        """
+        labelled = labels is not None
+        wanted = [(table, self._spellings(table, schema, labelled, needs_weights)) for table in self.tables]
+        # Each NumPy call on a large array would wait for the GIL anew, so a sound chunk needs none here.
+        for place, chunk, rows, new_labels in prefetch_map(self._tasks(schema, wanted, labels)):
             for notice, line in chunk.notices.items():
-                self._say_once(chunk.origin + notice, f"{chunk.origin} {line}: {notice}")
+                self._say_once(f"{chunk.origin} {line}: {notice}", chunk.origin + notice)
             if labels and new_labels:
                 labels.fill(chunk, new_labels, rows.records["label"])
             if chunk.faults:
@@ -232,36 +217,18 @@ class Dataset:
             if len(rows):
                 yield place, rows
 
-    def chunks(
-        self,
-        schema: Schema,
-        labels: Labels | None,
-        *,
-        needs_weights: bool = False,
-        gaps: collections.deque[int] | None = None,
-    ) -> Iterator[tuple[Place, Rows]]:
-        """Return this rank's good rows, in order. `finish` must follow. The columns are checked at the call.
-
-        For each row that is skipped, `gaps` gets the count of good rows before it.
-        """
-        labelled = labels is not None
-        wanted = [(table, self._spellings(table, schema, labelled, needs_weights)) for table in self.tables]
-        return self._stream(self._tasks(schema, wanted, labels), labels, gaps)
-
     def finish(self) -> None:
         """Report what all ranks have met."""
         for said in self.ranks.all_gather_object(self._said):
             for subject, message in said.items():
-                self._say_once(subject, message)
+                self._say_once(message, subject)
         given, self.skipped = self.ranks.sum([self._given, self._skipped]).tolist()
         self._given = self._skipped = 0
         if self.config.skip_bad_rows:
             rows = "row" if self.skipped == 1 else "rows"
             logger.info(f"skipped {self.skipped:,} bad {rows} of {given + self.skipped:,}")
 
-    def rows(
-        self, schema: Schema, *, labelled: bool = True, gaps: collections.deque[int] | None = None
-    ) -> Iterator[Rows]:
+    def rows(self, schema: Schema, *, labelled: bool = True, gaps: Gaps = None) -> Iterator[Rows]:
         """Yield the rows for a model that is already trained."""
         labels = Labels(schema.label, schema.classes) if labelled else None
         yield from (rows for _, rows in self.chunks(schema, labels, gaps=gaps))

@@ -47,11 +47,9 @@ def _in_counting_order(path: Path) -> list[Any]:
 
 def _children(path: Path) -> list[Path]:
     """List a folder, without what is hidden and the folders in which Spark and Hadoop keep their records."""
-    return [
-        child
-        for child in sorted(path.iterdir() if path.is_dir() else (), key=_in_counting_order)
-        if child.name[0] != "." and not (child.name[0] == "_" and "=" not in child.name and child.is_dir())
-    ]
+    children = sorted(path.iterdir() if path.is_dir() else (), key=_in_counting_order)
+    visible = (child for child in children if not child.name.startswith("."))
+    return [child for child in visible if child.name[0] != "_" or "=" in child.name or not child.is_dir()]
 
 
 def _tree(path: Path, entered: set[Path]) -> Iterator[Path]:
@@ -69,9 +67,8 @@ def _glob(pattern: Path) -> list[Path]:
         return [path for folder in folders for path in _tree(folder, set()) if path.exists()]
     if not _WILDCARD.search(pattern.name):
         return [folder / pattern.name for folder in folders if (folder / pattern.name).exists()]
-    return [
-        path for folder in folders for path in _children(folder) if fnmatch.fnmatch(path.name, pattern.name)
-    ]
+    children = (path for folder in folders for path in _children(folder))
+    return [path for path in children if fnmatch.fnmatch(path.name, pattern.name)]
 
 
 def _data_among(paths: Iterable[Path], origin: Path) -> list[Path]:
@@ -92,9 +89,8 @@ def _matches(pattern: Path) -> list[Path]:
     # ** matches folders, and their files too.
     matches = [path for path in _glob(pattern) if "**" not in str(pattern) or not path.is_dir()]
     if not matches:
-        raise InputError(
-            f"{pattern} {'matches no file' if _WILDCARD.search(str(pattern)) else 'does not exist'}"
-        )
+        problem = "matches no file" if _WILDCARD.search(str(pattern)) else "does not exist"
+        raise InputError(f"{pattern} {problem}")
     return _data_among(matches, pattern)
 
 

@@ -27,9 +27,8 @@ def check_writable(folder: Path, task: str) -> None:
             (folder / _LOCK).open("wb").close()
             (folder / _LOCK).unlink()
         except OSError as error:
-            raise InputError(
-                f"cannot {task} in {folder}. Check the bucket and the credentials: {error}"
-            ) from None
+            hint = "Check the bucket and the credentials"
+            raise InputError(f"cannot {task} in {folder}. {hint}: {error}") from None
         return
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():

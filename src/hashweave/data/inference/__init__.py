@@ -1,7 +1,8 @@
-"""Infers a schema: the settings first, and then each column's name and values."""
+"""Infers a schema: from the settings, and then from each column's name, first rows and random rows."""
 
 import copy
 import dataclasses
+import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -12,24 +13,115 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hashweave.config import DEFAULT_LABEL
-from hashweave.data.dataset import Dataset
-from hashweave.data.inference.judge import Judgement, judge_columns
+from hashweave.data.dataset import Dataset, scan_date_order
+from hashweave.data.inference import sample as sampling
 from hashweave.data.inference.overrides import find_overrides, revived_columns, with_date_order
-from hashweave.data.inference.roles import Role, Verdict
-from hashweave.data.inference.texts import present_texts
+from hashweave.data.inference.roles import (
+    FRACTIONS,
+    UNNAMED,
+    Role,
+    Verdict,
+    are_booleans,
+    judge,
+    judge_vectors,
+)
+from hashweave.data.inference.sample import few_distinct, present_texts
 from hashweave.data.inference.words import is_of_an_edit, may_date_the_row
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, KEYS, NameIndex, fold, some
+from hashweave.data.prefetch import prefetch_map
 from hashweave.data.schema import CALENDAR, Schema
-from hashweave.data.sources.table import Table, all_columns, chunks_of
-from hashweave.data.values.date_spellings import DAY
-from hashweave.data.values.dates import TO_THE_HOUR, date_order, read_dates
+from hashweave.data.sources.table import Table, all_columns
+from hashweave.data.values.dates import DAY, TO_THE_HOUR, DateColumn, date_order
+from hashweave.data.values.labels import class_name
+from hashweave.data.values.lists import SPARK_FIELDS
 from hashweave.data.values.numbers import Mark, read_numbers
-from hashweave.data.values.vectors import SPARK_FIELDS
+from hashweave.data.values.text import distinct_texts
 from hashweave.errors import InputError, setting
+
+_Texts = dict[str, pa.Array]
+_Verdicts = dict[str, Verdict]
+
+# A role that is later here can hold the values of an earlier one.
+_GENERALITY = {"dropped": 0, "date": 1, "number": 2, "id": 3, "list": 4, "vector": 4}
 
 logger = logging.getLogger(__name__)
 
 _ROLES: dict[str, Role] = {"numeric": "number", "categorical": "id", "multi": "list"}
+
+
+def _judge_sample(dataset: Dataset, sample: _Texts, names: list[str], label: str | None) -> _Verdicts:
+    is_positive = np.zeros(len(next(iter(sample.values()))), bool)
+    if label is not None:  # any one class will do
+        distinct, indices = distinct_texts(sample[label])
+        classes = np.array([class_name(text)[:100] for text in distinct])
+        is_positive = (classes == classes[0])[indices]
+    marks = {name: dataset.mark_of(dataset.tables[0], [sample[name]]) for name in names}
+    tasks = (functools.partial(judge, name, sample[name], marks[name], is_positive) for name in names)
+    verdicts = dict(zip(names, prefetch_map(tasks), strict=True))
+    # A column such as 1.234 and 17 needs the others to tell its decimal mark.
+    numeric = [name for name in names if verdicts[name].role == "number"]
+    mark = dataset.mark_of(dataset.tables[0], [sample[name] for name in numeric])
+    for name in numeric:
+        if mark != marks[name]:
+            again = judge(name, sample[name], mark, is_positive)
+            verdicts[name] = verdicts[name] if again.reason == "text" else again
+    return verdicts
+
+
+def _is_blank(sample: pa.Array) -> bool:
+    return not len(present_texts(few_distinct(sample)))
+
+
+def _for_the_whole(first: Verdict, first_texts: pa.Array, later: Verdict, later_texts: pa.Array) -> Verdict:
+    """Keep the first rows' verdict unless they say too little, since only they show runs of values."""
+    if _is_blank(later_texts):
+        return first
+    says_little = len(set(present_texts(few_distinct(first_texts)).to_pylist()) - {"0", "-1"}) <= 1
+    if says_little or later == FRACTIONS or _GENERALITY[later.role] > _GENERALITY[first.role]:
+        return later
+    return later if later.role == "vector" and not later.length else first
+
+
+def _judge_columns(
+    dataset: Dataset, tables: Sequence[Table], names: list[str], given: _Verdicts, label: str | None
+) -> tuple[_Verdicts, _Texts]:
+    """Judge `names`, and any columns that come to light on the way. Return the samples too.
+
+    Of the numbers and ids whose roles are `given`, only the form of the values is open.
+    """
+    sampled = [*filter(None, [label]), *names, *given]
+    if not names and label is None:
+        return {}, {}
+    first = sampling.first_rows(tables, sampled)
+    verdicts = _judge_sample(dataset, first.columns, names, label)
+    unique = [
+        name for name in names if verdicts[name].needs_repeats and sampling.is_unique(first.columns[name])
+    ]
+    whole = first
+    if not first.is_all and (names or given):
+        whole = sampling.random_rows(tables, first, unique, dataset.ranks)
+        for name, later in _judge_sample(dataset, whole.columns, names, label).items():
+            verdicts[name] = _for_the_whole(verdicts[name], first.columns[name], later, whole.columns[name])
+    for name in unique:
+        if verdicts[name].needs_repeats:
+            verdicts[name] = Verdict("dropped", "unique to each row, so nothing can be learned from it")
+
+    samples = {name: pa.concat_arrays([first.columns[name][:1000], whole.columns[name]]) for name in sampled}
+    new_columns = all_columns(tables, [*first.new_columns, *whole.new_columns])[len(all_columns(tables)) :]
+    blank = [
+        name
+        for name in names
+        if not first.is_all and not UNNAMED.fullmatch(name) and _is_blank(samples[name])
+    ]
+    for name, texts in sampling.later_values(tables, [*blank, *new_columns]).items():
+        samples[name] = texts
+        verdicts |= _judge_sample(dataset, {name: texts}, [name], None)
+
+    for name, verdict in given.items():
+        texts = present_texts(samples[name])
+        vectors = judge_vectors(texts, may_be_ids=False) if verdict.role == "number" and len(texts) else None
+        verdicts[name] = vectors or verdict
+    return verdicts, samples
 
 
 def _sparse_schema(dataset: Dataset) -> Schema:
@@ -39,10 +131,8 @@ def _sparse_schema(dataset: Dataset) -> Schema:
     if any(named) or config.label_name != DEFAULT_LABEL:
         raise InputError(f"{table.path} is {table.kind}, which has no columns for a setting to name")
     reasons = {DEFAULT_LABEL: "libsvm's first word", KEYS: "libsvm's index:value pairs"}
-    by_field = table.fields_share_indices
-    return Schema(
-        DEFAULT_LABEL, (), (), sparse=True, reasons=reasons, keys_by_field=by_field, task=config.task
-    )
+    schema = Schema(DEFAULT_LABEL, (), (), sparse=True, reasons=reasons, task=config.task)
+    return dataclasses.replace(schema, keys_by_field=table.fields_share_indices)
 
 
 def _by_criteos_names(table: Table) -> dict[str, Verdict]:
@@ -50,44 +140,29 @@ def _by_criteos_names(table: Table) -> dict[str, Verdict]:
     roles |= dict.fromkeys(CRITEO_CATEGORICAL, "id")
     if not set(map(fold, roles)) <= set(map(fold, table.columns)):
         return {}
-    return {own: Verdict(roles[name], "Criteo's layout") for name, own in table.require(list(roles)).items()}
+    return {key: Verdict(roles[name], "Criteo's layout") for name, key in table.require(list(roles)).items()}
 
 
-def _read_spark_vectors_once(verdicts: dict[str, Verdict], overridden: Sequence[str]) -> None:
-    """Each is there whole, and by its fields."""
-    for name in list(verdicts):
-        fields = [f"{name}.{part}" for part in SPARK_FIELDS if f"{name}.{part}" in verdicts]
-        if f"{name}.values" in fields and f"{name}.type" in fields:
-            verdicts |= {
-                field: Verdict("dropped", f"part of {name}") for field in fields if field not in overridden
-            }
-
-
-def _order_of(name: str, verdict: Verdict, sample: pa.Array, tables: Sequence[Table]) -> str:
-    if verdict.order or not read_dates(sample, "").in_doubt.any():
-        return verdict.order or date_order([sample])
-    return date_order([sample]) or date_order(chunk.columns[name] for chunk in chunks_of(tables, [name]))
-
-
-def _with_shared_order(dates: dict[str, str], samples: dict[str, pa.Array]) -> dict[str, str]:
-    """One program wrote them all, so a column in doubt takes the order on which the others agree."""
-    known = set(dates.values()) - {"", TO_THE_HOUR}
-    in_doubt = [name for name in dates if not dates[name] and read_dates(samples[name], "").in_doubt.any()]
-    return dates | dict.fromkeys(in_doubt, known.pop()) if len(known) == 1 else dates
+def _date_orders(columns: dict[str, DateColumn], verdicts: _Verdicts, tables: list[Table]) -> dict[str, str]:
+    orders = {name: verdicts[name].order or date_order([column]) for name, column in columns.items()}
+    doubts = [name for name in orders if not orders[name] and columns[name].needs_an_order]
+    orders |= {name: scan_date_order(tables, name) for name in doubts}
+    # One program wrote them all, so a column that is still in doubt takes the order on which others agree.
+    known = set(orders.values()) - {"", TO_THE_HOUR}
+    return orders | {name: min(known) for name in doubts if len(known) == 1}
 
 
 def _placeholders(sample: pa.Array) -> list[str]:
-    """Words that recur in place of a date."""
+    """Return the words that recur in place of a date."""
     texts = present_texts(sample)
     words = Counter(texts.filter(pc.invert(pc.match_substring_regex(texts, r"\d"))).to_pylist())
     return sorted(word for word, count in words.most_common(10) if count > 1)
 
 
-def _time_column(dates: dict[str, str], numeric: Sequence[str], samples: dict[str, pa.Array]) -> str | None:
-    """The column that tells when a row happened. Of several dates that could, it is the latest."""
+def _time_column(dates: dict[str, np.ndarray], numeric: Sequence[str], samples: _Texts) -> str | None:
+    """Return the column that tells when a row happened. Of several dates that could, it is the latest."""
     medians = {}
-    for name, order in dates.items():
-        seconds = read_dates(samples[name], order).seconds
+    for name, seconds in dates.items():
         if may_date_the_row(name) and np.mean(seconds > 2 * DAY) > 0.5:  # more than a time of day
             medians[name] = (not is_of_an_edit(name), np.nanmedian(seconds))
     if medians:
@@ -101,7 +176,7 @@ def _time_column(dates: dict[str, str], numeric: Sequence[str], samples: dict[st
 
 
 def _optional(features: Sequence[str], tables: Sequence[Table]) -> tuple[str, ...]:
-    """Those that some file lacks. Not one that a file has traded for another, which may be a new name."""
+    """Return the features that some file lacks, unless it has a new one, which may be their new name."""
     of_the_first = set(Table.locate(tables[0], features))
     lacking: set[str] = set()
     traded: set[str] = set()
@@ -114,7 +189,7 @@ def _optional(features: Sequence[str], tables: Sequence[Table]) -> tuple[str, ..
 
 
 def _tables(names: Sequence[str]) -> dict[str, str]:
-    """A header in another letter case gives the same model, unless that would make two columns one."""
+    """Return the names to hash, so that a header's case changes no model, unless two columns become one."""
     counts = Counter(map(fold, names))
     return {name: fold(name) for name in names if fold(name) != name and counts[fold(name)] == 1}
 
@@ -125,21 +200,18 @@ def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
     if dataset.tables[0].is_sparse:
         return _sparse_schema(dataset)
     tables = [table for table in dataset.tables if not table.is_sparse]  # which the reading refuses
-    named = find_overrides(config, tables, needs_label=needs_label)
-    by_setting = {key: name for name, key in named.settings.items()}
-    overridden = {
-        name: Verdict(_ROLES.get(key, "dropped"), setting(key)) for name, key in named.settings.items()
-    }
+    settings, separators = find_overrides(config, tables, needs_label=needs_label)
+    by_setting = {key: name for name, key in settings.items()}
+    overridden = {name: Verdict(_ROLES.get(key, "dropped"), setting(key)) for name, key in settings.items()}
     verdicts = _by_criteos_names(tables[0]) | overridden
     open_names = [name for name in all_columns(tables) if name not in verdicts]
-    judgement = Judgement({}, {}, [])
-    if open_names or "label" in by_setting:
-        single_values = {
-            name: verdict for name, verdict in overridden.items() if verdict.role in ("number", "id")
-        }
-        judgement = judge_columns(dataset, tables, open_names, single_values, by_setting.get("label"))
-    verdicts |= judgement.verdicts
-    _read_spark_vectors_once(verdicts, list(overridden))
+    given = {name: verdict for name, verdict in overridden.items() if verdict.role in ("number", "id")}
+    judged, samples = _judge_columns(dataset, tables, open_names, given, by_setting.get("label"))
+    verdicts |= judged
+    for name in list(verdicts):  # a Spark vector is there whole, and by its fields
+        if f"{name}.values" in verdicts and f"{name}.type" in verdicts:
+            fields = ({f"{name}.{part}" for part in SPARK_FIELDS} & verdicts.keys()) - overridden.keys()
+            verdicts |= dict.fromkeys(fields, Verdict("dropped", f"part of {name}"))
     verdicts = {name: verdicts[name] for name in all_columns(tables, list(verdicts))}
     if config.label is None and "label" in by_setting:
         verdicts[by_setting["label"]] = Verdict("dropped", "its name")
@@ -147,24 +219,25 @@ def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
     def having(role: Role) -> tuple[str, ...]:
         return tuple(name for name, verdict in verdicts.items() if verdict.role == role)
 
-    samples = judgement.samples
-    dates = {name: _order_of(name, verdicts[name], samples[name], tables) for name in having("date")}
-    dates = _with_shared_order(dates, samples)
+    columns = {name: DateColumn(samples[name]) for name in having("date")}
+    dates = _date_orders(columns, verdicts, tables)
+    seconds = {name: columns[name].read(order).seconds for name, order in dates.items()}
+    singles = [name for name in judged if verdicts[name].role in ("number", "id")]
     placeholders = {name: _placeholders(samples[name]) for name in dates}
     calendar = [f"{name}[{part}]" for name in dates for part in CALENDAR]
     schema = Schema(
         label=by_setting.get("label", ""),
         numeric=having("number"),
         categorical=having("id"),
-        lists={name: named.separators.get(name, verdicts[name].separator) for name in having("list")},
+        lists={name: separators.get(name, verdicts[name].separator) for name in having("list")},
         weight=by_setting.get("weight"),
         tables=_tables([*having("id"), *having("list"), *calendar]),
         reasons={name: verdict.reason for name, verdict in verdicts.items()},
         dates=dates,
         placeholders={name: words for name, words in placeholders.items() if words},
         vectors={name: verdicts[name].length for name in having("vector")},
-        booleans=tuple(name for name in judgement.booleans if verdicts[name].role != "dropped"),
-        time=_time_column(dates, having("number"), samples),
+        booleans=tuple(name for name in singles if are_booleans(samples[name], verdicts[name].role == "id")),
+        time=_time_column(seconds, having("number"), samples),
         task=config.task,
     )
     schema = dataclasses.replace(schema, optional=_optional(schema.features, tables))
@@ -191,7 +264,5 @@ def with_new_columns(schema: Schema, dataset: Dataset) -> Schema:
         changes[field] = getattr(schema, field) + tuple(filter(wanted.matches, getattr(inferred, field)))
     for field in ("lists", "dates", "placeholders", "vectors", "reasons"):
         values = getattr(inferred, field)
-        changes[field] = getattr(schema, field) | {
-            name: values[name] for name in filter(wanted.matches, values)
-        }
+        changes[field] = getattr(schema, field) | {key: values[key] for key in values if wanted.matches(key)}
     return dataclasses.replace(schema, **changes)

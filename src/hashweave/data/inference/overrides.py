@@ -1,16 +1,13 @@
 """What the user's settings say of the columns."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from hashweave.config import DEFAULT_LABEL, DataConfig
-from hashweave.data.names import NameIndex, some
+from hashweave.data.names import NameIndex, repeated, some
 from hashweave.data.schema import Schema
 from hashweave.data.sources.table import Table, all_columns
-from hashweave.data.values.date_spellings import ORDERS
-from hashweave.data.values.dates import TO_THE_HOUR
+from hashweave.data.values.dates import ORDERS, TO_THE_HOUR
 from hashweave.errors import InputError, setting
 
 _ESCAPES = {"\\t": "\t", "tab": "\t", "space": " "}
@@ -26,13 +23,6 @@ _ROLES = {
 }
 
 
-class Overrides(NamedTuple):
-    """By column, in a file's own spelling."""
-
-    settings: dict[str, str]  # the one that names it
-    separators: dict[str, str]
-
-
 def _named_columns(config: DataConfig, index: NameIndex) -> list[tuple[str, str]]:
     """Return each column that the config names, with the setting that does."""
     names: dict[str, Sequence[str | None]] = {
@@ -46,8 +36,11 @@ def _named_columns(config: DataConfig, index: NameIndex) -> list[tuple[str, str]
     return [(name, key) for key in names for name in names[key] if name is not None]
 
 
-def find_overrides(config: DataConfig, tables: Sequence[Table], *, needs_label: bool) -> Overrides:
-    """The first file must have the label and the weights. Any file may bring a feature."""
+def find_overrides(config: DataConfig, tables: list[Table], *, needs_label: bool) -> list[dict[str, str]]:
+    """Return the setting that names each column, and the lists' separators, by the files' spellings.
+
+    The first file must have the label and the weights. Any file may bring a feature.
+    """
     first = tables[0]
     index = NameIndex(all_columns(tables))
 
@@ -62,7 +55,7 @@ def find_overrides(config: DataConfig, tables: Sequence[Table], *, needs_label: 
     pairs += [(spelled(name), key) for name, key in _named_columns(config, index) if key != "label"]
     _refuse_repeats(name for name, _ in pairs)
     lists = (_list_and_separator(index, value) for value in config.multi)
-    return Overrides(dict(pairs), {spelled(name): separator for name, separator in lists})
+    return [dict(pairs), {spelled(name): separator for name, separator in lists}]
 
 
 def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = ()) -> Schema:
@@ -94,9 +87,7 @@ def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = 
 def revived_columns(schema: Schema, config: DataConfig) -> list[str]:
     """Return the columns that a trained model has dropped, and that the config names as features."""
     index = NameIndex(schema.roles)
-    names = [
-        name for name, key in _named_columns(config, index) if key in ("numeric", "categorical", "multi")
-    ]
+    names = [name for name, key in _named_columns(config, index) if key not in ("label", "drop", "weight")]
     return [column for name in names for column in index.matches(name) if schema.roles[column] == "dropped"]
 
 
@@ -110,22 +101,19 @@ def with_date_order(schema: Schema, order: str | None) -> Schema:
 
 
 def _refuse_repeats(names: Iterable[str]) -> None:
-    twice = [name for name, count in Counter(names).items() if count > 1]
+    twice = repeated(names)
     if twice:
-        raise InputError(
-            f"{some(twice)} may stand only once among the label and the settings that name columns"
-        )
+        raise InputError(f"{twice} may stand only once among the label and the settings that name columns")
 
 
 def _split(index: NameIndex, values: Sequence[str]) -> list[str]:
-    """Each is a list with commas, unless a column has that very name."""
-    return [
-        name.strip() for value in values for name in ([value] if index.matches(value) else value.split(","))
-    ]
+    """Split each value at its commas, unless a column has that very name."""
+    lists = ([value] if index.matches(value) else value.split(",") for value in values)
+    return [name.strip() for names in lists for name in names]
 
 
 def _list_and_separator(index: NameIndex, value: str) -> tuple[str, str]:
-    """Either half may hold a colon."""
+    """Split COLUMN:SEPARATOR, of which either half may hold a colon."""
     halves = [(value[:at], value[at + 1 :]) for at, mark in enumerate(value[:-1]) if mark == ":"]
     if not halves:
         raise InputError(

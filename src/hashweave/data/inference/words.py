@@ -43,7 +43,7 @@ _ENGLISH_IN_ID = re.compile(
 
 
 def _split(word: str) -> list[str]:
-    """Letter case must not matter, so itemCount is split as itemcount is."""
+    """Split a word that is two known ones. Case must not matter, so itemCount is split as itemcount is."""
     for at in range(2, len(word) - 1):
         if word not in _KNOWN and word[:at] in _KNOWN and word[at:] in _KNOWN:
             return [word[:at], word[at:]]
@@ -59,13 +59,12 @@ def mentions_a_time(name: str) -> bool:
 
 
 def names_numbers(name: str) -> bool:
-    """For a list: whether its name is that of a vector, or of quantities."""
-    words = {word.removesuffix("s") for word in _words_of(name)[-1:]}
-    return not words.isdisjoint(_VECTORS)
+    """Tell whether a list's name is that of a vector, or of quantities."""
+    return any(word.removesuffix("s") in _VECTORS for word in _words_of(name)[-1:])
 
 
 def may_date_the_row(name: str) -> bool:
-    """Whether a date of this name could tell when the row happened, as a birthday or a deadline cannot."""
+    """Tell whether a date of this name could be when the row happened, as a birthday cannot."""
     return not _OTHER_DATES.search(name.casefold()) and _DATED_THINGS.isdisjoint(_words_of(name))
 
 

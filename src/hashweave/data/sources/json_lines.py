@@ -18,8 +18,8 @@ from hashweave.data.names import NameIndex, fold
 from hashweave.data.sources.lines import NEWLINE, RETURN, Block, InputFile, as_codes, read_blocks
 from hashweave.data.sources.parquet import flat_columns
 from hashweave.data.sources.table import PendingChunk, Table
+from hashweave.data.values.lists import is_spark_vector
 from hashweave.data.values.text import EXACT_FLOATS
-from hashweave.data.values.vectors import is_spark_vector
 from hashweave.errors import InputError
 
 _MAX_CELLS = 2**21  # in a block
@@ -71,7 +71,7 @@ def _keys(lines: Iterable[str]) -> dict[str, int]:
 def _exact_type(values: pa.Array) -> pa.DataType:
     """Return a type in which Arrow reads these values as they are written, or else refuses them."""
     if pa.types.is_struct(values.type):
-        fields = dict(zip([field.name for field in values.type], values.flatten(), strict=True))
+        fields = dict(zip(values.type.names, values.flatten(), strict=True))
         if {"type", "values"} <= fields.keys():  # only each row's keys tell whether it is a Spark vector
             return pa.null()
         return pa.struct({name: _exact_type(field) for name, field in fields.items()})
@@ -115,9 +115,7 @@ class JsonLinesTable(Table):
     def __init__(self, file: InputFile) -> None:
         keys = _keys(file.head)
         if not keys:
-            raise InputError(
-                f"{file.path} is not JSON Lines, which has one whole object with keys on each line"
-            )
+            raise InputError(f"{file.path} is not JSON Lines, which has an object with keys on each line")
         self._has_a_map = len(keys) > _MANY_KEYS
         if self._has_a_map:
             keys = {key: count for key, count in keys.items() if 20 * count >= len(file.head)}
@@ -150,7 +148,7 @@ class JsonLinesTable(Table):
     def _chunk(self, block: Block, spellings: Mapping[str, str]) -> Chunk:
         with contextlib.suppress(ValueError, RecursionError, pa.ArrowException):
             rows, lines = _read_by_arrow(block, self._schema)
-            pairs = flat_columns([field.name for field in rows.type], rows.flatten())
+            pairs = flat_columns(rows.type.names, rows.flatten())
             filled = [(key, column) for key, column in pairs if column.null_count < len(rows)]
             known = self._first_keys.union(spellings.values())
             found = {key: column for key, column in filled if key in known}

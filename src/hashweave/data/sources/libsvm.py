@@ -14,8 +14,8 @@ from hashweave.backends.cpu.jit import compile_kernel, helper
 from hashweave.config import DEFAULT_LABEL
 from hashweave.data.chunks import MAX_IDS_IN_A_ROW, Chunk, Fault, copy_column
 from hashweave.data.names import KEYS, WEIGHT
-from hashweave.data.sources.fields import ends_line, next_line
 from hashweave.data.sources.lines import Block, InputFile, read_blocks
+from hashweave.data.sources.scanner import ends_line, next_line
 from hashweave.data.sources.table import PendingChunk, Table
 from hashweave.data.values.labels import class_name
 from hashweave.data.values.numbers import NUMBER
@@ -150,16 +150,14 @@ class LibsvmTable(Table):
     def recognizes(file: InputFile) -> bool:
         rows = [line for line in file.head[:1000] if line.strip()[:1] not in ("", "#")]
         votes = [bool(_STARTS_WITH_A_PAIR.match(line)) for line in rows if not _LABEL_ALONE.fullmatch(line)]
-        return file.suffix in _SUFFIXES or (
-            votes[0] and 2 * sum(votes) >= len(votes) if votes else bool(rows)
-        )
+        has_pairs = votes[0] and 2 * sum(votes) >= len(votes) if votes else bool(rows)
+        return has_pairs or file.suffix in _SUFFIXES
 
     def __init__(self, file: InputFile) -> None:
         head = file.head
         self._encoding = file.encoding
-        self._has_fields = 2 * len(list(filter(_WITH_A_FIELD.match, head))) > sum(
-            ":" in line for line in head
-        )
+        with_fields = sum(bool(_WITH_A_FIELD.match(line)) for line in head)
+        self._has_fields = 2 * with_fields > sum(":" in line for line in head)
         super().__init__(file.path, "libffm" if self._has_fields else "libsvm", (DEFAULT_LABEL, KEYS, WEIGHT))
         starts = [match.groups() for match in map(_FIRST_TWO_PAIRS.match, head) if match]
         self._firsts = {class_name(first) for first, *_ in starts}

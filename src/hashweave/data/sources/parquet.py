@@ -14,7 +14,7 @@ from hashweave.data.chunks import Chunk
 from hashweave.data.names import repeated
 from hashweave.data.sources.lines import InputFile
 from hashweave.data.sources.table import PendingChunk, Table
-from hashweave.data.values.vectors import is_spark_vector
+from hashweave.data.values.lists import is_spark_vector
 from hashweave.errors import InputError
 
 _VALUES_IN_A_CHUNK = 2**19
@@ -37,7 +37,7 @@ def flat_columns(names: Iterable[str], columns: Iterable[Any]) -> Iterator[tuple
     """Yield Arrow's columns with their names, and a struct's fields in its place."""
     for name, column in zip(names, columns, strict=True):
         is_struct = pa.types.is_struct(column.type)
-        if not is_struct or is_spark_vector([field.name for field in column.type]):
+        if not is_struct or is_spark_vector(column.type.names):
             yield name, column
         if is_struct:
             yield from flat_columns([f"{name}.{field.name}" for field in column.type], column.flatten())

@@ -4,7 +4,10 @@ A time with an offset is taken in UTC, so that one instant is one value. Any oth
 """
 
 import contextlib
+import datetime
 import functools
+import re
+import zoneinfo
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,16 +16,144 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hashweave.data.chunks import Column, plain
-from hashweave.data.values.canonical import id_texts
-from hashweave.data.values.date_spellings import DAY, EPOCH, ORDERS, days_since_1970, read_spellings
-from hashweave.data.values.ids import hash_ids
+from hashweave.data.values.ids import hash_ids, id_texts
 from hashweave.data.values.numbers import MISSING, typed_numbers, without_blanks
-from hashweave.data.values.text import SPACES
+from hashweave.data.values.text import SPACES, distinct_texts
+
+ORDERS = ("dmy", "mdy", "ymd")  # in which 01/02/03 can be read
+DAY = 86_400
+EPOCH = datetime.date(1970, 1, 1)
+
+_LAST_SHORT_YEAR = 68  # 69 is 1969, as in POSIX
+_MONTHS = "jan feb m[aä]r apr ma[yi] jun jul aug sep o[ck]t nov de[cz]".split()  # noqa: SIM905
+_MONTH_ENDING = r"(uary?|ruary?|ch|z|il|e|y|i|ust|t|tember|ober|ember)?"
+_FILLER = re.compile(
+    r"\b((mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?|of|at)\b|(?<=\d)(st|nd|rd|th)\b"
+)
+_ZONE_NAME = re.compile(r"\(.*\)|\[.*\]|\b[a-z]+/[a-z_/-]+|\b([a-z]{1,4}t|msk|utc)\b")
+_YEAR_FIRST = re.compile(r"(\d{4})[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)[.日z]?|(\d{4})(\d\d)(\d\d)")
+_YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
+_CLOCK = (
+    r"^(?P<before>.*?)(?:^|(?: at)?[t ,:_]+)(?P<hour>\d\d?):(?P<minute>\d\d)"
+    r"(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r"\pZ*(?:(?P<half>[ap])\.?m\b\.?)? *(?:z\b|utc|gmt)? *"
+    r"(?:(?P<zone_hours>[-+]\d\d?):?(?P<zone_minutes>\d\d)?)?(?P<after>.*)$"
+)
+# Other ways to write a time of day, and the same with colons.
+_CLOCK_SPELLINGS = {
+    r"^(\d{8})[t_ -](\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
+    r"^(\d{8})[t_ -](\d\d)(\d\d)(z|$)": r"\1 \2:\3",
+    r"^(.{7,}\d)[ -](\d\d?)\.(\d\d)\.(\d\d)": r"\1 \2:\3:\4",
+    r"^(.{7,}\d) (\d\d?)\.(\d\d)$": r"\1 \2:\3",
+    r"([ ,]\d\d?)( ?[ap]\.?m\b)": r"\1:00\2",
+}
+# Hours from UTC. CST, IST, BST and others stand for several zones, so such a time is taken as it is written.
+_ZONES = {
+    **{"pst": -8, "pdt": -7, "mst": -7, "mdt": -6, "cdt": -5, "est": -5, "edt": -4, "brt": -3, "west": 1},
+    **{"cet": 1, "cest": 2, "eet": 2, "eest": 3, "msk": 3, "hkt": 8, "sgt": 8, "jst": 9, "kst": 9},
+    **{"aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13},
+}
 
 TO_THE_HOUR = "ymdh"  # digits alone, as in 2024013118 or 24013118
 
 _UNIX_TIMES = (1e8, 4.2e9)  # 1973 to 2103, in seconds. No two units' ranges overlap
-_NO_DATE = r"^0000-00-00"  # MySQL's
+_NO_DATE = "0000-00-00"  # MySQL's
+
+
+def _days_since_1970(year: str, month: str | int, day: str) -> float:
+    """Return the count of days, or NaN if there is no such day."""
+    century = 0 if len(year) == 4 else 2000 if int(year) <= _LAST_SHORT_YEAR else 1900
+    try:
+        return (datetime.date(century + int(year), int(month), int(day)) - EPOCH).days
+    except ValueError:
+        return np.nan
+
+
+def _day_in_words(text: str) -> float:
+    words = re.findall(r"[^\W\d]+", text)
+    numbers = re.findall(r"\d+", text)
+    if len(words) != 1 or len(numbers) != 2:
+        return np.nan
+    day, year = numbers[::-1] if len(numbers[0]) == 4 else numbers
+    for month, start in enumerate(_MONTHS, 1):
+        if re.fullmatch(start + _MONTH_ENDING, words[0]) and len(day) <= 2 and len(year) in (2, 4):
+            return _days_since_1970(year, month, day)
+    return np.nan
+
+
+@functools.lru_cache(2**16)
+def _readings(before: str, after: str) -> tuple[float, ...]:
+    """Return the day in each of the ORDERS, from the text on both sides of any time of day."""
+    text = _FILLER.sub(" ", f"{before} {_ZONE_NAME.sub('', after)}").strip(" ,.:")
+    if not text:  # a time of day alone
+        return (0,) * len(ORDERS)
+    match = _YEAR_FIRST.fullmatch(text)
+    if match:
+        return (_days_since_1970(*filter(None, match.groups())),) * len(ORDERS)
+    match = _YEAR_LAST.fullmatch(text)
+    if not match:
+        return (_day_in_words(text),) * len(ORDERS)
+    first, mark, second, last = match.groups()
+    if mark == "." and len(last) == 2 and len(text) < 8:  # 1.2.10 is a version
+        return (np.nan,) * len(ORDERS)
+    year_may_lead = len(text) == 8 and len(last) == 2
+    year_first = _days_since_1970(first, second, last) if year_may_lead else np.nan
+    return _days_since_1970(last, second, first), _days_since_1970(last, first, second), year_first
+
+
+def _number(parts: pa.StructArray, name: str) -> np.ndarray:
+    texts = pc.replace_substring(pc.struct_field(parts, name), ",", ".")
+    return without_blanks(texts).cast(pa.float64()).fill_null(0).to_numpy()
+
+
+def _seconds_of_the_day(clocks: pa.StructArray) -> np.ndarray:
+    hour, minute, second = (_number(clocks, name) for name in ("hour", "minute", "second"))
+    half = pc.struct_field(clocks, "half").fill_null("").to_numpy(False)
+    is_valid = (hour <= np.where(half == "", 24, 12)) & (minute < 60) & (second < 61)
+    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
+    zone_hours = _number(clocks, "zone_hours")
+    offset = 60 * zone_hours + np.copysign(_number(clocks, "zone_minutes"), zone_hours)
+    return np.where(is_valid, 60 * (60 * hour + minute - offset) + second, np.nan)
+
+
+@functools.cache
+def _regions() -> dict[str, str]:
+    return {name.lower(): name for name in zoneinfo.available_timezones()}
+
+
+def _in_utc(seconds: np.ndarray, zone: str) -> np.ndarray:
+    """Convert the times of a zone such as jst or asia/tokyo."""
+    if "/" not in zone:
+        return seconds - 3600 * _ZONES.get(zone, 0)
+    if zone not in _regions():
+        return np.full_like(seconds, np.nan)
+    whole = np.nan_to_num(seconds).astype(np.int64).ravel()
+    local = pa.array(whole, pa.timestamp("s"))
+    instants = pc.assume_timezone(local, _regions()[zone], ambiguous="earliest", nonexistent="latest")
+    return seconds + (instants.view(pa.int64()).to_numpy() - whole).reshape(seconds.shape)
+
+
+def _read_spellings(texts: pa.Array) -> np.ndarray:
+    """Return [rows, ORDERS] of seconds since 1970, or NaN. The texts are in lower case.
+
+    Days repeat, so only those are read in Python.
+    """
+    for pattern, with_colons in _CLOCK_SPELLINGS.items():
+        texts = pc.replace_substring_regex(texts, pattern, with_colons)
+    clocks = pc.extract_regex(texts, _CLOCK)
+    before = pc.coalesce(pc.struct_field(clocks, "before"), texts)
+    after = pc.struct_field(clocks, "after").fill_null("")
+    days = pc.binary_join_element_wise(before, after, "\0").dictionary_encode()
+    readings = np.array([_readings(*text.split("\0", 1)) for text in days.dictionary.to_pylist()], float)
+    seconds = DAY * readings.reshape(-1, len(ORDERS))[days.indices.to_numpy()]
+    seconds[~pc.match_substring_regex(texts, r"\d").to_numpy(False)] = np.nan
+    seconds += _seconds_of_the_day(clocks)[:, None]
+    has_offset = pc.not_equal(pc.struct_field(clocks, "zone_hours"), "")
+    zones = pc.extract_regex(pc.if_else(has_offset, "", after), "^ *(?P<zone>[a-z][a-z_/-]*)").flatten()[0]
+    for zone in zones.drop_null().unique().to_pylist():
+        rows = pc.equal(zones, zone).fill_null(False).to_numpy(False)
+        seconds[rows] = _in_utc(seconds[rows], zone)
+    return seconds
 
 
 class Dates(NamedTuple):
@@ -32,20 +163,17 @@ class Dates(NamedTuple):
 
 
 def _from_packed_digits(digits: np.ndarray) -> np.ndarray:
-    """Numbers such as 20240131183000."""
+    """Return the seconds of numbers such as 20240131183000."""
     days, clock = np.divmod(digits, 10**6)
-    hour, minute, second = clock // 10**4, clock // 100 % 100, clock % 100
+    hour, minute, second = (clock // scale % 100 for scale in (10**4, 100, 1))
     distinct, indices = np.unique(days, return_inverse=True)
-    texts = (str(day) if 19000101 <= day <= 20991231 else "" for day in distinct.tolist())
-    starts = np.array(
-        [DAY * days_since_1970(text[:4], text[4:6], text[6:]) if text else np.nan for text in texts]
-    )
-    is_valid = (hour < 24) & (minute < 60) & (second < 60)
-    return np.where(is_valid, starts[indices] + 3600 * hour + 60 * minute + second, np.nan)
+    starts = np.array([_days_since_1970(text[:4], text[4:6], text[6:]) for text in map(str, distinct)], float)
+    is_valid = (days >= 19000101) & (days <= 20991231) & (hour < 24) & (minute < 60) & (second < 60)
+    return np.where(is_valid, DAY * starts[indices] + 3600 * hour + 60 * minute + second, np.nan)
 
 
 def packed_dates(values: np.ndarray, order: str = "") -> np.ndarray:
-    """Seconds for numbers such as 20240131 and 202401311830, and NaN for all others."""
+    """Return seconds for numbers such as 20240131 and 202401311830, and NaN for all others."""
     seconds = np.full(len(values), np.nan)
     for length in (8, 10, 12, 14) if order == TO_THE_HOUR else (8, 12, 14):
         chosen = (10 ** (length - 1) <= values) & (values < 10**length) & (values == np.floor(values))
@@ -55,14 +183,13 @@ def packed_dates(values: np.ndarray, order: str = "") -> np.ndarray:
         seconds[chosen] = _from_packed_digits(digits)
     # With milliseconds. A float rounds so many digits, by up to 2.
     chosen = (values >= 1e16) & (values < 1e17)
-    seconds[chosen] = _from_packed_digits(
-        values[chosen].astype(np.int64) // 1000 - (values[chosen] % 1e5 == 6e4)
-    )
+    digits = values[chosen].astype(np.int64) // 1000 - (values[chosen] % 1e5 == 6e4)
+    seconds[chosen] = _from_packed_digits(digits)
     return seconds
 
 
 def _from_numbers(values: np.ndarray, order: str) -> Dates:
-    """Packed digits, or Unix times in any unit. Logs write 0 or -1 for a time that they lack."""
+    """Read packed digits, or Unix times in any unit. Logs write 0 or -1 for a time that they lack."""
     seconds = packed_dates(values, order)
     first, last = _UNIX_TIMES
     for unit in (1, 1e3, 1e6, 1e9):
@@ -72,14 +199,8 @@ def _from_numbers(values: np.ndarray, order: str) -> Dates:
     return Dates(seconds, np.isnan(seconds) & ~is_missing, np.zeros(len(values), bool))
 
 
-def _as_texts(column: Column) -> tuple[pa.Array, np.ndarray]:
-    if isinstance(column, list):
-        column = [str(value) if isinstance(value, float | np.floating) else value for value in column]
-    return id_texts(column)
-
-
 def _typed(column: Column) -> pa.Array | None:
-    """As Arrow's timestamps, dates or numbers, if it is such or its text is plain enough for Arrow."""
+    """Return the column as Arrow's timestamps, dates or numbers, if it is such or its text is plain."""
     if isinstance(column, list):
         return None
     kind = column.type
@@ -92,74 +213,57 @@ def _typed(column: Column) -> pa.Array | None:
     return column if any(check(kind) for check in checks) else None
 
 
-class _Spelled(NamedTuple):
-    texts: pa.Array  # each once
-    indices: np.ndarray  # of each row's text
-    readings: np.ndarray  # [texts, ORDERS]
+class DateColumn:
+    """A column that is parsed once, and can then be read in any order of day, month and year."""
+
+    def __init__(self, column: Column) -> None:
+        column = plain(column)
+        self.typed = _typed(column)
+        self.needs_an_order = False
+        if self.typed is not None:
+            return
+        if isinstance(column, list):
+            column = [str(value) if isinstance(value, float | np.floating) else value for value in column]
+        texts, self._refused = id_texts(column)
+        distinct, self._indices = distinct_texts(texts)
+        self.texts = pc.utf8_lower(pc.utf8_trim(pa.array(distinct, pa.string()), SPACES))  # each once
+        self.readings = _read_spellings(self.texts)  # [texts, ORDERS]
+        self.is_ambiguous = np.fmin.reduce(self.readings, 1) < np.fmax.reduce(self.readings, 1)
+        self.needs_an_order = bool(self.is_ambiguous.any())
+
+    def read(self, order: str, placeholders: Sequence[str] = ()) -> Dates:
+        """Read it in one of ORDERS, TO_THE_HOUR, or blank if it is unknown. `placeholders` are missing."""
+        if self.typed is not None:
+            values = typed_numbers(self.typed)
+            assert values is not None
+            nowhere = np.zeros(len(values), bool)
+            is_temporal = pa.types.is_temporal(self.typed.type)
+            return Dates(values, nowhere, nowhere) if is_temporal else _from_numbers(values, order)
+        seconds = np.fmin.reduce(self.readings, 1)
+        in_doubt = self.is_ambiguous
+        if order in ORDERS:
+            in_doubt = np.isnan(self.readings[:, ORDERS.index(order)]) & ~np.isnan(seconds)
+            seconds = np.where(in_doubt, seconds, self.readings[:, ORDERS.index(order)])
+        is_word = pc.is_in(self.texts, pa.array([*MISSING, *placeholders]))
+        wrong = np.isnan(seconds) & ~pc.or_(is_word, pc.starts_with(self.texts, _NO_DATE)).to_numpy(False)
+        is_number = pc.match_substring_regex(self.texts, r"^-?\d+(\.\d+)?(e\+?\d+)?$").to_numpy(False)
+        numbers = self.texts.filter(is_number).cast(pa.float64()).to_numpy()
+        seconds[is_number], wrong[is_number], _ = _from_numbers(numbers, order)
+        return Dates(seconds[self._indices], wrong[self._indices] | self._refused, in_doubt[self._indices])
 
 
-def _spelled(texts: pa.Array) -> _Spelled:
-    encoded = texts.view(pa.binary()).dictionary_encode()
-    try:
-        distinct = encoded.dictionary.cast(pa.string())
-    except pa.ArrowInvalid:
-        distinct = pa.array([raw.decode(errors="replace") for raw in encoded.dictionary.to_pylist()])
-    distinct = pc.utf8_lower(pc.utf8_trim(distinct, SPACES))
-    return _Spelled(distinct, encoded.indices.to_numpy(), read_spellings(distinct))
-
-
-def _differ(readings: np.ndarray) -> np.ndarray:
-    return np.fmin.reduce(readings, 1) < np.fmax.reduce(readings, 1)
-
-
-def read_dates(column: Column, order: str, placeholders: Sequence[str] = ()) -> Dates:
-    """`order` is one of ORDERS, TO_THE_HOUR, or blank if it is not known. `placeholders` are missing."""
-    column = plain(column)
-    typed = _typed(column)
-    if typed is not None:
-        values = typed_numbers(typed)
-        assert values is not None
-        nowhere = np.zeros(len(values), bool)
-        return (
-            Dates(values, nowhere, nowhere)
-            if pa.types.is_temporal(typed.type)
-            else _from_numbers(values, order)
-        )
-    texts, refused = _as_texts(column)
-    distinct, indices, readings = _spelled(texts)
-    seconds = np.fmin.reduce(readings, 1)
-    in_doubt = _differ(readings)
-    if order in ORDERS:
-        in_doubt = np.isnan(readings[:, ORDERS.index(order)]) & ~np.isnan(seconds)
-        seconds = np.where(in_doubt, seconds, readings[:, ORDERS.index(order)])
-    is_missing = pc.or_(
-        pc.is_in(distinct, pa.array([*MISSING, *placeholders])), pc.match_substring_regex(distinct, _NO_DATE)
-    )
-    wrong = np.isnan(seconds) & ~is_missing.to_numpy(False)
-    is_number = pc.match_substring_regex(distinct, r"^-?\d+(\.\d+)?(e\+?\d+)?$")
-    places = is_number.to_numpy(False)
-    numbers = _from_numbers(distinct.filter(is_number).cast(pa.float64()).to_numpy(), order)
-    seconds[places] = numbers.seconds
-    wrong[places] = numbers.wrong
-    return Dates(seconds[indices], wrong[indices] | refused, in_doubt[indices])
-
-
-def date_order(columns: Iterable[Column]) -> str:
-    """The one order in which all of them can be read, or else blank. It stops as soon as that is known."""
+def date_order(columns: Iterable[DateColumn]) -> str:
+    """Return the one order in which all can be read, or else blank. It stops as soon as that is known."""
     fits = np.ones(len(ORDERS), bool)
     ends = np.full((2, len(ORDERS)), np.nan)  # the first and the last date, in each order
     marks: set[str] = set()
-    for column in map(plain, columns):
-        if _typed(column) is not None:
-            continue
-        texts, _, readings = _spelled(_as_texts(column)[0])
-        is_read = ~np.isnan(readings)
+    for column in (column for column in columns if column.typed is None):
+        is_read = ~np.isnan(column.readings)
         fits &= is_read[is_read.any(1)].all(0)
-        differ = _differ(readings)
-        marks.update(
-            pc.replace_substring_regex(texts.filter(differ), r"(?s)^[^-/.]*(.).*", r"\1").unique().to_pylist()
-        )
-        ends = np.stack([extreme.reduce([*ends, *readings[differ]]) for extreme in (np.fmin, np.fmax)])
+        texts = column.texts.filter(column.is_ambiguous)
+        marks.update(pc.replace_substring_regex(texts, r"(?s)^[^-/.]*(.).*", r"\1").unique().to_pylist())
+        readings = np.concatenate([ends, column.readings[column.is_ambiguous]])
+        ends = np.stack([np.fmin.reduce(readings), np.fmax.reduce(readings)])
         if fits[:2].sum() <= 1 and (marks or fits.sum() <= 1):
             break
     spans = ends[1] - ends[0]
@@ -173,12 +277,12 @@ def date_order(columns: Iterable[Column]) -> str:
 
 @functools.cache
 def _ids_of_numbers() -> np.ndarray:
-    """Of 0 to 31, and at index -1 of a blank."""
+    """Return the ids of 0 to 31, and at index -1 that of a blank."""
     return hash_ids(pa.array([*map(str, range(32)), ""]))
 
 
 def calendar_ids(seconds: np.ndarray) -> list[np.ndarray]:
-    """The ids of the hour, the weekday (Monday is 1), the day of the month and the month."""
+    """Return the ids of the hour, the weekday (Monday is 1), the day of the month and the month."""
     is_missing = np.isnan(seconds)
     days, rest = np.divmod(np.floor(np.nan_to_num(seconds)).astype(np.int64), DAY)
     months = days.astype("datetime64[D]").astype("datetime64[M]")

@@ -1,10 +1,24 @@
-"""An id is XXH64, with seed 0, of its UTF-8 text. The algorithm is Yann Collet's."""
+"""Ids. Each value has one canonical text, in whatever form it arrives, and its id is that text's hash.
+
+The hash is Yann Collet's XXH64, with seed 0, of the text in UTF-8.
+"""
+
+import contextlib
+import datetime
+import decimal
+import functools
+import re
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numba import int8, uint8, uint64
 
 from hashweave.backends.cpu.jit import compile_kernel, helper
+from hashweave.data.chunks import Column, plain
+from hashweave.data.values.numbers import PER_SECOND
+from hashweave.data.values.text import SPACES, as_text
 
 _PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -12,6 +26,11 @@ _PRIME_3 = np.uint64(0x165667B19E3779F9)
 _PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 _PRIME_5 = np.uint64(0x27D4EB2F165667C5)
 _MINUS, _POINT, _ZERO, _NINE, _SPACE, _BACKSLASH, _COLON, _NEWLINE, _RETURN = b"-.09 \\:\n\r"
+
+TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
+_BINARY = re.compile("[\x00-\x08\x0e-\x1b\udc80-\udcff]")  # in which a byte that looks like a space counts
+_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d(?::\d\d)?)(\.\d+)? ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?")
+_TIME_OF_DAY = re.compile(r"\d\d:\d\d:\d\d\.\d+")
 
 
 @helper
@@ -34,12 +53,18 @@ def _absorb(lane: int, word: int) -> int:
 
 @helper
 def _xxh64(text: np.ndarray, start: int, end: int) -> int:
-    at, state = start, _PRIME_5
+    at = start
+    state = _PRIME_5
     if end - start >= 32:
-        a, b, c, d = _PRIME_1 + _PRIME_2, _PRIME_2, uint64(0), uint64(0) - _PRIME_1
+        a = _PRIME_1 + _PRIME_2
+        b = _PRIME_2
+        c = uint64(0)
+        d = uint64(0) - _PRIME_1
         while end - at >= 32:
-            a, b = _absorb(a, little_endian(text, at, 8)), _absorb(b, little_endian(text, at + 8, 8))
-            c, d = _absorb(c, little_endian(text, at + 16, 8)), _absorb(d, little_endian(text, at + 24, 8))
+            a = _absorb(a, little_endian(text, at, 8))
+            b = _absorb(b, little_endian(text, at + 8, 8))
+            c = _absorb(c, little_endian(text, at + 16, 8))
+            d = _absorb(d, little_endian(text, at + 24, 8))
             at += 32
         state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
         for lane in (a, b, c, d):
@@ -60,7 +85,7 @@ def _xxh64(text: np.ndarray, start: int, end: int) -> int:
 
 @helper
 def _end_without_point_zero(text: np.ndarray, start: int, end: int) -> int:
-    """pandas writes an integer column that has blanks as 123.0."""
+    """Return the end of 123 in 123.0, as which pandas writes an integer column that has blanks."""
     if end - start < 3 or text[uint64(end - 2)] != _POINT or text[uint64(end - 1)] != _ZERO:
         return end
     first_digit = start + (text[start] == _MINUS)
@@ -85,7 +110,7 @@ def is_ascii(text: np.ndarray) -> bool:
 
 @helper
 def is_bare(text: np.ndarray, delimiter: int) -> bool:
-    """Whether delimited text lacks every byte that `may_not_be_canonical` looks for."""
+    """Tell whether delimited text lacks every byte that `may_not_be_canonical` looks for."""
     found = uint8(0)
     for at in range(len(text)):
         byte = text[uint64(at)]
@@ -97,7 +122,7 @@ def is_bare(text: np.ndarray, delimiter: int) -> bool:
 
 @helper
 def may_not_be_canonical(text: np.ndarray, start: int, end: int, all_is_ascii: bool) -> bool:
-    """False only if `canonical_text` would leave it as it is."""
+    """Return False only if `canonical_text` would leave it as it is."""
     if start == end:
         return False
     first = text[uint64(start)]
@@ -107,11 +132,7 @@ def may_not_be_canonical(text: np.ndarray, start: int, end: int, all_is_ascii: b
         return True
     if end - start >= 16 and text[uint64(start + 13)] == _COLON:  # a timestamp
         return True
-    if not all_is_ascii:
-        for at in range(start, end):
-            if text[uint64(at)] >= 128:
-                return True
-    return False
+    return not all_is_ascii and not is_ascii(text[start:end])
 
 
 @compile_kernel
@@ -127,8 +148,8 @@ def _hash_texts(text: np.ndarray, offsets: np.ndarray, ids: np.ndarray, may_chan
     return count
 
 
-def hash_and_inspect(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    """As `hash_ids`, and which texts may not be canonical, if any."""
+def _hash_and_inspect(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the hashes, and which texts may not be canonical, if any."""
     if column.null_count or not pa.types.is_string(column.type):
         column = column.cast(pa.string()).fill_null("")
     ids = np.empty(len(column), np.int64)
@@ -143,5 +164,99 @@ def hash_and_inspect(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 def hash_ids(column: pa.Array) -> np.ndarray:
-    """The int64 hashes of an Arrow column of text, as it stands. A null is the empty text."""
-    return hash_and_inspect(column)[0]
+    """Return the int64 hashes of an Arrow column of text, as it stands. A null is the empty text."""
+    return _hash_and_inspect(column)[0]
+
+
+def _timestamp(day: str, clock: str, fraction: str | None, zone: str | None) -> str:
+    moment = datetime.datetime.fromisoformat(f"{day}T{clock}{(zone or 'Z').replace('UTC', 'Z')}")
+    text = moment.astimezone(datetime.UTC).replace(tzinfo=None).isoformat(" ")
+    return (text + (fraction or "").rstrip("0").rstrip(".")).removesuffix(" 00:00:00")
+
+
+def canonical_spaces(text: str) -> str:
+    """Return the text composed, and without outer spaces of any kind."""
+    return unicodedata.normalize("NFC", text.strip(SPACES))
+
+
+def canonical_text(text: str) -> str:
+    if _BINARY.search(text):
+        return text
+    text = canonical_spaces(text)
+    if _TIME_OF_DAY.fullmatch(text):
+        return text.rstrip("0").rstrip(".")
+    timestamp = _TIMESTAMP.fullmatch(text)
+    if timestamp:
+        with contextlib.suppress(ValueError, OverflowError):
+            return _timestamp(*timestamp.groups())
+    return "" if text == "\\N" else text
+
+
+def canonical_ids(texts: pa.Array) -> np.ndarray:
+    ids, may_change = _hash_and_inspect(texts)
+    if may_change is not None:
+        encoded = texts.view(pa.binary()).filter(may_change).dictionary_encode()
+        distinct = [
+            canonical_text(raw.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+            for raw in encoded.dictionary.to_pylist()
+        ]
+        ids[may_change] = hash_ids(pa.array(distinct).view(pa.string()))[encoded.indices.to_numpy()]
+    return ids
+
+
+def _seconds_text(count: int, per_second: int) -> str:
+    return f"{decimal.Decimal(count) / per_second:f}"
+
+
+def _in_one_unit(value: object) -> object:
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        return value.astimezone(datetime.UTC)  # pyarrow 18 cannot write a zone such as -05:00
+    if isinstance(value, np.timedelta64):
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, datetime.timedelta):
+        return _seconds_text(value // datetime.timedelta(microseconds=1), PER_SECOND["us"])
+    return value
+
+
+def id_texts(column: Column) -> tuple[pa.Array, np.ndarray]:
+    """As `as_text`, but a time is in UTC, and a duration is its seconds."""
+    if isinstance(column, pa.StringArray) and not column.null_count:
+        return column, np.zeros(len(column), bool)
+    column = plain(column)
+    if isinstance(column, list):
+        return as_text(list(map(_in_one_unit, column)))
+    if pa.types.is_timestamp(column.type) and column.type.tz is not None:
+        column = column.cast(pa.timestamp(column.type.unit))
+    if pa.types.is_duration(column.type):
+        per_second = PER_SECOND[column.type.unit]
+        counts = column.view(pa.int64()).to_pylist()
+        return as_text([None if count is None else _seconds_text(count, per_second) for count in counts])
+    return as_text(column)
+
+
+@functools.cache
+def _boolean_ids() -> tuple[np.ndarray, np.ndarray]:
+    """Return the id of each spelling, in rising order, and that of the `true` or `false` which it means."""
+    spellings = sorted({case(text) for text in TRUTH for case in (str.lower, str.upper, str.title)})
+    ids = hash_ids(pa.array(spellings))
+    meanings = hash_ids(pa.array(["true" if TRUTH[text.lower()] else "false" for text in spellings]))
+    order = ids.argsort()
+    return ids[order], meanings[order]
+
+
+def as_boolean_ids(ids: np.ndarray) -> np.ndarray:
+    """Turn the id of each spelling of a boolean into that of true or false."""
+    spellings, meanings = _boolean_ids()
+    places = np.searchsorted(spellings[:-1], ids)
+    return np.where(spellings[places] == ids, meanings[places], ids)
+
+
+def with_boolean_digits(column: Column) -> Column:
+    """Turn text such as t or No into 1 or 0."""
+    column = plain(column)
+    if isinstance(column, list):
+        return [TRUTH.get(one.strip(SPACES).lower(), one) if isinstance(one, str) else one for one in column]
+    if not pa.types.is_string(column.type):
+        return column
+    places = pc.index_in(pc.ascii_lower(pc.utf8_trim(column, SPACES)), pa.array(list(TRUTH)))
+    return pc.coalesce(pa.array(list(map(str, TRUTH.values()))).take(places), column)

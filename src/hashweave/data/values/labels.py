@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from hashweave.data.chunks import Chunk
+from hashweave.data.chunks import Chunk, field_bounds, text_kernel
 from hashweave.data.names import some
-from hashweave.data.values.canonical import canonical_spaces
+from hashweave.data.values.ids import canonical_spaces, hash_ids, id_of
 from hashweave.data.values.numbers import MISSING
-from hashweave.data.values.plain_fields import fill_plain_labels, plain_labels
 from hashweave.data.values.text import as_text, distinct_texts
 from hashweave.distributed import Ranks
 from hashweave.errors import InputError
 
 MAX_CLASSES = 10_000
+_MAX_KERNEL_LABELS = 16  # each is tried in turn
 _BINARY = {"0": 0, "-1": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 _LETTERS = ({"f": 0, "t": 1}, {"n": 0, "y": 1})  # which are also classes like any other
 _SPELLINGS = _BINARY | _LETTERS[0] | _LETTERS[1]
@@ -31,19 +32,33 @@ _STRAY_SHARE_BESIDE_BINARY = 0.1  # a third label beside 0 and 1 is likelier a m
 
 
 def class_name(text: str) -> str:
-    """+1 and 1.0 are 1, and TRUE is true."""
+    """Return a label's one spelling: +1 and 1.0 are 1, and TRUE is true."""
     text = canonical_spaces(text).replace("\u2212", "-")
-    if _NUMERAL.fullmatch(text.lower()) and (value := decimal.Decimal(text.replace(",", "."))) == int(value):
+    value = decimal.Decimal(text.replace(",", ".")) if _NUMERAL.fullmatch(text.lower()) else None
+    if value is not None and value == int(value):
         return str(int(value))
     return text.lower() if text.lower() in _BINARY else text
 
 
-def _is_number(name: str) -> bool:
-    return _WHOLE.fullmatch(name) is not None
+@text_kernel
+def _fill_known(
+    text: np.ndarray, bounds: np.ndarray, column: int, known: np.ndarray, out: np.ndarray
+) -> bool:
+    """Number the labels where they lie in a text. Tell whether `known`, of ids and numbers, has them all."""
+    for row in range(len(bounds)):
+        start, end, _ = field_bounds(bounds, row, column)
+        label = np.int64(id_of(text, start, end))
+        number = -1
+        for index in range(len(known)):
+            number = known[index, 1] if known[index, 0] == label else number
+        if number < 0:
+            return False
+        out[row] = number
+    return True
 
 
 class LabelTexts(NamedTuple):
-    """Of the rows that are good so far, so that no other can bring a class."""
+    """The labels of the rows that are good so far, so that no other can bring a class."""
 
     distinct: list[str]
     indices: np.ndarray
@@ -54,7 +69,9 @@ class Labels:
     """Numbers the labels of chunks. No `classes` stands for the usual spellings of two."""
 
     def __init__(self, column: str, classes: Sequence[str], hint: str = "") -> None:
-        self._column, self._classes, self._hint = column, list(classes), hint and f". {hint}"
+        self._column = column
+        self._classes = list(classes)
+        self._hint = hint and f". {hint}"
         self._numbers = {canonical_spaces(name).casefold(): index for index, name in enumerate(classes)}
         if self._numbers in _LETTERS:
             self._numbers = _BINARY | self._numbers
@@ -72,83 +89,72 @@ class Labels:
             raise InputError(f"{origin.rpartition(',')[0]} has both 0 and -1 as labels")
 
     def _number(self, name: str, origin: str) -> int | str:
-        """Or what is wrong with it."""
+        """Return a label's number, or what is wrong with it."""
         if self._classes:
             unknown = f"which is not among the model's classes, {some(self._classes, 10)}"
             return self._numbers.get(name.casefold(), unknown)
         if name.lower() not in _SPELLINGS:
             return "but a label must be 0/1, -1/1, true/false, t/f, yes/no or y/n"
-        if other := _OTHER_NEGATIVE.get(name):
-            if (origin, other) in self._negatives:
-                return f"but earlier rows have {other} for the negative class"
+        if name in _OTHER_NEGATIVE:
+            if (origin, _OTHER_NEGATIVE[name]) in self._negatives:
+                return f"but earlier rows have {_OTHER_NEGATIVE[name]} for the negative class"
             self._negatives.add((origin, name))
         return _SPELLINGS[name.lower()]
 
     def fill_if_known(self, chunk: Chunk, numbers: np.ndarray) -> LabelTexts | None:
-        """For any thread. If some text is new to the file, `fill` must follow, with what this returns."""
-        plain = None if chunk.faults else self._plain.get(chunk.origin)
-        if (
-            plain is not None
-            and chunk.fields
-            and fill_plain_labels(chunk.fields, self._column, plain, numbers)
-        ):
-            return None
-        column, accepted = as_text(chunk.columns[self._column])[0], self._accepted.get(chunk.origin, {})
+        """Number the labels, on any thread. If some are new to the file, return what `fill` then needs."""
+        fields = chunk.fields
+        if fields and chunk.origin in self._plain and not chunk.faults:
+            place = fields.places[self._column]
+            if _fill_known(fields.text, fields.bounds, place, self._plain[chunk.origin], numbers):
+                return None
+        column, _ = as_text(chunk.columns[self._column])
         rows = chunk.are_good() if chunk.faults else slice(None)
         texts = LabelTexts(*distinct_texts(column.filter(rows) if chunk.faults else column), rows)
-        known = [accepted.get(text, -1) for text in texts.distinct]
+        known = [self._accepted.get(chunk.origin, {}).get(text, -1) for text in texts.distinct]
         if -1 in known:
             return texts
         numbers[rows] = np.array(known, np.int32).take(texts.indices)
         return None
 
     def fill(self, chunk: Chunk, texts: LabelTexts, numbers: np.ndarray) -> None:
-        """Chunk after chunk, in their order."""
-        known, problems, accepted = [], [], self._accepted.setdefault(chunk.origin, {})
-        for text in texts.distinct:
-            if isinstance(number := self._number(class_name(text), chunk.origin), str):
-                problems.append(number)
-            else:
-                accepted[text] = number
-            known.append(accepted.get(text, -1))
-        numbers[texts.rows] = np.array(known, np.int32).take(texts.indices)
-        if chunk.fields and self._column in chunk.fields.places:  # and is no folder's name
-            self._plain[chunk.origin] = plain_labels(accepted)
+        """Number labels of which some are new. Chunks must come in their order."""
+        results = {text: self._number(class_name(text), chunk.origin) for text in texts.distinct}
+        problems = [result for result in results.values() if isinstance(result, str)]
+        accepted = self._accepted.setdefault(chunk.origin, {})
+        accepted |= {text: result for text, result in results.items() if isinstance(result, int)}
+        numbers[texts.rows] = np.array([accepted.get(text, -1) for text in texts.distinct])[texts.indices]
+        plain = [text for text in accepted if '"' not in text][:_MAX_KERNEL_LABELS]
+        if plain and chunk.fields and self._column in chunk.fields:  # and is no folder's name
+            known = np.array([accepted[text] for text in plain])
+            self._plain[chunk.origin] = np.stack([hash_ids(pa.array(plain)), known], 1)
         if problems:
             chunk.reject(self._column, numbers < 0, problems[0] + self._hint)
 
 
-class Settled(NamedTuple):
-    classes: tuple[str, ...]
-    numbers: np.ndarray | None  # the final one for each that was given out; None if some labels are strays
-
-
 def _without_strays(counts: Counter[str]) -> list[str]:
-    """A typo, or a header that stands twice, must not turn into a class."""
-    most = _STRAY_SHARE * counts.total()
-    for is_kept in (_is_number, lambda name: not _is_number(name)):
-        if sum(count for name, count in counts.items() if not is_kept(name) and name not in _BINARY) < most:
-            counts = Counter(
-                {name: count for name, count in counts.items() if is_kept(name) or name in _BINARY}
-            )
+    """Return the labels that are classes. A typo, or a header that stands twice, must not become one."""
+    max_strays = _STRAY_SHARE * counts.total()
+    for are_numbers in (True, False):
+        kept = [name for name in counts if bool(_WHOLE.fullmatch(name)) == are_numbers or name in _BINARY]
+        if counts.total() - sum(counts[name] for name in kept) < max_strays:
+            counts = Counter({name: counts[name] for name in kept})
             break
-    others = {
-        name: count for name, count in counts.most_common()[2:] if name not in ("true", "false", "yes", "no")
-    }
+    others = {name: n for name, n in counts.most_common()[2:] if name not in ("true", "false", "yes", "no")}
     if all(name in _BINARY for name, _ in counts.most_common(2)):
-        most = _STRAY_SHARE_BESIDE_BINARY * counts.total()
-    are_strays = sum(others.values()) < most and max(others.values(), default=0) < _STRAY_ROWS
+        max_strays = _STRAY_SHARE_BESIDE_BINARY * counts.total()
+    are_strays = sum(others.values()) < max_strays and max(others.values(), default=0) < _STRAY_ROWS
     return [name for name in counts if not (are_strays and name in others)]
 
 
 def _spell_two_classes(names: Sequence[str]) -> bool:
-    """A pair of letters alone keeps its names. Beside a word or a digit, it is another spelling of those."""
+    """Tell whether these are usual spellings of two classes. A pair of letters alone keeps its names."""
     others = {name.lower() for name in names} - set(_BINARY)
     return not others or (len(others) < len(names) and any(others == set(pair) for pair in _LETTERS))
 
 
 def _in_order(names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(sorted(names, key=int if all(map(_is_number, names)) else str.casefold))
+    return tuple(sorted(names, key=int if all(map(_WHOLE.fullmatch, names)) else str.casefold))
 
 
 def named_classes(labels: Sequence[str]) -> tuple[str, ...]:
@@ -202,8 +208,11 @@ class GatheredLabels(Labels):
         self._classes[number] = max(self._classes[number], name)  # so that the rows' order does not choose
         return number
 
-    def settled(self, counts: np.ndarray, ranks: Ranks) -> Settled:
-        """Choose the classes. `counts` are of the rows that got each number, but for those of weight 0."""
+    def settled(self, counts: np.ndarray, ranks: Ranks) -> tuple[tuple[str, ...], np.ndarray | None]:
+        """Return the classes, and the final number for each that was given out, or None if some are strays.
+
+        `counts` are of the rows that got each number, but for those of weight 0.
+        """
         counts = np.pad(counts, (0, len(self._classes)))
         local = [(self._classes[number], int(counts[number])) for number in self._numbers.values()]
         pairs = sorted(pair for share in ranks.all_gather_object(local) for pair in share)
@@ -217,8 +226,8 @@ class GatheredLabels(Labels):
         is_mixed = self._files_with_both_negatives(ranks) and {"0", "-1"} <= set(names)
         classes = () if _spell_two_classes(names) and not is_mixed else _in_order(names)
         if len(names) < len(totals):
-            return Settled(classes, None)
+            return classes, None
         places = {name.casefold(): index for index, name in enumerate(classes)} or _SPELLINGS
         numbers = np.arange(len(self._classes), dtype=np.int32)
         numbers[list(self._numbers.values())] = [places[key] for key in self._numbers]
-        return Settled(classes, numbers)
+        return classes, numbers

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hashweave.data.chunks import Column, plain
-from hashweave.data.values.text import SPACES, as_text, bytes_of, distinct_texts, is_text
+from hashweave.data.values.text import SPACES, as_text, distinct_texts, holds, is_text
 
 NUMBER = r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)"
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", ".")
@@ -41,29 +41,26 @@ class Numbers(NamedTuple):
 
 
 def _votes(texts: pa.Array, mark: str, other: str) -> int:
-    """Counts the numbers that can only be read with this decimal mark."""
+    """Count the numbers that can only be read with this decimal mark."""
     fraction = rf"([0-9]*|[0-9]{{1,3}}([{other}'\pZ][0-9]{{3}})+)[{mark}][0-9]+([eE][-+]?[0-9]+)?"
     millions = rf"[1-9][0-9]{{0,2}}([{other}][0-9]{{3}}){{2,}}"
     fits = pc.match_substring_regex(texts, rf"^\s*[-+\x{{2212}}]?({fraction}|{millions})\s*$")
     return pc.sum(pc.and_not(fits, pc.match_substring_regex(texts, rf"^\s*{_EITHER_WAY}\s*$"))).as_py() or 0
 
 
-def _may_have_marks(texts: pa.Array) -> bool:
-    raw = bytes_of(texts).tobytes()
-    return b"." in raw or b"," in raw
-
-
 def decimal_mark(columns: Iterable[Column], otherwise: Mark) -> Mark:
-    texts: list[pa.Array] = [column for column in map(plain, columns) if is_text(column)]
-    points = commas = 0
-    for column in filter(_may_have_marks, texts):
-        marked = column.filter(pc.match_substring_regex(column, "[.,]"))[:_VOTING_ROWS]
-        points, commas = points + _votes(marked, ".", ","), commas + _votes(marked, ",", ".")
-    return otherwise if points == commas else Mark.POINT if points > commas else Mark.COMMA
+    """Return the mark that more of these columns' numbers need."""
+    lead = 0  # of the point over the comma
+    for column in map(plain, columns):
+        if is_text(column) and holds(column, ".,"):
+            marked = pc.filter(column, pc.match_substring_regex(column, "[.,]"))[:_VOTING_ROWS]
+            lead += _votes(marked, ".", ",") - _votes(marked, ",", ".")
+    return Mark.POINT if lead > 0 else Mark.COMMA if lead else otherwise
 
 
 def _with_a_point(text: str) -> float | None:
-    if grouped := re.fullmatch(_GROUPED, text):
+    grouped = re.fullmatch(_GROUPED, text)
+    if grouped:
         text = text.replace(grouped[1], "")
     return float(text) if re.fullmatch(NUMBER, text) else None
 
@@ -80,7 +77,8 @@ def _parse(text: str, mark: Mark) -> tuple[float, bool, bool]:
     text = text.strip(SPACES).lower().replace("\u2212", "-")
     if text in MISSING or text in _TRUTH:
         return _TRUTH.get(text, math.nan), False, False
-    by_point, by_comma = _with_a_point(text), _with_a_point(text.translate(_SWAP_MARKS))
+    by_point = _with_a_point(text)
+    by_comma = _with_a_point(text.translate(_SWAP_MARKS))
     readings = {Mark.POINT: [by_point], Mark.COMMA: [by_comma]}.get(mark, [by_point, by_comma])
     if mark is Mark.LIKELY_POINT and "," not in text:
         readings = [by_point]
@@ -94,11 +92,11 @@ def without_blanks(texts: pa.Array) -> pa.Array:
 
 
 def _by_arrow(texts: pa.Array, mark: Mark) -> np.ndarray | None:
-    """Plain numbers, which is what most columns hold."""
+    """Read plain numbers, which most columns hold. Return None if there is any other text."""
     if mark is Mark.UNKNOWN and pc.any(pc.match_substring_regex(texts, f"^{_EITHER_WAY}$")).as_py():
         return None
     if mark is Mark.COMMA:
-        if pc.any(pc.match_substring(texts, ".")).as_py():
+        if holds(texts, "."):
             return None
         texts = pc.replace_substring(texts, ",", ".")
     with contextlib.suppress(pa.ArrowInvalid, UnicodeDecodeError):
@@ -137,21 +135,23 @@ def _from_python(values: list[Any], mark: Mark) -> Numbers:
     is_float = np.array([isinstance(value, float | np.floating) for value in values], bool)
     texts, refused = as_text(values)
     numbers = read_numbers(texts, mark)
-    floats = np.array([value if own else 0 for value, own in zip(values, is_float, strict=True)], np.float64)
+    floats = np.array([value if is_float[row] else 0 for row, value in enumerate(values)], np.float64)
     wrong = numbers.wrong | (refused & ~is_float)
     return Numbers(np.where(is_float, floats, numbers.values), wrong, numbers.in_doubt)
 
 
 def read_numbers(column: Column, mark: Mark) -> Numbers:
-    """True and false are 1 and 0, and an ISO date is its seconds since 1970."""
+    """Read a column as numbers. True and false are 1 and 0, and an ISO date is its seconds since 1970."""
     column = plain(column)
     if isinstance(column, list):
         return _from_python(column, mark)
     nowhere = np.zeros(len(column), bool)
-    if (values := typed_numbers(column)) is not None:
+    values = typed_numbers(column)
+    if values is not None:
         return Numbers(values, nowhere, nowhere)
     texts, refused = as_text(column)
-    if (values := _by_arrow(texts, mark)) is not None:
+    values = _by_arrow(texts, mark)
+    if values is not None:
         return Numbers(values, refused, nowhere)
     distinct, indices = distinct_texts(texts)
     parsed = np.array([_parse(text, mark) for text in distinct], np.float64).reshape(-1, 3)[indices]

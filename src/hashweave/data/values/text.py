@@ -21,12 +21,7 @@ SPACES = (
 )
 _NULLS_OF_PANDAS = ("NAType", "NaTType")
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_BINARY_TYPES = (
-    pa.types.is_binary,
-    pa.types.is_large_binary,
-    pa.types.is_fixed_size_binary,
-    pa.types.is_binary_view,
-)
+_BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def is_list(column: Column) -> bool:
@@ -34,7 +29,7 @@ def is_list(column: Column) -> bool:
 
 
 def is_binary(column: pa.Array) -> bool:
-    return any(check(column.type) for check in _BINARY_TYPES)
+    return column.type in _BINARY_TYPES or pa.types.is_fixed_size_binary(column.type)
 
 
 def is_text(column: Column) -> bool:
@@ -50,7 +45,7 @@ def _as_python(value: np.generic) -> Any:
 
 
 def _text_of(value: Any) -> str | None:
-    """None for what is no id."""
+    """Return a value's text, or None for what is no id."""
     if isinstance(value, np.generic):
         value = _as_python(value)
     if isinstance(value, enum.Enum):
@@ -84,7 +79,7 @@ def _whole_floats(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def as_text(column: Column) -> tuple[pa.Array, np.ndarray]:
-    """The text that is hashed, which is empty for a null, and which values are refused as ids."""
+    """Return the text that is hashed, which is empty for a null, and which values are refused as ids."""
     column = plain(column)
     if isinstance(column, list):
         texts = pa.array(list(map(_text_of, column)), pa.string())
@@ -103,17 +98,21 @@ def as_text(column: Column) -> tuple[pa.Array, np.ndarray]:
     return texts.fill_null("") if texts.null_count else texts, np.zeros(len(column), bool)
 
 
-def bytes_of(texts: pa.Array) -> memoryview:
-    """All that an array of text holds, which may include bytes in the place of a null."""
+def holds(texts: pa.Array, marks: str) -> bool:
+    """Tell whether any of these characters stands anywhere, in a hundredth of a pattern's time.
+
+    It may be wrong where bytes stand in the place of a null.
+    """
     _, offsets, data = texts.buffers()
     if not len(texts) or not data:
-        return memoryview(b"")
-    places = memoryview(offsets)[: 4 * (texts.offset + len(texts) + 1)].cast("B").cast("i")
-    return memoryview(data)[places[texts.offset] : places[-1]]
+        return False
+    places = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    raw = bytes(memoryview(data)[places[0] : places[-1]])
+    return any(mark.encode() in raw for mark in marks)
 
 
 def distinct_texts(texts: pa.Array) -> tuple[list[str], np.ndarray]:
-    """Each text once, and each row's index among those."""
+    """Return each text once, and each row's index among those."""
     encoded = texts.view(pa.binary()).dictionary_encode()
     distinct = [raw.decode(errors="replace") for raw in encoded.dictionary.to_pylist()]
     # `to_numpy` would import pandas.

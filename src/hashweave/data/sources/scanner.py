@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 from hashweave.backends.cpu.jit import helper
 from hashweave.backends.cpu.vectors import element_pointer
-from hashweave.data.kernels import text_kernel
+from hashweave.data.chunks import text_kernel
 from hashweave.data.sources.lines import NEWLINE, RETURN, Block
 from hashweave.data.values.ids import is_ascii, is_bare
 
