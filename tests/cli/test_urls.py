@@ -173,7 +173,7 @@ def test_an_upload_that_fails_leaves_the_earlier_object(s3, error):
         ("train log.csv --out s3://absent/m", "cannot save a model in s3://absent/m. Check the bucket"),
         (
             "inspect s3://dummy:wrong@bucket/log.csv",
-            "cannot reach s3://bucket/log.csv. Check the credentials",
+            "Check the credentials and the endpoint",
         ),
         ("train log.csv --out s3://dummy:wrong@bucket/m", "Check the bucket and the credentials"),
         ("inspect s3://dummy:wr^ng@bucket/log.csv", "cannot open s3://bucket: "),
