@@ -17,7 +17,7 @@ def test_two_classes(hashweave, real_device, keys, size):
     write_libsvm("train", 4000, 1, keys=keys)
     labels, logits = write_libsvm("test", 2000, 2, keys=keys)
     hashweave(f"train train --out m --budget 10kB --device {real_device}")
-    assert ("are hashed into the same 2,000 slots" in hashweave.notes) == (size == 10_000)
+    assert ("from 2,000 on share the slots" in hashweave.notes) == (size == 10_000)
     report = json.loads(hashweave(f"evaluate m test --json --device {real_device}"))
     assert report["auc"] > roc_auc_score(labels, logits[:, 1] - logits[:, 0]) - 0.01
     assert report["embedding_bytes"] == size

@@ -9,18 +9,17 @@ def _devices() -> dict[str, str]:
     import torch
 
     gpus = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
-    return (
-        {"cpu": platform.machine()}
-        | gpus
-        | ({"mps": "Apple GPU"} if torch.backends.mps.is_available() else {})
-    )
+    apple = {"mps": "Apple GPU"} if torch.backends.mps.is_available() else {}
+    return {"cpu": platform.machine()} | gpus | apple
 
 
 def _self_test(device: str) -> None:
     """Raises unless a forward and a backward on `device` agree with the reference on the CPU."""
     import torch
 
-    weight, ids, results = torch.randn(1000), torch.arange(-20, 20).view(8, 5), []
+    weight = torch.randn(1000)
+    ids = torch.arange(-20, 20).view(8, 5)
+    results = []
     for place, name in ((device, "auto"), ("cpu", "reference")):
         leaf = weight.to(place).detach().requires_grad_()
         with hw.backend(name):
@@ -49,7 +48,5 @@ def doctor() -> None:
             print(f"  self-test FAILED: {type(error).__name__}: {error}")
             failed = True
     if not torch.cuda.device_count():
-        print(
-            f"cuda: none. {'No GPU is visible' if torch.version.cuda else 'This build of torch has no CUDA'}"
-        )
+        print("cuda: none.", "No GPU is visible" if torch.version.cuda else "This build of torch has no CUDA")
     raise typer.Exit(int(failed))

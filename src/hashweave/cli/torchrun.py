@@ -67,9 +67,7 @@ def stopping_with_torchrun() -> Iterator[None]:
     if _RUN_ID in os.environ:
         ancestors = _ancestors()
         _check_store()
-        threading.Thread(
-            target=_watch, args=(ancestors, finished), name="watch-torchrun", daemon=True
-        ).start()
+        threading.Thread(target=_watch, args=(ancestors, finished), daemon=True).start()
     try:
         yield
     finally:
@@ -92,13 +90,9 @@ def local_device(device: torch.device) -> torch.device:
     place = int(os.environ.get("LOCAL_RANK", 0))
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.index is not None and neighbours > 1:
-        raise InputError(
-            f"{neighbours} ranks cannot share {device}. Pass --device cuda, and each takes its own"
-        )
+        raise InputError(f"{neighbours} ranks cannot share {device}. With --device cuda, each takes its own")
     if max(neighbours, place + 1) > gpus:
-        raise InputError(
-            f"each rank needs a GPU, and this machine has {gpus}. Start fewer, or pass --device cpu"
-        )
+        raise InputError(f"each rank needs a GPU, and there are {gpus}. Start fewer, or pass --device cpu")
     return device if device.index is not None else torch.device("cuda", place)
 
 
@@ -140,7 +134,6 @@ def _process_group(device: torch.device) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # gloo has no class of its own
             raise
-        raise InputError(
-            f"rank {ranks.rank} lost touch with another, whose own error names the cause: {error}"
-        ) from error
+        cause = f"whose own error names the cause: {error}"
+        raise InputError(f"rank {ranks.rank} lost touch with another, {cause}") from error
     dist.destroy_process_group()

@@ -53,9 +53,7 @@ class Batch:
     def _field(self, name: str, dtype: torch.dtype) -> Tensor:
         assert self._layout.fields is not None
         kind, offset = self._layout.fields[name][:2]
-        return self.words.view(dtype)[
-            :, offset // dtype.itemsize : (offset + kind.itemsize) // dtype.itemsize
-        ]
+        return self.words.view(dtype).narrow(1, offset // dtype.itemsize, kind.itemsize // dtype.itemsize)
 
     @property
     def numbers(self) -> Tensor:

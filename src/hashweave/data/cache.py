@@ -145,9 +145,8 @@ class RowCache:
         """Yield every row once. Only the last batch may be short."""
         pages = generator.permutation(len(self._records.starts))
         read = self._read(pages, WINDOW_BYTES, _READING_THREADS if threaded else 1)
-        windows = (
-            (_drop_ids(rows, id_dropout, generator), generator.permutation(len(rows))) for rows in read
-        )
+        dropped = (_drop_ids(rows, id_dropout, generator) for rows in read)
+        windows = ((rows, generator.permutation(len(rows))) for rows in dropped)
         parts = []
         lacking = batch_size
         for rows, order in prefetch(windows) if threaded else windows:

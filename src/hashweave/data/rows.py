@@ -81,6 +81,12 @@ class Rows:
         entries = np.concatenate([part.entries.view(np.uint8) for part in parts])
         return cls(records.view(parts[0].records.dtype), entries.view(parts[0].entries.dtype))
 
+    @staticmethod
+    def sampled(stream: Iterable["Rows"], share: float) -> "Rows":
+        """Return about that share of the rows, the same on every run."""
+        generator = np.random.default_rng(0)
+        return Rows.joined([rows[generator.random(len(rows)) < share] for rows in stream])
+
     def __len__(self) -> int:
         return len(self.records)
 
@@ -118,10 +124,8 @@ class Rows:
         """By a slice, a mask or indices."""
         if isinstance(chosen, slice):
             start, stop, _ = chosen.indices(len(self))
-            entries = (
-                self.entries[self.offsets[start] : self.offsets[stop]] if len(self.entries) else self.entries
-            )
-            return Rows(self.records[chosen], entries)
+            ends = self.offsets[[start, stop]] if len(self.entries) else (0, 0)
+            return Rows(self.records[chosen], self.entries[slice(*ends)])
         indices = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         return Rows(self.records.take(indices), self._entries_of(indices))
 

@@ -41,11 +41,8 @@ class Schema:
     @property
     def features(self) -> tuple[str, ...]:
         """The columns that the model reads."""
-        return (
-            (KEYS,)
-            if self.sparse
-            else (*self.numeric, *self.categorical, *self.lists, *self.dates, *self.vectors)
-        )
+        named = (*self.numeric, *self.categorical, *self.lists, *self.dates, *self.vectors)
+        return (KEYS,) if self.sparse else named
 
     @functools.cached_property
     def number_inputs(self) -> tuple[str, ...]:

@@ -36,9 +36,8 @@ class InputOrder:
     def __init__(self, counts: dict[Place, int], ranks: Ranks) -> None:
         shares = enumerate(ranks.all_gather_object(counts))
         chunks = sorted((place, rank, count) for rank, share in shares for place, count in share.items())
-        runs = [
-            (rank, sum(chunk[2] for chunk in run)) for rank, run in itertools.groupby(chunks, lambda c: c[1])
-        ]
+        grouped = itertools.groupby(chunks, lambda chunk: chunk[1])
+        runs = [(rank, sum(count for _, _, count in run)) for rank, run in grouped]
         owners, sizes = np.array(runs, np.int64).reshape(-1, 2).T
         self.ranks = ranks
         self.total = int(sizes.sum())

@@ -180,7 +180,5 @@ def load_splits(
             logger.info(schema.describe_classes())
         logger.info(f"{rows:,} training rows; {held_out:,} validation rows, {origin}")
         record |= {"rows": rows, "validation_checksum": _checksum(validation, ranks), "ranks": ranks.size}
-        class_weights = ranks.sum(training.class_weights())
-        yield DataSplits(
-            schema, training, validation, ranks, rows, entries, class_weights, valid is None, record
-        )
+        weights = ranks.sum(training.class_weights())
+        yield DataSplits(schema, training, validation, ranks, rows, entries, weights, valid is None, record)

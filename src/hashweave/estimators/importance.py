@@ -16,15 +16,10 @@ _MAX_SCORED_ROWS = 2**16  # for all columns together
 
 def _shuffled(rows: Rows, schema: Schema, column: str, order: np.ndarray) -> Rows:
     records = rows.records.copy()
-    has_parts = column in schema.dates or column in schema.vectors
-    for field, names in {
-        "numbers": schema.number_inputs,
-        "ids": schema.id_inputs,
-        "lengths": schema.lists,
-    }.items():
-        chosen = np.flatnonzero(
-            [name == column or (has_parts and name.startswith(f"{column}[")) for name in names]
-        )
+    prefixes = (f"{column}[",) if column in schema.dates or column in schema.vectors else ()
+    fields = {"numbers": schema.number_inputs, "ids": schema.id_inputs, "lengths": tuple(schema.lists)}
+    for field, names in fields.items():
+        chosen = np.flatnonzero([name == column or name.startswith(prefixes) for name in names])
         records[field][:, chosen] = rows.records[field][np.ix_(order, chosen)]
     lengths = rows.records["lengths"]
     starts = lengths.cumsum().reshape(lengths.shape) - lengths
@@ -40,15 +35,11 @@ class PermutationImportance(Callback):
         columns = model.schema.features
         if model.schema.sparse or len(columns) > MAX_COLUMNS:
             return
-        generator = np.random.default_rng(0)
         share = min(_MAX_ROWS, _MAX_SCORED_ROWS / len(columns)) / trainer.data.validation.count
-        rows = Rows.joined(
-            [rows[generator.random(len(rows)) < share] for rows in trainer.data.validation.in_order()]
-        )
-        order = generator.permutation(len(rows))
+        rows = Rows.sampled(trainer.data.validation.in_order(), share)
+        order = np.random.default_rng(0).permutation(len(rows))
         variants = (_shuffled(rows, model.schema, column, order) for column in ("", *columns))
-        losses = [
-            float(trainer.task.loss(scored)) for scored in score(model, to_device(variants, model.device))
-        ]
+        scores = score(model, to_device(variants, model.device))
+        losses = [float(trainer.task.loss(scored)) for scored in scores]
         rises = (np.array(losses[1:]) - losses[0]) / rows.records["weight"].sum()
         model.record["importances"] = dict(zip(columns, rises.tolist(), strict=True))

@@ -34,12 +34,9 @@ def is_matrix(X: Any) -> bool:
 def checked_matrix(X: Any, has_ids: bool) -> Any:
     """Return a two-dimensional array or CSR matrix. Without text or ids, it holds numbers."""
     X = np.array(X, object) if isinstance(X, list | tuple) else X  # or one word would make all values text
-    has_text = (
-        isinstance(X, np.ndarray) and X.dtype.kind in "OUS" and any(isinstance(cell, str) for cell in X.flat)
-    )
-    return check_array(
-        X, accept_sparse="csr", dtype=None if has_text or has_ids else "numeric", ensure_all_finite=False
-    )
+    is_text = isinstance(X, np.ndarray) and X.dtype.kind in "OUS" and str in map(type, X.astype(object).flat)
+    dtype = None if is_text or has_ids else "numeric"
+    return check_array(X, accept_sparse="csr", dtype=dtype, ensure_all_finite=False)
 
 
 def label_texts(y: Any) -> tuple[np.ndarray, pa.Array]:
@@ -99,8 +96,7 @@ def typed_columns(X: Any) -> dict[str, str]:
     """Return the setting that a column's type calls for: a matrix holds numbers, and a category is an id."""
     if hasattr(X, "select_dtypes"):
         kinds = {
-            str(name): column.cat.categories.dtype.kind
-            for name, column in X.select_dtypes("category").items()
+            str(name): kind.categories.dtype.kind for name, kind in X.select_dtypes("category").dtypes.items()
         }
         return {name: "categorical" for name in kinds if kinds[name] in "iu"}
     if not is_matrix(X) or scipy.sparse.issparse(X):
@@ -113,13 +109,9 @@ def class_values(table: MemoryTable, schema: Schema, values: Any) -> list[Any]:
     """Return a value for each of the schema's classes: one of those given, or else of the label's column."""
     if values is None:
         parts = (pending().columns[schema.label] for pending in table.read(table.require([schema.label])))
-        values = set().union(
-            *(part if isinstance(part, list) else part.unique().to_pylist() for part in parts)
-        )
+        distinct = (part if isinstance(part, list) else part.unique().to_pylist() for part in parts)
+        values = set().union(*distinct)
     plain = (value.item() if isinstance(value, np.generic) else value for value in sorted(values, key=str))
-    found = {
-        class_number(str(value), schema.classes): value
-        for value in plain
-        if isinstance(value, str | int | float)
-    }
+    storable = (value for value in plain if isinstance(value, str | int | float))
+    found = {class_number(str(value), schema.classes): value for value in storable}
     return [found.get(number, name) for number, name in enumerate(schema.class_names)]

@@ -15,9 +15,8 @@ PLOT = "learning-curve.png"
 def read_history(folder: Path) -> list[dict[str, Any]]:
     """Return the table's rows. A model is whole without them."""
     lines = (folder / TABLE).read_bytes().decode().splitlines() if (folder / TABLE).is_file() else []
-    return [
-        {name: float(text) if text else None for name, text in row.items()} for row in csv.DictReader(lines)
-    ]
+    rows = csv.DictReader(lines)
+    return [{name: float(text) if text else None for name, text in row.items()} for row in rows]
 
 
 def write_history(folder: Path, model: Model, history: list[dict[str, Any]]) -> None:

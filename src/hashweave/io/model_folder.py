@@ -40,19 +40,20 @@ _OLD_DEFAULTS = {"epochs": 20, "seed": 0}
 _OLD_DEFAULT_SIZES = {"budget": 64_000_000, "model": "dcn", "dim": 16, "top": [256, 128], "bottom": [64]}
 
 
+def _renamed(values: dict[str, Any]) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): value for name, value in values.items()}
+
+
 def upgraded_description(old: dict[str, Any]) -> dict[str, Any]:
     """Bring the description of a model of version 3, or of its checkpoint, to today's form."""
     architecture = dict(old["architecture"])
     if "sizes" in architecture:
-        architecture["sizes"] = {
-            _RENAMED.get(name, name): size for name, size in architecture["sizes"].items()
-        }
-    training = {_RENAMED.get(name, name): value for name, value in old["training"].items()}
+        architecture["sizes"] = _renamed(architecture["sizes"])
+    training = _renamed(old["training"])
     values = training | settings_of(architecture)
     defaults = _OLD_DEFAULTS | ({} if training.get("init_from") else _OLD_DEFAULT_SIZES)
-    training["settings"] = {
-        name: values[name] for name in defaults if values.get(name, defaults[name]) != defaults[name]
-    }
+    changed = (name for name, default in defaults.items() if values.get(name, default) != default)
+    training["settings"] = {name: values[name] for name in changed}
     training["optimizer"] = "adagrad" if architecture["network"] == "linear" else "adam"
     return old | {"architecture": architecture, "training": training}
 
@@ -62,10 +63,7 @@ def upgraded_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def outline_of(model: Model) -> dict[str, Any]:
-    return {
-        "schema": dataclasses.asdict(model.schema),
-        "architecture": dataclasses.asdict(model.architecture),
-    }
+    return {name: dataclasses.asdict(getattr(model, name)) for name in ("schema", "architecture")}
 
 
 def from_outline(outline: dict[str, Any]) -> Model:
@@ -154,9 +152,7 @@ def read_description(folder: Path) -> dict[str, Any]:
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged: {error}. Restore it, or delete it to train there anew"
-        ) from error
+        raise InputError(f"{path} is damaged: {error}. Restore it, or delete it to train anew") from error
 
 
 def load_model(folder: Path, device: torch.device | str = "cpu") -> Model:
@@ -173,7 +169,5 @@ def load_model(folder: Path, device: torch.device | str = "cpu") -> Model:
     try:
         model = deserialize(description, weights)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{folder / DESCRIPTION} is damaged, or does not fit its weights: {error!r}"
-        ) from error
+        raise InputError(f"{folder / DESCRIPTION} does not fit its weights: {error!r}") from error
     return model.to(device)

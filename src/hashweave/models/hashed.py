@@ -16,6 +16,7 @@ from hashweave.config import ModelConfig
 from hashweave.data.batch import Bags, Batch, Inputs
 from hashweave.data.loader import batches_in_order
 from hashweave.data.schema import Schema
+from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting, using_temp_files
 from hashweave.memory import Memory
@@ -105,18 +106,16 @@ class HashedModel(Model):
         super().__init__(schema, architecture, outputs)
         self.numbers = NumberTransform(len(schema.number_inputs))
         with SeededInit(seed):
-            self.embeddings = self.collection(
-                Memory(numel=architecture.memory_numel), Robe(architecture.chunk, seed=seed)
-            )
+            memory = Memory(numel=architecture.memory_numel)
+            self.embeddings = self.collection(memory, Robe(architecture.chunk, seed=seed))
             self.network = self._new_network()
 
     def collection(self, memory: Memory, scheme: Robe) -> HashedEmbeddingCollection:
         """Return embeddings for the schema's ids. Without any, all rows read one learned vector."""
         tables = self.schema.id_tables or [""]
         mode = "mean" if self.schema.lists else "sum"
-        return HashedEmbeddingCollection(
-            memory, tables, self.architecture.dim, scheme=scheme, mode=mode, sparse=True
-        )
+        dim = self.architecture.dim
+        return HashedEmbeddingCollection(memory, tables, dim, scheme=scheme, mode=mode, sparse=True)
 
     def _new_network(self) -> Any:
         shape = (2 * len(self.schema.number_inputs), len(self.embeddings.features), self.architecture.dim)
@@ -198,18 +197,16 @@ class HashedModel(Model):
         self._replace_embeddings(weights.flatten(), replace(scheme, signed=False))
         self.architecture = architecture
 
-    def _admit(
-        self, batches: Iterable[Batch], budget: int, device: torch.device, *, is_extended: bool
-    ) -> None:
-        """Admit the batches' frequent ids, and grow the memory for them. The filter may take what is left."""
+    def _admit(self, budget: int, stats: DatasetStats, rows: GatheredRows, *, is_extended: bool) -> None:
+        """Admit the rows' frequent ids, and grow the memory for them. The filter may take what is left."""
+        batches = batches_in_order(rows, stats.device)
         previous = self.embeddings.admission
-        largest = self._grown(
-            budget - max(int(_FILTER_SHARE * budget), previous.nbytes if previous else 0), None
-        )
+        reserved = max(int(_FILTER_SHARE * budget), previous.nbytes if previous else 0)
+        largest = self._grown(budget - reserved, None)
         size = budget - stored_bytes(largest.memory_numel, largest.precision)
         settings: dict[str, Any] = {"previous": previous, "headroom": _GROWN_FILTER_HEADROOM}
         if previous is not None and not is_extended:
-            # The batches are all that it has met, so it is built anew. If it was full, its ids win the ties.
+            # The rows are all that it has met, so it is built anew. If it was full, its ids win the ties.
             is_full = previous.count * _BITS_PER_ID > 0.9 * 8 * previous.nbytes
             size = previous.nbytes if is_full else size
             settings = {"previous": previous, "headroom": None} if is_full else {"seed": previous._seed}
@@ -219,7 +216,7 @@ class HashedModel(Model):
             if warning.category is FullFilterWarning and is_extended:
                 logger.warning(warning.message)
         architecture = self._grown(budget - admission.nbytes, admission.count)
-        check_capacity(architecture.memory_numel, device)
+        check_capacity(architecture.memory_numel, stats.device)
         if architecture != self.architecture:
             self._grow(architecture)
 
@@ -247,9 +244,7 @@ class HashedModel(Model):
         if old.features != self.schema.features:
             self._add_columns(old, stats, seed)
         if self.schema.id_tables:
-            self._admit(
-                batches_in_order(stats.training, stats.device), budget, stats.device, is_extended=True
-            )
+            self._admit(budget, stats, stats.training, is_extended=True)
             assert self.embeddings.admission is not None
             logger.info(
                 f"the filter holds {self.embeddings.admission.count:,} frequent ids, and held {count:,}. "
@@ -259,8 +254,7 @@ class HashedModel(Model):
 
     def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
         if self.schema.id_tables:
-            batches = batches_in_order(stats.all_rows, stats.device)
-            self._admit(batches, budget, stats.device, is_extended=is_extended)
+            self._admit(budget, stats, stats.all_rows, is_extended=is_extended)
 
     @property
     def embedding_weight(self) -> Tensor:
@@ -295,9 +289,7 @@ class HashedModel(Model):
         if self.embeddings.admission is None:
             return torch.zeros(len(ids), dtype=torch.bool)
         tables = list(self.schema.id_tables.values())
-        return torch.from_numpy(
-            ~self.embeddings.admission._admits_each(ids.numpy(), tables, features.numpy())
-        )
+        return ~torch.tensor(self.embeddings.admission._admits_each(ids.numpy(), tables, features.numpy()))
 
     def training_precision(self) -> AbstractContextManager[None]:
         """On a GPU with tensor cores for it, bfloat16 from the vectors on. The weights stay in float32."""

@@ -47,9 +47,7 @@ class LinearArchitecture:
     seed: int
     centred: int  # libsvm keys that nearly every row has, far from 0
     network: str = "linear"
-    first_hashed: int = (
-        0  # once a hashing model has grown, the slots before this are libsvm's low keys' alone
-    )
+    first_hashed: int = 0  # in a hashing model that has grown, libsvm's low keys own the slots before this
     keys: int | None = None  # about how many have been hashed, if that is known
 
 
@@ -79,9 +77,7 @@ def _key_range(source: GatheredRows) -> tuple[int, bool]:
 
 def _centres(source: GatheredRows, takes_logs: bool, max_count: int) -> dict[int, float]:
     """Find keys to centre. One such as a year would act as a second bias, and hardly be learned."""
-    generator = np.random.default_rng(0)
-    share = _ROWS_FOR_CENTRES / source.count
-    rows = Rows.joined([rows[generator.random(len(rows)) < share] for rows in source.in_order()])
+    rows = Rows.sampled(source.in_order(), _ROWS_FOR_CENTRES / source.count)
     entries = rows.entries[np.argsort(rows.entries["key"], kind="stable")]
     values = np.log1p(entries["value"]) if takes_logs else entries["value"].astype(np.float64)
     keys, starts, counts = np.unique(entries["key"], return_index=True, return_counts=True)
@@ -108,10 +104,7 @@ def _with_slots(
     distinct = _count_distinct(stats.all_rows)
     slots = min(capacity, old.slots + _SLOTS_PER_KEY * (distinct + _SPARE_KEYS))
     if stats.schema.sparse:
-        logger.info(
-            f"keys reach {highest:,}, which is more than the budget holds. "
-            f"Those from {slots:,} on are hashed into the same {slots:,} slots"
-        )
+        logger.info(f"keys reach {highest:,}, past the budget. Those from {slots:,} on share the slots")
     else:
         logger.info(f"about {distinct:,} ids are hashed into {slots:,} slots")
     return replace(old, slots=slots, hashes=True, keys=distinct)
@@ -171,9 +164,7 @@ class LinearModel(Model):
             logger.info("the values are counts, so the model takes their logarithms")
         max_centres = config.budget // (2 * _BYTES_PER_CENTRE)
         centres = _centres(stats.training, are_counts, max_centres) if is_sparse else {}
-        empty = LinearArchitecture(
-            slots=0, hashes=False, takes_logs=are_counts, seed=seed, centred=len(centres)
-        )
+        empty = LinearArchitecture(0, hashes=False, takes_logs=are_counts, seed=seed, centred=len(centres))
         architecture = _with_slots(empty, highest, config.budget, stats, outputs)
         check_capacity(architecture.slots * outputs, stats.device)
         model = cls(stats.schema, architecture, outputs)
@@ -222,18 +213,16 @@ class LinearModel(Model):
         """
         old = self.architecture
         hashed = old.slots - old.first_hashed
-        keys = self._count_new_keys(stats.all_rows) + (
-            hashed // _SLOTS_PER_KEY if old.keys is None else old.keys
-        )
+        known = hashed // _SLOTS_PER_KEY if old.keys is None else old.keys
+        keys = known + self._count_new_keys(stats.all_rows)
         first = (old.first_hashed or old.slots) if self.schema.sparse else 0
         size = _bytes_per_slot(self.schema, self.outputs)
         capacity = min((budget - old.centred * _BYTES_PER_CENTRE) // size, _MAX_SLOTS)
         factor = min(round(_SLOTS_PER_KEY * (keys + _SPARE_KEYS) / hashed), (capacity - first) // hashed)
         if factor <= 1:
             return replace(old, keys=keys), torch.arange(old.slots)
-        origins = torch.cat(
-            [torch.arange(first), torch.arange(old.first_hashed, old.slots).repeat_interleave(factor)]
-        )
+        copies = torch.arange(old.first_hashed, old.slots).repeat_interleave(factor)
+        origins = torch.cat([torch.arange(first), copies])
         return replace(old, slots=len(origins), first_hashed=first, keys=keys), origins
 
     def _add_columns(self, stats: DatasetStats) -> "LinearModel":
@@ -263,9 +252,8 @@ class LinearModel(Model):
         model = LinearModel(stats.schema, architecture, self.outputs)
         state = self.state_dict()
         for name, tensor in model.state_dict().items():
-            values = (
-                state[name][origins] if name in ("keys.weight", "exponents") and len(tensor) else state[name]
-            )
+            is_by_slot = name in ("keys.weight", "exponents") and len(tensor)
+            values = state[name][origins] if is_by_slot else state[name]
             tensor[: len(values)] = values
         model._scale_untrained_keys(stats.all_rows)
         return model

@@ -23,9 +23,8 @@ def _in_blocks(values: Tensor) -> Tensor:
 def powers_of_two(exponents: Tensor) -> Tensor:
     """From their bits, since `pow` need not be exact."""
     if torch.compiler.is_exporting():  # ONNX cannot view bits as a float
-        return torch.tensor([2.0**exponent for exponent in range(MIN_EXPONENT, 128)])[
-            exponents.long() - MIN_EXPONENT
-        ]
+        table = torch.tensor([2.0**exponent for exponent in range(MIN_EXPONENT, 128)])
+        return table[exponents.long() - MIN_EXPONENT]
     return ((exponents.int() + 127) << 23).view(torch.float32)
 
 

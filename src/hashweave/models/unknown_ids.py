@@ -35,9 +35,7 @@ class UnknownIds:
         features = np.append(np.tile(columns[: ids.shape[1]], len(rows)), of_lists)
         keys = np.append(ids, rows.entries["key"])
         is_unknown = self._model.are_unknown(torch.from_numpy(keys), torch.from_numpy(features)).numpy()
-        self._counts += [
-            np.bincount(chosen, minlength=len(columns)) for chosen in (features, features[is_unknown])
-        ]
+        self._counts += [np.bincount(each, None, len(columns)) for each in (features, features[is_unknown])]
 
     def shares(self, ranks: Ranks = ALONE) -> dict[str, float]:
         """Return the unknown share of each column of ids or lists. A date's parts are bound to be new."""

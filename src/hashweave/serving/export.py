@@ -24,7 +24,8 @@ from hashweave.sizes import format_size
 from hashweave.tasks import task_for
 from hashweave.version import __version__
 
-OUTPUT, LAYOUT = "probabilities", "hashweave.json"
+OUTPUT = "probabilities"
+LAYOUT = "hashweave.json"
 _OPSET = 20
 _LARGEST_ONNX = 2**31 - 2**24  # protobuf's limit, less room for the graph
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
@@ -35,11 +36,7 @@ _Runner = Callable[[_Inputs], np.ndarray]
 
 def layout_of(schema: Schema) -> dict[str, Any]:
     """The columns of each input, and the classes of the output."""
-    columns = {
-        "numbers": list(schema.number_inputs),
-        "ids": list(schema.id_inputs),
-        "lists": list(schema.lists),
-    }
+    columns = {"numbers": schema.number_inputs, "ids": schema.id_inputs, "lists": list(schema.lists)}
     return columns | {
         "separators": schema.lists,
         "booleans": [name for name in schema.categorical if name in schema.booleans],
@@ -50,7 +47,8 @@ def layout_of(schema: Schema) -> dict[str, Any]:
 
 
 def _random_rows(model: Any, count: int, width: int) -> Rows:
-    generator, records = np.random.default_rng(count), Rows.blank(model.schema, count).records
+    generator = np.random.default_rng(count)
+    records = Rows.blank(model.schema, count).records
     records["ids"] = generator.integers(-(2**63), 2**63, records["ids"].shape)
     deviations = generator.normal(size=records["numbers"].shape)
     logs = (model.numbers.mean.numpy() + deviations * model.numbers.std.numpy()).clip(-80, 80)
@@ -81,20 +79,18 @@ def _quiet_exporters() -> Iterator[None]:
 
 
 def _dynamic_shapes(inputs: _Inputs) -> tuple[Any, ...]:
-    rows, width = torch.export.Dim("rows"), torch.export.Dim("width")
+    rows, width = torch.export.dims("rows", "width")
     widths = {"lists": {2: width}, "keys": {1: width}, "values": {1: width}}
     return (tuple({0: rows} | widths.get(name, {}) for name in inputs),)
 
 
 def _as_pt2(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
-    program, file = (
-        torch.export.export(graph, _tensors(inputs), dynamic_shapes=_dynamic_shapes(inputs)),
-        io.BytesIO(),
-    )
+    program = torch.export.export(graph, _tensors(inputs), dynamic_shapes=_dynamic_shapes(inputs))
+    file = io.BytesIO()
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, file, extra_files={LAYOUT: layout})
-    return file.getvalue(), lambda own: program.module()(*_tensors(own)).numpy()
+    return file.getvalue(), lambda rows: program.module()(*_tensors(rows)).numpy()
 
 
 def _translations() -> dict[Any, Any]:
@@ -105,7 +101,7 @@ def _translations() -> dict[Any, Any]:
     def shift_right(word: Any, bits: Any) -> Any:
         sign = op.Neg(op.Cast(op.Less(word, op.Constant(value_int=0)), to=INT64.dtype))
         count = op.Constant(value_int=bits) if isinstance(bits, int) else bits
-        unsigned = (op.Cast(own, to=UINT64.dtype) for own in (op.BitwiseXor(word, sign), count))
+        unsigned = (op.Cast(each, to=UINT64.dtype) for each in (op.BitwiseXor(word, sign), count))
         return op.BitwiseXor(op.Cast(op.BitShift(*unsigned, direction="RIGHT"), to=INT64.dtype), sign)
 
     def log1p(value: Any) -> Any:
@@ -115,16 +111,14 @@ def _translations() -> dict[Any, Any]:
         return op.Where(op.Equal(rounded, one), value, corrected)
 
     aten = torch.ops.aten
-    return {
-        aten.__rshift__.Tensor: shift_right,
-        aten.__rshift__.Scalar: shift_right,
-        aten.log1p.default: log1p,
-    }
+    shifts = dict.fromkeys([aten.__rshift__.Tensor, aten.__rshift__.Scalar], shift_right)
+    return {**shifts, aten.log1p.default: log1p}
 
 
 def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
-    if missing := [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]:
-        raise InputError(f"ONNX needs {', '.join(missing)}: pip install 'hashweave[onnx]'")
+    for name in _ONNX_PACKAGES:
+        if importlib.util.find_spec(name) is None:
+            raise InputError(f"ONNX needs {name}: pip install 'hashweave[onnx]'")
     import onnxruntime
 
     program = torch.onnx.export(
@@ -150,25 +144,26 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
     program.model.metadata_props[LAYOUT] = layout
     content = program.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda own: session.run(None, own)[0]
+    return content, lambda rows: session.run(None, rows)[0]
 
 
 def export(model: Model, form: str, out: Path, int8: bool) -> None:
     """The model must be on the CPU, and is of no use afterwards."""
     if int8:
         round_to_int8(model)
-    schema, trials = model.schema, [_random_rows(model, 1, 1), _random_rows(model, 40, 7)]
-    example, layout = graph_inputs(_random_rows(model, 5, 3), schema), json.dumps(layout_of(schema))
+    schema = model.schema
+    trials = [_random_rows(model, 1, 1), _random_rows(model, 40, 7)]
+    example = graph_inputs(_random_rows(model, 5, 3), schema)
+    layout = json.dumps(layout_of(schema))
     with backend("reference"), torch.no_grad(), _quiet_exporters():
         expected = [task_for(schema).link(model(*rows.inputs(model.device))).numpy() for rows in trials]
         graph = Graph(model, list(example), int8).eval()
         content, run = (_as_onnx if form == "onnx" else _as_pt2)(graph, example, layout)
-        error = np.abs(
-            np.concatenate([run(graph_inputs(rows, schema)) for rows in trials]) - np.concatenate(expected)
-        ).max()
+        found = [run(graph_inputs(rows, schema)) for rows in trials]
+        error = np.abs(np.concatenate(found) - np.concatenate(expected)).max()
     if not error < 1e-4:
         raise InputError(
-            f"the {form} graph is off the model by {error:.2g} on random rows, so it was not written"
+            f"the {form} graph is off the model by {error:.2g} on random rows, and is not written"
         )
     with replacing(out) as file:
         file.write(content)

@@ -18,19 +18,15 @@ from hashweave.models.precision import BLOCK, from_int8, powers_of_two, to_int8
 
 def graph_inputs(rows: Rows, schema: Schema) -> dict[str, np.ndarray]:
     """Those that the schema has columns for, in the graph's order."""
-    records, lengths = rows.records, rows.records["lengths"].astype(np.int64)
+    lengths = rows.records["lengths"].astype(np.int64)
     is_filled = np.arange(lengths.max(initial=1)) < lengths[..., None]
     padded = np.zeros(is_filled.shape, rows.entries.dtype)
     padded[is_filled] = rows.entries
     if schema.sparse:
         inputs = {"keys": padded["key"][:, 0], "values": padded["value"][:, 0]}
     else:
-        inputs = {
-            "numbers": records["numbers"],
-            "ids": records["ids"],
-            "lists": padded["key"],
-            "lengths": lengths,
-        }
+        inputs = {name: rows.records[name] for name in ("numbers", "ids")}
+        inputs |= {"lists": padded["key"], "lengths": lengths}
     return {name: array.copy() for name, array in inputs.items() if array.shape[1]}
 
 
@@ -78,7 +74,8 @@ class Graph(torch.nn.Module):
 
     def __init__(self, model: Model, names: list[str], int8: bool) -> None:
         super().__init__()
-        self.model, self._names = model.requires_grad_(False), names
+        self.model = model.requires_grad_(False)
+        self._names = names
         holder = _holder(model)
         self.weights = _Weights(holder.weight, int8)
         if isinstance(model, HashedModel):
@@ -91,42 +88,41 @@ class Graph(torch.nn.Module):
         return self.weights(addresses) * signs * lookup.scale
 
     def _hashed_logits(self, model: HashedModel, inputs: dict[str, Tensor]) -> Tensor:
-        ids, features = inputs["ids"], torch.arange(len(model.embeddings.features))
+        ids = inputs["ids"]
+        features = torch.arange(len(model.embeddings.features))
         if not model.schema.id_tables:
             ids = ids.new_zeros(ids.shape[0], 1)
         parts = [self._vectors(model, ids, features[: ids.shape[1]])] if ids.shape[1] else []
         if model.schema.lists:
             items = self._vectors(model, inputs["lists"], features[ids.shape[1] :, None])
             parts.append((items * _shares(inputs["lists"], inputs["lengths"], 1)[..., None]).sum(2))
-        numbers = (
-            model.numbers(inputs["numbers"]) if model.schema.number_inputs else inputs["numbers"].float()
-        )
+        numbers = inputs["numbers"]
+        numbers = model.numbers(numbers) if model.schema.number_inputs else numbers.float()
         return model.network(numbers, torch.cat(parts, 1))
 
     def _linear_logits(self, model: LinearModel, inputs: dict[str, Tensor]) -> Tensor:
-        ids, tables, pairs = inputs["ids"], torch.arange(len(model.salts)), []
+        ids = inputs["ids"]
+        tables = torch.arange(len(model.salts))
+        pairs = []
         if model.schema.sparse:
             is_present = inputs["values"].abs() > 0
             values = torch.where(is_present, inputs["values"], 0).clamp(-LARGEST, LARGEST)
             slots, values = model.scaled_pairs(inputs["keys"], values)
             pairs.append((slots, values * is_present))
         if model.schema.id_inputs:
-            pairs.append(
-                (model.slots_of(ids, tables[: ids.shape[1]]), torch.ones_like(ids, dtype=torch.float32))
-            )
+            pairs.append((model.slots_of(ids, tables[: ids.shape[1]]), torch.ones_like(ids).float()))
         if model.schema.lists:
             slots = model.slots_of(inputs["lists"], tables[ids.shape[1] :, None])
             pairs.append((slots.flatten(1), _shares(inputs["lists"], inputs["lengths"], 0.5).flatten(1)))
-        assert model.keys.bias is not None
-        width, logits = model.keys.out_features, model.keys.bias.expand(ids.shape[0], -1)
+        logits = model.bias.expand(ids.shape[0], -1)
         for slots, values in pairs:
-            logits = logits + (
-                self.weights(slots[..., None] * width + torch.arange(width)) * values[..., None]
-            ).sum(1)
+            weights = self.weights(slots[..., None] * model.outputs + torch.arange(model.outputs))
+            logits = logits + (weights * values[..., None]).sum(1)
         return model.with_numbers(logits, inputs["numbers"])
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        inputs, count = dict(zip(self._names, tensors, strict=True)), tensors[0].shape[0]
+        inputs = dict(zip(self._names, tensors, strict=True))
+        count = tensors[0].shape[0]
         inputs.setdefault("ids", torch.zeros(count, 0, dtype=torch.int64))
         numbers = inputs.get("numbers")
         inputs["numbers"] = torch.zeros(count, 0) if numbers is None else numbers.clamp(-LARGEST, LARGEST)

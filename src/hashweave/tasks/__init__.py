@@ -1,5 +1,6 @@
 """What a model predicts. Each module of this package holds one task, and its name is the value of `task`."""
 
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -9,12 +10,15 @@ from hashweave.errors import InputError, setting
 from hashweave.tasks.base import Task
 
 
-def task_for(schema: Schema) -> Task:
+@functools.cache
+def _task_class(name: str) -> type[Task]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
-    if schema.task not in names:
-        raise InputError(f"{setting('task')} must be one of {', '.join(names)}, not {schema.task!r}")
-    module = importlib.import_module(f"{__name__}.{schema.task}")
+    if name not in names:
+        raise InputError(f"{setting('task')} must be one of {', '.join(names)}, not {name!r}")
+    module = importlib.import_module(f"{__name__}.{name}")
     classes = (value for _, value in inspect.getmembers(module, inspect.isclass))
-    return next(kind for kind in classes if issubclass(kind, Task) and kind.__module__ == module.__name__)(
-        schema
-    )
+    return next(kind for kind in classes if issubclass(kind, Task) and kind.__module__ == module.__name__)
+
+
+def task_for(schema: Schema) -> Task:
+    return _task_class(schema.task)(schema)

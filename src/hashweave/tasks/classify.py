@@ -60,13 +60,10 @@ class Classify(Task):
         counts = torch.zeros(self.schema.class_count, dtype=torch.int64)  # of the rows that weigh
         rows = 0
         for batch in batches:
-            logits, labels, weights = scored = Scored(
-                batch.logits.double(), batch.labels.long(), batch.weights.double()
-            )
+            scored = Scored(batch.logits.double(), batch.labels.long(), batch.weights.double())
+            logits, labels, weights = scored
             if not rows:  # they are measured where they are
-                histogram, sums, counts = (
-                    torch.zeros_like(part, device=logits.device) for part in (histogram, sums, counts)
-                )
+                histogram, sums, counts = (part.to(logits.device) for part in (histogram, sums, counts))
             confidence, hits = self.predicted_and_observed(scored)
             if self.outputs == 1:
                 places = (logits.asinh() / _REACH + 1) * (_BINS / 2)
@@ -76,9 +73,8 @@ class Classify(Task):
             else:
                 losses = functional.cross_entropy(logits, labels, reduction="none")
                 correct = hits
-            sums += (torch.stack([torch.ones_like(losses), losses, correct, confidence, hits]) * weights).sum(
-                1
-            )
+            terms = torch.stack([torch.ones_like(losses), losses, correct, confidence, hits])
+            sums += (terms * weights).sum(1)
             counts.index_add_(0, labels, (weights > 0).long())
             rows += len(labels)
         rows = int(ranks.sum(rows))

@@ -42,9 +42,8 @@ def _model_with_rows(config: Config, stats: DatasetStats, dim: int, rows: int) -
 def hashing_trick(config: Config, stats: DatasetStats, dim: int) -> HashedModel:
     """All columns share one table, and each id reads one whole row."""
     model = _model_with_rows(config, stats, dim, config.model.budget // (4 * dim))
-    model.embeddings = model.collection(
-        model.embeddings.memory, Robe(dim, signed=False, seed=config.train.seed)
-    )
+    scheme = Robe(dim, signed=False, seed=config.train.seed)
+    model.embeddings = model.collection(model.embeddings.memory, scheme)
     return model
 
 
@@ -90,13 +89,12 @@ def frequency_cut_off(config: Config, stats: DatasetStats, dim: int) -> HashedMo
         ranking = Ranking(file)
         for tallies in count_keys(batches):
             ranking.add(tallies[tallies["count"] >= _MIN_COUNT])
-        keys = np.concatenate(
-            [np.empty(0, np.uint64), *ranking.top(config.model.budget // (4 * dim) - len(salts))]
+        capacity = config.model.budget // (4 * dim) - len(salts)
+        keys = torch.from_numpy(
+            np.concatenate([np.empty(0, np.uint64), *ranking.top(capacity)]).view(np.int64)
         )
     model = _model_with_rows(config, stats, dim, len(keys) + len(salts))
-    rows = FrequentRows(
-        model.embedding_weight.detach().view(-1, dim), torch.from_numpy(keys.view(np.int64)), salts
-    )
+    rows = FrequentRows(model.embedding_weight.detach().view(-1, dim), keys, salts)
     model.add_module("embeddings", rows)
     return model
 

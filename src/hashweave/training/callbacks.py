@@ -108,12 +108,8 @@ class TensorBoard(Callback):
     def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
         for name, value in result.items():
             if value is not None:
-                tag = (
-                    name.replace("_", "/")
-                    if name.startswith(("training_", "epoch"))
-                    else f"validation/{name}"
-                )
-                self.writer.add_scalar(tag, value, trainer.step)
+                tag = name if name.startswith(("training_", "epoch")) else f"validation_{name}"
+                self.writer.add_scalar(tag.replace("_", "/", 1), value, trainer.step)
         self.writer.flush()
 
     def close(self) -> None:
@@ -139,18 +135,15 @@ class CheckpointManager(Callback):
     def _write(self, trainer: "Trainer") -> None:
         began = time.monotonic()
         progress, groups = trainer.checkpoint()
-        record = (
-            outline_of(trainer.model) | self.notes | {"training": trainer.model.record, "progress": progress}
-        )
+        record = self.notes | {"training": trainer.model.record, "progress": progress}
         try:
             if trainer.data.ranks.is_first:
-                write_checkpoint(self.path, record, groups)
+                write_checkpoint(self.path, outline_of(trainer.model) | record, groups)
         except OSError as error:
+            cause = error.strerror or error
             kept = "The last one is whole" if self.path.exists() else "There is no earlier one"
             hint = f"Mend that, and run again with {setting('resume', True)}"
-            raise InputError(
-                f"cannot write {self.path}: {error.strerror or error}. {kept}. {hint}"
-            ) from error
+            raise InputError(f"cannot write {self.path}: {cause}. {kept}. {hint}") from error
         trainer.data.ranks.barrier()  # if one rank left now, torchrun would end the writer
         now = time.monotonic()
         self._due = now + max(_MIN_SECONDS, _SECONDS_PER_SECOND_OF_WRITING * (now - began))

@@ -30,13 +30,10 @@ class Optimizer:
     def __init__(self, model: Model, config: TrainConfig, rows: int) -> None:
         self.model = model
         self.config: Any = config
-        self.l2 = (config.l2 or 0) / max(
-            rows, config.batch_size or 1
-        )  # a step's loss is divided by the latter
+        # For one step, whose loss is divided by the batch's size.
+        self.l2 = (config.l2 or 0) / max(rows, config.batch_size or 1)
         self.weights = dict(model.named_parameters())
-        self.dense = {
-            name: weight for name, weight in self.weights.items() if weight is not model.embedding_weight
-        }
+        self.dense = {name: each for name, each in self.weights.items() if each is not model.embedding_weight}
         self.averages: dict[str, Tensor] = {}
 
     def zero_grad(self) -> None:
@@ -58,9 +55,7 @@ class Optimizer:
         return contextlib.nullcontext()
 
     def state_groups(self) -> dict[str, dict[str, Tensor]]:
-        states = {
-            f"optimizer.{name}": self.inner.state.get(weight, {}) for name, weight in self.weights.items()
-        }
+        states = {f"optimizer.{name}": self.inner.state.get(each, {}) for name, each in self.weights.items()}
         return states | {"average": self.averages}
 
     def load_state_groups(self, groups: Groups, *, is_new_stage: bool = False) -> None:
@@ -104,14 +99,12 @@ class Adam(Optimizer):
         super().__init__(model, config, rows)
         (self._memory,) = self.weights.keys() - self.dense.keys()
         self.inner = optim.AdamW(self.dense.values(), self.config.learning_rate, weight_decay=0)
-        self.lazy = LazyAdam(
-            model.embedding_weight, self.config.embedding_learning_rate, self.l2, config.ema_steps
-        )
+        rate = self.config.embedding_learning_rate
+        self.lazy = LazyAdam(model.embedding_weight, rate, self.l2, config.ema_steps)
         self._dense_weights = [weight.detach() for weight in self.dense.values()]
         self._dense_averages = [weight.clone() for weight in self._dense_weights]
-        self.averages = dict(zip(self.dense, self._dense_averages, strict=True)) | {
-            self._memory: self.lazy.average
-        }
+        self.averages = dict(zip(self.dense, self._dense_averages, strict=True))
+        self.averages[self._memory] = self.lazy.average
 
     def step(self) -> None:
         self.inner.step()

@@ -79,9 +79,7 @@ def run_sweep(job: Job, budgets: Sequence[int], seeds: int, out: Path, overwrite
     results = []
     with read_splits(job, dataset, valid, schema) as data:
         if data.schema.class_count > 2:
-            raise InputError(
-                f"sweep compares AUC, which needs two classes, and not {data.schema.class_count}"
-            )
+            raise InputError(f"sweep compares AUC, which needs two classes, not {data.schema.class_count}")
         out.mkdir(parents=True, exist_ok=True)
         for seed, budget, method in itertools.product(range(seeds), budgets, methods):
             config = configure(job.config.given() | {"budget": budget, "seed": seed})
@@ -89,11 +87,10 @@ def run_sweep(job: Job, budgets: Sequence[int], seeds: int, out: Path, overwrite
             trainer = Trainer(model, data, train_config_for(config, data), [EarlyStopping(), *job.callbacks])
             trainer.fit()
             metrics = trainer.measure()
-            results.append(
-                Result(method, budget, seed, model.embedding_bytes, metrics["auc"], metrics["logloss"])
-            )
+            auc = metrics["auc"]
+            results.append(Result(method, budget, seed, model.embedding_bytes, auc, metrics["logloss"]))
             del model, trainer  # before the next is built
-            logger.info(f"{format_size(budget)}, seed {seed}, {method}: AUC {metrics['auc']:.4f}")
+            logger.info(f"{format_size(budget)}, seed {seed}, {method}: AUC {auc:.4f}")
             # After each run, so that an interruption loses little.
             (out / _PLOT).unlink(missing_ok=True)
             write_table(out / _TABLE, [result._asdict() for result in results])

@@ -95,9 +95,8 @@ class Trainer:
         for batch in self._batches():
             self.train_step(batch)
             self.should_stop |= state.rows_seen == total
-            evaluates = self.config.eval_every and (
-                self.should_stop or self.step % self.config.eval_every == 0
-            )
+            every = self.config.eval_every
+            evaluates = every and (self.should_stop or self.step % every == 0)
             loss = self._loss_sum() if evaluates or self.should_stop else 0  # which waits for a GPU
             state.seconds += time.perf_counter() - began
             if evaluates:
@@ -130,9 +129,8 @@ class Trainer:
             # A rank with one row fewer may end an epoch on an empty batch.
             padded = itertools.chain[Any](shuffled, [Rows.blank(self.data.schema, 0)])
             done = math.ceil((state.rows_seen - state.epoch * self.data.rows) / self._batch_size)
-            yield from to_device(
-                itertools.islice(padded, done, math.ceil(self.data.rows / self._batch_size)), device
-            )
+            steps = math.ceil(self.data.rows / self._batch_size)
+            yield from to_device(itertools.islice(padded, done, steps), device)
             state.epoch += 1
             state.shuffle_state = generator.bit_generator.state
 
@@ -160,9 +158,8 @@ class Trainer:
             return batches_in_order(cache, device, self.task.batch_size)
         # A GPU's batches must be large, or the host would set the pace.
         capacity = torch.cuda.get_device_properties(device).total_memory
-        rows = math.ceil(
-            _SHARE_FOR_A_FORWARD * capacity / (_BYTES_IN_A_FORWARD * self.model.widest_activation)
-        )
+        row_bytes = _BYTES_IN_A_FORWARD * self.model.widest_activation
+        rows = math.ceil(_SHARE_FOR_A_FORWARD * capacity / row_bytes)
         batches = self._resident or batches_in_order(cache, device, min(rows, _MAX_GPU_ROWS))
         if cache.nbytes <= _SHARE_FOR_ROWS * capacity:
             batches = self._resident = list(batches)
@@ -175,10 +172,8 @@ class Trainer:
 
     def evaluate(self, training_loss: float = math.nan) -> EvalResult:
         """Judge the moving average of the weights, and tell the callbacks."""
-        result = {
-            "epoch": self.state.rows_seen / self.data.rows,
-            f"training_{self.task.loss_name}": training_loss,
-        }
+        result = {"epoch": self.state.rows_seen / self.data.rows}
+        result[f"training_{self.task.loss_name}"] = training_loss
         self._step.loss_sum.zero_()
         self.state.loss_rows = 0
         with self.optimizer.averaged():
@@ -216,6 +211,4 @@ class Trainer:
             raise InputError(f"the checkpoint is past {setting('epochs', self.config.epochs)} already")
         self.optimizer.load_state_groups(groups)
         best = groups.get("best", {})
-        self._best = {
-            name: best[name].to(self.model.device) for name, _ in self.model.named_parameters() if best
-        }
+        self._best = {name: best[name].to(self.model.device) for name in self.optimizer.weights if best}
