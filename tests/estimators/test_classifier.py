@@ -265,6 +265,7 @@ def test_skipped_rows_keep_their_places():
         ({"learning_rate": float("nan")}, {}, "learning_rate cannot be nan"),
         ({"model": "forest"}, {}, "model must be one of dcn, dlrm, linear"),
         ({"bottom": [8]}, {}, "bottom does not apply to model='dcn'"),
+        ({"log_dir": "s3://logs"}, {}, "log_dir must be a local folder"),
         ({"device": "cuda:99"}, {}, "device='cuda:99' is not available"),
         ({"categorical": ["zip"]}, {}, "has no column 'zip'"),
         ({}, {"y": "clicked"}, "no column 'clicked'"),

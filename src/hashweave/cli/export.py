@@ -33,12 +33,9 @@ def export(
     # A memory that was saved in 8 bits stays within its budget, and loses nothing by it.
     int8 = int8 or getattr(model.architecture, "precision", None) == "int8"
     exporting.export(model, form or out.suffix[1:].lower(), out.resolve(), int8)
-    print(
-        f"Wrote {out}: {format_size(out.stat().st_size)}, with {'an int8' if int8 else 'a float32'} memory."
-    )
-    layout = exporting.layout_of(model.schema) | (
-        {"keys, values": ["libsvm's pairs"]} if model.schema.sparse else {}
-    )
+    memory = "an int8" if int8 else "a float32"
+    print(f"Wrote {out}: {format_size(out.stat().st_size)}, with {memory} memory.")
+    layout = exporting.layout_of(model.schema) | {"keys, values": ["libsvm's pairs"] * model.schema.sparse}
     for name in ("numbers", "ids", "lists", "keys, values", "classes"):
         if layout.get(name):
             print(on_one_line(f"{name}: {', '.join(layout[name])}"))

@@ -1,7 +1,10 @@
 """What the commands share: their arguments, and how those are spelled in messages."""
 
 import copy
+import functools
+import inspect
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,23 +17,73 @@ from hashweave.paths import as_path
 if TYPE_CHECKING:
     import torch
 
-    from hashweave.config import Config
+
+# The flags that are fields of the configs, which check their values: a metavar, and the help.
+_SETTINGS = {
+    "budget": ("SIZE", "Bytes for all embeddings; by default 64MB."),
+    "task": ("NAME", "What to predict; by default, classify."),
+    "model": ("NAME", "The network, such as dcn or dlrm, or linear. By default dcn, and linear for libsvm."),
+    "label": ("COL", "The column to predict; by default, label."),
+    "classes": ("NAME", "Once for each class. By default the labels tell."),
+    "epochs": ("N", "At most; by default 20. It stops once validation stops improving."),
+    "patience": ("N", "Evaluations without a gain that end the training; by default 4."),
+    "seed": ("N", "For weights, hashes and shuffling; by default 0."),
+    "batch_size": ("N", "Rows in a step, over all ranks. By default it follows the data."),
+    "learning_rate": ("RATE", "Of all weights but the embeddings."),
+    "embedding_learning_rate": ("RATE", "Of the embeddings."),
+    "l2": ("SIZE", "The penalty on the embeddings' squared norm."),
+    "dim": ("N", "The length of an id's vector; by default 16."),
+    "top": ("WIDTHS", "The hidden layers before the logit; by default 256,128."),
+    "bottom": ("WIDTHS", "dlrm's hidden layers for the numbers; by default 64."),
+    "cross_layers": ("N", "dcn's count of cross layers; by default 2."),
+    "cross_rank": ("N", "Their rank; by default 64."),
+    "numeric": ("COLS", "Read as numbers: a,b,c."),
+    "categorical": ("COLS", "Read as ids."),
+    "multi": ("COL:SEP", "Read as lists of ids: 'tags:|'."),
+    "weight": ("COL", "The column of row weights."),
+    "drop": ("COLS", "Leave out."),
+    "decimal": ("point|comma", "The decimal mark, if the file leaves it in doubt."),
+    "date_order": ("dmy|mdy|ymd", "How to read 01/02/03, if the files leave it in doubt."),
+    "encoding": ("NAME", "Of text files, such as cp1252 or utf-16; by default UTF-8."),
+    "skip_bad_rows": ("", "Count bad rows, and do not stop at them."),
+}
+_TYPES: dict[str, Any] = dict.fromkeys(["classes", "numeric", "categorical", "multi", "drop"], list[str])
+READING = ("multi", "decimal", "date_order", "encoding", "skip_bad_rows")
+COLUMNS = ("label", "numeric", "categorical", "weight", "drop")
 
 
-_FILES = "CSV, TSV, Criteo, Parquet, JSON Lines or libsvm; folders, patterns and URLs too."
+def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each of these settings, or for all. Its first argument gets their Config."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            from hashweave.config import configure
+
+            settings = {name: arguments.pop(name) for name in names or _SETTINGS}
+            command(configure({name: value for name, value in settings.items() if value != []}), **arguments)
+
+        _, *parameters = inspect.signature(command).parameters.values()
+        for name in names or _SETTINGS:
+            metavar, text = _SETTINGS[name]
+            kind = _TYPES.get(name, str) if metavar else bool
+            flag = Annotated[kind | None, typer.Option(as_flag(name, None), metavar=metavar, help=text)]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            )
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
 
 
 class StrictCommand(TyperCommand):
     """Refuses two values for an option that takes one, of which the parser would keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        singles = [
-            option
-            for option in self.params
-            if option.param_type_name == "option"
-            and not option.multiple
-            and not getattr(option, "is_flag", False)
-        ]
+        valued = (each for each in self.params if not getattr(each, "is_flag", True))  # and no argument
+        singles = [option for option in valued if not option.multiple]
         gatherer = copy.copy(self)
         gatherer.params = [copy.copy(option) for option in self.params]
         for option, gathering in zip(self.params, gatherer.params, strict=True):
@@ -51,40 +104,16 @@ def as_flag(name: str, value: object) -> str:
     return flag if value is None or value is True else f"{flag} {shlex.quote(text)}"
 
 
-def option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
-
-
 def path_option(metavar: str, text: str) -> Any:
     """Declare a path or URL. Its type must be Any, since typer would make s3:/ of a Path's s3://."""
     return typer.Option(metavar=metavar, help=text, parser=as_path)
 
 
-Files = Annotated[
-    list[Any],
-    typer.Argument(metavar="FILE...", help=_FILES, parser=as_path),
-]
+_FILES = "CSV, TSV, Criteo, Parquet, JSON Lines or libsvm; folders, patterns and URLs too."
+Files = Annotated[list[Any], typer.Argument(metavar="FILE...", help=_FILES, parser=as_path)]
 ModelFolder = Annotated[Any, typer.Argument(metavar="DIR", help="What `train` wrote.", parser=as_path)]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
-Model = Annotated[str | None, option("NAME", "dcn, dlrm or linear. By default dcn, and linear for libsvm.")]
-Epochs = Annotated[
-    int | None, option("N", "At most; by default 20. It stops once validation stops improving.")
-]
-Label = Annotated[str | None, option("COL", "The column to predict; by default, label.")]
 Valid = Annotated[list[Any] | None, path_option("FILE", "Validation rows. By default, a tenth of the input.")]
-Numeric = Annotated[list[str] | None, option("COLS", "Read as numbers: a,b,c.")]
-Categorical = Annotated[list[str] | None, option("COLS", "Read as ids.")]
-Drop = Annotated[list[str] | None, option("COLS", "Leave out.")]
-Multi = Annotated[list[str] | None, option("COL:SEP", "Read as lists of ids: 'tags:|'.")]
-Weight = Annotated[str | None, option("COL", "The column of row weights.")]
-Decimal = Annotated[str | None, option("point|comma", "The decimal mark, if the file leaves it in doubt.")]
-DateOrder = Annotated[
-    str | None, option("dmy|mdy|ymd", "How to read 01/02/03, if the files leave it in doubt.")
-]
-Encoding = Annotated[str | None, option("NAME", "Of text files, such as cp1252 or utf-16; by default UTF-8.")]
-SkipBadRows = Annotated[
-    bool | None, typer.Option("--skip-bad-rows", help="Count bad rows, and do not stop at them.")
-]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run left in --out.")]
 
 
@@ -101,10 +130,3 @@ def resolve_device(name: str) -> "torch.device":
 
     resources.limit_threads()
     return resources.resolve_device(name)
-
-
-def config_of(context: typer.Context) -> "Config":
-    """Validate a command's flags. One that may be repeated is empty if it is not given."""
-    from hashweave.config import configure
-
-    return configure({name: value for name, value in context.params.items() if value not in ((), [])})

@@ -23,18 +23,14 @@ def _destination(out: Path | None, inputs: list[Path]) -> contextlib.AbstractCon
     return replacing(out.resolve())
 
 
+@options.with_settings(*options.READING)
 def predict(
-    context: typer.Context,
+    config: Any,
     folder: options.ModelFolder,
     files: options.Files,
     out: Annotated[Any, options.path_option("FILE", "Write here, and not to stdout.")] = None,
     labels: Annotated[bool, typer.Option("--labels", help="Print the likeliest class instead.")] = False,
     device: options.Device = "auto",
-    multi: options.Multi = None,
-    decimal: options.Decimal = None,
-    date_order: options.DateOrder = None,
-    encoding: options.Encoding = None,
-    skip_bad_rows: options.SkipBadRows = None,
 ) -> None:
     """Print a line for each row, in order: its probability of label 1, or of each of many classes."""
     from hashweave.data.dataset import Dataset
@@ -45,14 +41,13 @@ def predict(
     schema = predictor.model.schema
     gaps = collections.deque[int]()
     with reporting(bar=out is not None or not sys.stdout.isatty()) as bar:
-        dataset = Dataset(files, options.config_of(context).data, schema)
+        dataset = Dataset(files, config.data, schema)
         rows = counting(bar, "predicting", predictor.read(dataset, labelled=False, gaps=gaps))
         if schema.classes and not labels:
             logging.getLogger(__name__).info(schema.describe_classes())
         is_csv = out is not None and out.suffix.lower() == ".csv"
-        lines = as_lines(
-            predictor.predict_batches(rows), predictor.classes, gaps, labels=labels, is_csv=is_csv
-        )
+        batches = predictor.predict_batches(rows)
+        lines = as_lines(batches, predictor.classes, gaps, labels=labels, is_csv=is_csv)
         with _destination(out, [*dataset.paths, *model_files(folder)]) as file:
             file.writelines(map(str.encode, lines))
             file.flush()

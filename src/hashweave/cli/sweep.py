@@ -7,26 +7,15 @@ from hashweave.cli.console import reporting
 from hashweave.errors import InputError
 
 
+@options.with_settings("model", "epochs", *options.COLUMNS, *options.READING)
 def sweep(
-    context: typer.Context,
+    config: Any,
     files: options.Files,
     budgets: Annotated[str, typer.Option(metavar="SIZES", help="Bytes for all embeddings: 1MB,10MB.")],
     out: Annotated[Any, options.path_option("DIR", "The folder for the CSV and the plot.")],
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each method at each budget.")] = 3,
-    model: options.Model = None,
-    label: options.Label = None,
     valid: options.Valid = None,
-    epochs: options.Epochs = None,
     device: options.Device = "auto",
-    numeric: options.Numeric = None,
-    categorical: options.Categorical = None,
-    multi: options.Multi = None,
-    weight: options.Weight = None,
-    drop: options.Drop = None,
-    decimal: options.Decimal = None,
-    date_order: options.DateOrder = None,
-    encoding: options.Encoding = None,
-    skip_bad_rows: options.SkipBadRows = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Compare validation AUC over budgets, beside the hashing trick and a frequency cut-off."""
@@ -39,6 +28,6 @@ def sweep(
         raise InputError("sweep runs in one process. Start it without torchrun")
     sizes = sorted({configure({"budget": text}).model.budget for text in budgets.split(",")})
     with reporting() as bar:
-        job = Job(files, valid, options.config_of(context), options.resolve_device(device), [bar])
+        job = Job(files, valid, config, options.resolve_device(device), [bar])
         results = run_sweep(job, sizes, seeds, out, overwrite)
     print(as_table(results))

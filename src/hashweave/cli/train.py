@@ -1,57 +1,28 @@
 import contextlib
 import signal
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from hashweave.cli import options
 from hashweave.cli.console import reporting
-from hashweave.cli.options import option
 from hashweave.sizes import format_size
 
+_Steps = Annotated[int | None, typer.Option(min=1, metavar="STEPS", help="By default, about once a minute.")]
 
+
+@options.with_settings()
 def train(
-    context: typer.Context,
+    config: Any,
     files: options.Files,
     out: Annotated[Any, options.path_option("DIR", "The folder to save the model in.")],
-    budget: Annotated[str | None, option("SIZE", "Bytes for all embeddings; by default 64MB.")] = None,
-    task: Annotated[str | None, option("NAME", "What to predict; by default, classify.")] = None,
-    model: options.Model = None,
-    label: options.Label = None,
-    classes: Annotated[
-        list[str] | None, option("NAME", "Once for each class. By default the rows tell.")
-    ] = None,
     valid: options.Valid = None,
-    epochs: options.Epochs = None,
-    patience: Annotated[
-        int | None, option("N", "Evaluations without a gain that end it; by default 4.")
-    ] = None,
-    seed: Annotated[int | None, option("N", "For weights, hashes and shuffling; by default 0.")] = None,
     device: options.Device = "auto",
-    batch_size: Annotated[int | None, option("N", "Rows in a step. By default it follows the data.")] = None,
-    learning_rate: Annotated[float | None, option("RATE", "Of all weights but the embeddings.")] = None,
-    embedding_learning_rate: Annotated[float | None, option("RATE", "Of the embeddings.")] = None,
-    l2: Annotated[float | None, option("SIZE", "The penalty on the embeddings' squared norm.")] = None,
-    dim: Annotated[int | None, option("N", "The length of an id's vector; by default 16.")] = None,
-    top: Annotated[str | None, option("WIDTHS", "The hidden layers; by default 256,128.")] = None,
-    bottom: Annotated[str | None, option("WIDTHS", "dlrm's layers for the numbers; by default 64.")] = None,
-    cross_layers: Annotated[int | None, option("N", "dcn's count of cross layers; by default 2.")] = None,
-    cross_rank: Annotated[int | None, option("N", "Their rank; by default 64.")] = None,
-    numeric: options.Numeric = None,
-    categorical: options.Categorical = None,
-    multi: options.Multi = None,
-    weight: options.Weight = None,
-    drop: options.Drop = None,
-    decimal: options.Decimal = None,
-    date_order: options.DateOrder = None,
-    encoding: options.Encoding = None,
-    skip_bad_rows: options.SkipBadRows = None,
     init_from: Annotated[Any, options.path_option("DIR", "Train this saved model further.")] = None,
-    log_dir: Annotated[Path | None, option("DIR", "Write each evaluation there, for TensorBoard.")] = None,
-    checkpoint_every: Annotated[
-        int | None, typer.Option(min=1, metavar="STEPS", help="By default, about once a minute.")
+    log_dir: Annotated[
+        Any, options.path_option("DIR", "Write each evaluation there, for TensorBoard.")
     ] = None,
+    checkpoint_every: _Steps = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from any checkpoint in --out.")] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -63,7 +34,6 @@ def train(
     from hashweave.training.job import Job
     from hashweave.training.resume import Output, fit_in_folder
 
-    config = options.config_of(context)
     place = local_device(options.resolve_device(device))
     with joined(place) as ranks, reporting(silent=not ranks.is_first) as bar, contextlib.ExitStack() as stack:
         signals = stack.enter_context(contextlib.closing(SignalHandler()))

@@ -144,9 +144,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.input_tags.sparse = self.model in (None, "linear") and all(
-            getattr(self, name) is None for name in _SIZES
-        )
+        has_sizes = any(getattr(self, name) is not None for name in _SIZES)
+        tags.input_tags.sparse = self.model in (None, "linear") and not has_sizes
         return tags
 
     def _named(self, X: Any, trained: Model | None) -> Any:
@@ -299,8 +298,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         classes = self.classes if classes is None and parent is None else classes
         return self._fit(X, y, sample_weight, eval_set, callbacks, parent, classes)
 
-    def _dataset(self, source: Source, settings: dict[str, Any]) -> Dataset:
-        config = configure({name: getattr(self, name, None) for name in _READING} | settings)
+    def _dataset(self, source: Source) -> Dataset:
+        config = configure({name: getattr(self, name) for name in _READING})
         return Dataset(source, config.data, self.model_.schema)
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -320,9 +319,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         rows = self._named(X, self.model_)
         if inputs.as_paths(X) or self.skip_bad_rows:
             gaps = collections.deque[int]()
-            stream = predictor.read(
-                self._dataset(*inputs.as_source(rows, None, None, {})), labelled=False, gaps=gaps
-            )
+            dataset = self._dataset(inputs.as_source(rows, None, None, {})[0])
+            stream = predictor.read(dataset, labelled=False, gaps=gaps)
             chances = np.insert(predictor.join(predictor.predict_batches(stream)), list(gaps), np.nan, 0)
         else:
             chances = predictor.predict(rows, decimal=self.decimal, date_order=self.date_order)  # type: ignore[arg-type]
@@ -366,7 +364,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         weight = "weight" if schema.sparse else settings.get("weight", schema.weight)
         schema = dataclasses.replace(schema, label=settings.get("label", schema.label), weight=weight)
         predictor = Predictor(self.model_)
-        return predictor.evaluate(predictor.read(self._dataset(source, {}), schema, labelled=True))
+        return predictor.evaluate(predictor.read(self._dataset(source), schema, labelled=True))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Measure the accuracy.
@@ -389,15 +387,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     @property
     def feature_importances_(self) -> np.ndarray:
+        """Each column's share of the rise in validation loss when it is shuffled, in the order of `X`."""
         check_is_fitted(self)
         rises = self.model_.record.get("importances")
         if rises is None:
-            raise AttributeError(
-                f"only an estimator's fit on up to {MAX_COLUMNS:,} dense columns has importances"
-            )
-        shares = np.array(
-            [max(rises.get(name, 0), 0) for name in inputs.input_columns(self.model_.schema)], float
-        )
+            raise AttributeError(f"importances need an estimator's fit on up to {MAX_COLUMNS:,} columns")
+        shares = np.array([rises.get(name, 0.0) for name in inputs.input_columns(self.model_.schema)]).clip(0)
         return shares / (shares.sum() or 1)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -412,9 +407,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         path = as_path(folder)
         with locked(path, ()):
-            has_model = (path / DESCRIPTION).exists() and bool(
-                read_description(path)
-            )  # and not another's file
+            has_model = (path / DESCRIPTION).exists() and bool(read_description(path))  # or it raises
             if (path / CHECKPOINT).exists():
                 raise InputError(f"{path} holds an unfinished training. Choose another folder")
             check_outputs(path, (learning_curve.TABLE, learning_curve.PLOT), has_model, ())

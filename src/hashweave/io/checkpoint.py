@@ -23,6 +23,7 @@ FORMAT_VERSION = 2
 _FORMAT = "hashweave checkpoint"
 _CHECKSUM = "sha256"
 _CHECKSUM_BYTES = 32
+_ANCHOR = "optimizer.embeddings.memory.weight/anchor"
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -115,9 +116,7 @@ def read_groups(path: Path) -> dict[str, dict[str, Tensor]]:
     with local_copy(path) as local, safetensors.safe_open(local, "pt") as file:
         for key in sorted(set(file.keys()) - {_CHECKSUM}):
             # Version 1 kept the anchor apart from the optimizer's state.
-            group, name = key.replace("anchor/memory", "optimizer.embeddings.memory.weight/anchor").split(
-                "/", 1
-            )
+            group, name = (_ANCHOR if key == "anchor/memory" else key).split("/", 1)
             # A copy, since the file will be replaced, and rounding may follow an address's alignment.
             groups[group] |= upgraded_tensors({name: file.get_tensor(key).clone()})
     return groups

@@ -145,10 +145,7 @@ class Predictor:
         batches = to_device(in_batches(stream, self._task.batch_size), self.model.device)
         with torch.autocast(self.model.device.type, enabled=False):
             metrics = self._task.measure(score(self.model, batches))
-        return metrics | {
-            "embedding_bytes": self.model.embedding_bytes,
-            "model_bytes": self.model.model_bytes,
-        }
+        return metrics | {name: getattr(self.model, name) for name in ("embedding_bytes", "model_bytes")}
 
     def __repr__(self) -> str:
         model = self.model

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hashweave.errors import InputError, setting
 from hashweave.io.checkpoint import write_checkpoint
 from hashweave.io.model_folder import outline_of
+from hashweave.paths import as_path
 
 if TYPE_CHECKING:
     from hashweave.training.trainer import Trainer
@@ -103,7 +104,9 @@ class TensorBoard(Callback):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         from tensorboardX import SummaryWriter  # which brings protobuf
 
-        self.writer = SummaryWriter(os.fspath(folder))
+        if not isinstance(as_path(folder), Path):
+            raise InputError(f"{setting('log_dir')} must be a local folder, and not a URL")
+        self.writer = SummaryWriter(str(as_path(folder)))
 
     def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
         for name, value in result.items():

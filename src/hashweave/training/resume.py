@@ -29,6 +29,7 @@ from hashweave.training.job import Job, open_datasets, read_splits
 logger = logging.getLogger(__name__)
 
 _CURVES = (learning_curve.TABLE, learning_curve.PLOT)
+_CARRIED_NOTES = ("as_released", "result")
 _LINEAGE = ("settings", "init_from", "init_from_sha256", "init_from_last_rows", "is_extended", "class_values")
 
 
@@ -70,10 +71,9 @@ def _difference(given: dict[str, Any], init_from: Path | None, description: dict
     if init_from is not None and not (parent and as_path(parent).resolve() == init_from.resolve()):
         given = given | {"init_from": init_from}
     for name, value in given.items():
-        if value != recorded.get(name):
-            return (
-                f"{'without' if recorded.get(name) is None else 'with'} {setting(name, recorded.get(name))}"
-            )
+        old = recorded.get(name)
+        if value != old:
+            return f"without {setting(name)}" if old is None else f"with {setting(name, old)}"
     return None
 
 
@@ -135,18 +135,16 @@ def _look_at(config: Config, out: Output) -> ResumeState:
     state = ResumeState(None, finished, _checksum_of_the_model(folder))  # which refuses another's model.json
     if out.init_from is None:
         return state
-    return state._replace(
-        parent=load_model(out.init_from), parent_sha256=_checksum_of_the_model(out.init_from)
-    )
+    parent = load_model(out.init_from)
+    return state._replace(parent=parent, parent_sha256=_checksum_of_the_model(out.init_from))
 
 
 def _begin_as(job: Job, description: dict[str, Any]) -> None:
     """Give the job the schema and the settings of a saved training."""
     record = description["training"]
     settings = record["settings"] | job.config.given()
-    job.config = configure(
-        {"model": description["architecture"]["network"], "budget": record["budget"]} | settings
-    )
+    used = {"model": description["architecture"]["network"], "budget": record["budget"]}
+    job.config = configure(used | settings)
     job.schema = Schema.from_json(description["schema"])
     job.record = {name: record[name] for name in _LINEAGE if name in record} | {"settings": settings}
     job.record |= {"is_extended": True} if record.get("init_from") else {}
@@ -195,12 +193,12 @@ def _save(result: TrainResult, folder: Path) -> None:
 
 def _attempt(job: Job, out: Output, keeps_checkpoint: bool) -> TrainResult | None:
     folder = out.folder
-    checkpoint, finished, replaces, job.parent, parent_sha256 = job.ranks.run_on_first(
-        lambda: _look_at(job.config, out)
-    )
+    state = job.ranks.run_on_first(lambda: _look_at(job.config, out))
+    checkpoint, finished, replaces, parent, parent_sha256 = state
     job.checkpoint = checkpoint
-    if job.parent is not None:
-        job.start_from(job.parent, f"the model in {out.init_from}")
+    if parent is not None:
+        job.start_from(parent, f"the model in {out.init_from}")
+        del state, parent  # so that the training can free what it replaces
         job.record |= {"init_from": str(out.init_from), "init_from_sha256": parent_sha256}
     elif checkpoint or (finished and not out.overwrite):
         _begin_as(job, checkpoint or finished or {})
@@ -217,9 +215,7 @@ def _attempt(job: Job, out: Output, keeps_checkpoint: bool) -> TrainResult | Non
             raise _AnotherTraining(f"the training in {folder} was begun on other rows")
         if not checkpoint and job.ranks.is_first and (folder / CHECKPOINT).exists():
             (_set_aside if keeps_checkpoint else type(folder).unlink)(folder / CHECKPOINT)
-        notes: dict[str, Any] = {
-            key: value for key, value in (checkpoint or {}).items() if key in ("as_released", "result")
-        }
+        notes = {key: value for key, value in (checkpoint or {}).items() if key in _CARRIED_NOTES}
         notes |= {"replaces": replaces, "inputs": [shlex.quote(str(path)) for path in dataset.paths]}
         notes["inputs"] += [setting("valid", path) for path in (valid.paths if valid else ())]
         result = fit_splits(job, data, CheckpointManager(folder / CHECKPOINT, out.checkpoint_every, notes))

@@ -105,10 +105,6 @@ class MemoryTable(Table):
     def fingerprint(self) -> str:
         return str(self.columns)
 
-    def is_numeric(self, name: str) -> bool:
-        """Tell whether a column is a NumPy array of numbers."""
-        return self._values[name].dtype.kind in "biuf"
-
     def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
         if self._is_empty:
             return {}
