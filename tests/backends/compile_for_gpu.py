@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import hashweave as hw
 from hashweave import backends
+from hashweave.ops import networks
 from hashweave.optim.lazy import LazyAdam
 from tests.backends.test_agreement import SETTINGS, skewed_inputs
 from tests.optim.support import ADAMW, LAMB, MOMENTUM, ROWWISE, sparse_gradient
@@ -67,6 +68,22 @@ def run_dense_layers():
         hw.nn.DotInteraction(pad_to=8)(dense, torch.ones(2, features, dim, dtype=dtype)).sum().backward()
 
 
+def run_networks():
+    """The batch is large, and one width is odd, so that Hopper takes both kernels for hidden layers."""
+    batch = 16_384
+
+    def ones(*shape, dtype=torch.float32):
+        return torch.ones(shape, dtype=dtype, requires_grad=True)
+
+    cross = [(ones(64, 125), ones(125, 64), ones(125))] * 2
+    deep = [(ones(128, 125), ones(128)), (ones(128, 128), ones(128)), (ones(68, 128), ones(68))]
+    vectors = ones(batch, 1, 120, dtype=torch.bfloat16)
+    logits = networks.dcn_scores(ones(batch, 5), vectors, cross, deep, (ones(1, 193), ones(1)))
+    networks.logistic_loss(logits, torch.ones(batch, dtype=torch.int32), torch.ones(batch)).backward()
+    numbers = torch.ones(batch, 3, dtype=torch.float64)
+    networks.standardize(numbers, numbers[0], numbers[0], takes_logs=True, limit=6.0)
+
+
 def run_touched_rows():
     """The sizes choose each layout of the scratch in turn."""
     for numel, ids in ((2**10, 64), (2**24, 4096), (2**24, 8)):
@@ -91,7 +108,7 @@ def run_optimizers():
         optimizer.grad_scale = torch.ones(())
         optimizer.found_inf = optimizer.grad_scale
         optimizer.step()
-    layer = hw.nn.HashedEmbedding(hw.Memory("1kB"), 16, sparse=True)
+    layer = hw.nn.HashedEmbedding(hw.Memory(numel=256), 16, sparse=True)
     layer(torch.arange(3)).sum().backward()
     LazyAdam(layer.memory.weight, 0.1, 0.1, 5).step()
 
@@ -110,6 +127,8 @@ def run_largest_blocks(every_dtype):
             output = layer(torch.ones(batch, 4096, dtype=dtype, requires_grad=True))
         if every_dtype:
             output.sum().backward()
+    if every_dtype:
+        run_networks()
     for dtype in (narrow, torch.float32, torch.float64) if every_dtype else (narrow,):
         dense = torch.ones(2, 128, dtype=dtype, requires_grad=True)
         hw.nn.DotInteraction()(dense, torch.ones(2, 40, 128, dtype=dtype)).sum().backward()
@@ -148,6 +167,7 @@ def run_every_kernel(settings):
     run_other_layers()
     run_admission()
     run_dense_layers()
+    run_networks()
     run_touched_rows()
     run_optimizers()
 

@@ -6,9 +6,10 @@ import pytest
 from tests.support import ROOT, run_python
 
 
-def kernel_names():
+def kernel_names(arch):
     source = "".join(path.read_text() for path in (ROOT / "src/hashweave/backends/cuda").glob("*.py"))
-    return set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    names = re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE)
+    return {name for name in names if arch == 90 or not name.endswith("_tma_kernel")}
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,7 @@ def test_kernels_fit_gpus_with_little_shared_memory(arch, kilobytes, scope):
     assert result.returncode == 0, result.stderr
     sizes = json.loads(result.stdout)
     products = {"multiply_kernel", "interact_kernel", "interaction_gradients_kernel"}
-    assert set(sizes) >= (kernel_names() if scope == "all" else products)
+    assert set(sizes) >= (kernel_names(arch) if scope == "all" else products)
     assert max(sizes.values()) <= kilobytes * 1024, sizes
 
 
@@ -39,7 +40,7 @@ def test_every_triton_kernel_compiles(capability):
     assert result.returncode == 0, result.stderr
     ptx = json.loads(result.stdout)
 
-    assert set(ptx) == kernel_names()
+    assert set(ptx) == kernel_names(capability)
     assert all(f".target sm_{capability}" in variant for variants in ptx.values() for variant in variants)
     # Speed rests on these, and a small edit can lose them.
     of_blocks, of_bags = ptx["gather_kernel"][:2]

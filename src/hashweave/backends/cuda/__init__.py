@@ -2,9 +2,12 @@
 
 import triton
 
+from hashweave.backends.cuda.cross import cross_gradients, cross_scores
+from hashweave.backends.cuda.elementwise import logistic_loss, standardize
 from hashweave.backends.cuda.gather import bind_gather, gather
 from hashweave.backends.cuda.interaction import interact, interaction_gradients
 from hashweave.backends.cuda.lazy_step import lazy_step
+from hashweave.backends.cuda.mlp import mlp_forward, mlp_gradients
 from hashweave.backends.cuda.multiply import multiply
 from hashweave.backends.cuda.panels import accumulate, expand
 from hashweave.backends.cuda.product_gradient import add_product
@@ -21,17 +24,23 @@ __all__ = [
     "add_product",
     "add_scatter",
     "bind_gather",
+    "cross_gradients",
+    "cross_scores",
     "describe",
     "expand",
     "gather",
     "interact",
     "interaction_gradients",
     "lazy_step",
+    "logistic_loss",
+    "mlp_forward",
+    "mlp_gradients",
     "multiply",
     "relu_gradients",
     "renormalize",
     "scatter",
     "scatter_sparse",
+    "standardize",
     "step",
     "step_rows",
     "sum_rows",
