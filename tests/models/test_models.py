@@ -3,10 +3,11 @@ import copy
 import pytest
 import torch
 
-from hashweave.models.networks import base, dcn, dlrm
+import hashweave as hw
 from hashweave.models.networks.dcn import DcnV2
 from hashweave.models.networks.dlrm import Dlrm
 from hashweave.models.numbers import NumberTransform
+from hashweave.ops import networks
 from tests.support import fit
 
 
@@ -16,8 +17,8 @@ def with_head(network):
 
 
 def align_to(step, monkeypatch):
-    for module in (base, dcn, dlrm):
-        monkeypatch.setattr(module, "alignment", lambda _: step)
+    """Treat every dtype as those of 16 bits, or none."""
+    monkeypatch.setattr(networks, "_FUSED_DTYPES", (torch.float32, torch.float64) if step == 8 else ())
 
 
 def test_numbers_are_standardised_over_all_batches():
@@ -77,3 +78,22 @@ def test_widths_padded_for_16_bits_change_nothing(network, inputs, real_device, 
     torch.testing.assert_close(logits, expected)
     for own, other in zip(padded.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(own.grad, other.grad)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("kind", [DcnV2, Dlrm])
+def test_fused_networks_match_the_reference(kind, outputs, triton_device, monkeypatch):
+    align_to(8, monkeypatch)
+    network = kind(3, 2, 4, top=[5])
+    network.head = torch.nn.Linear(network.width, outputs)
+    network.to(triton_device, torch.float64)
+    numbers = torch.randn(2, 3, dtype=torch.float64, device=triton_device)
+    vectors = torch.randn(2, 2, 4, dtype=torch.float64, device=triton_device, requires_grad=True)
+    results = []
+    for backend in ("auto", "reference"):
+        with hw.backend(backend):
+            logits = network(numbers, vectors)
+            results.append(
+                (logits, torch.autograd.grad(logits.square().sum(), [vectors, *network.parameters()]))
+            )
+    torch.testing.assert_close(*results)

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from hashweave.backends.reference.networks import signed_log
 from hashweave.data.batch import Batch
 from hashweave.data.loader import batches_in_order
 from hashweave.data.splits import DatasetStats
+from hashweave.ops.networks import standardize
 
 _MAX_DEVIATIONS = 6.0
 _MIN_STD = 1e-13
@@ -26,7 +28,7 @@ class NumberTransform(torch.nn.Module):
         self.register_buffer("std", torch.ones(count, dtype=torch.float64))
 
     def _reshaped(self, numbers: Tensor) -> Tensor:
-        return numbers.sign() * numbers.double().abs().log1p() if self.takes_logs else numbers.double()
+        return signed_log(numbers) if self.takes_logs else numbers.double()
 
     def fitting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Hand the batches on, so that one pass can serve other ends too. After the last, it is fitted."""
@@ -52,9 +54,7 @@ class NumberTransform(torch.nn.Module):
         self.std[places] = old.std
 
     def forward(self, numbers: Tensor) -> Tensor:
-        standard = ((self._reshaped(numbers) - self.mean) / self.std).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
-        missing = numbers.isnan()
-        return torch.cat([standard.masked_fill(missing, 0), missing.to(standard.dtype)], 1).float()
+        return standardize(numbers, self.mean, self.std, takes_logs=self.takes_logs, limit=_MAX_DEVIATIONS)
 
 
 def fit_transforms(stats: DatasetStats, *transforms: NumberTransform) -> None:

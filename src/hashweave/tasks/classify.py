@@ -11,6 +11,7 @@ from hashweave.data.schema import Schema
 from hashweave.data.splits import DatasetStats
 from hashweave.data.values.labels import require_two_classes
 from hashweave.distributed import ALONE, Ranks
+from hashweave.ops.networks import logistic_loss
 from hashweave.tasks.base import Metrics, Scored, Task
 
 # AUC comes from bins that are even in asinh(logit): 1.5e-5 wide near 0, and still apart at a logit of 1,000.
@@ -40,9 +41,7 @@ class Classify(Task):
     def loss(self, scored: Scored) -> Tensor:
         logits, labels, weights = scored
         if self.outputs == 1:
-            return functional.binary_cross_entropy_with_logits(
-                logits, labels.float(), weights, reduction="sum"
-            )
+            return logistic_loss(logits, labels, weights)
         return functional.cross_entropy(logits, labels.long(), reduction="none") @ weights
 
     def link(self, logits: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class TrainStep:
         self.optimizer = OPTIMIZERS[config.optimizer](model, config, rows)
         self.loss_sum = torch.zeros((), device=model.device)  # seldom read, so that a GPU is not stalled
         self._task = task_for(model.schema)
-        self._batch_size = config.batch_size // ranks.size
+        self._loss_grad = torch.ones_like(self.loss_sum) / (config.batch_size // ranks.size)
         self._mean_weight = mean_weight
         self._ranks = ranks
         self._graph = None
@@ -39,7 +39,7 @@ class TrainStep:
 
         def backward(logits: Tensor, rows: slice) -> Tensor:
             loss = self._task.loss(Scored(logits, batch.labels[rows], weights[rows]))
-            (loss / self._batch_size).backward()  # a short last batch weighs less
+            loss.backward(self._loss_grad)  # a short last batch weighs less
             return loss.detach()
 
         self.optimizer.zero_grad()

@@ -1,8 +1,4 @@
-"""What the networks share.
-
-They compute in the vectors' dtype. In 16 bits, zeros widen the odd widths to what the tensor cores need.
-Those of the weights are added at each call, so that a saved model is the same from any device.
-"""
+"""What the networks share. They compute in the vectors' dtype."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,26 +9,7 @@ from torch.nn import functional
 
 from hashweave.errors import InputError
 from hashweave.nn import LinearReLU
-from hashweave.ops.linear_relu import linear_relu
-
-
-def alignment(tensor: Tensor) -> int:
-    return 8 if tensor.dtype.itemsize == 2 else 1
-
-
-def padded(tensor: Tensor, width: int, dim: int = -1, *, in_front: bool = False) -> Tensor:
-    """Pad with zeros to a width. `dim` counts from the end."""
-    lacking = width - tensor.shape[dim]
-    sides = (lacking, 0) if in_front else (0, lacking)
-    return functional.pad(tensor, (0, 0) * (-1 - dim) + sides) if lacking else tensor
-
-
-def project(inputs: Tensor, weight: Tensor, *, in_front: bool = False) -> Tensor:
-    """Multiply by a weight. Columns of zeros may follow the result's. `in_front` is where the inputs' are."""
-    columns = inputs.shape[1] - weight.shape[1]
-    rows = -len(weight) % alignment(inputs)
-    padding = (*((columns, 0) if in_front else (0, columns)), 0, rows)
-    return functional.linear(inputs, functional.pad(weight, padding) if columns or rows else weight)
+from hashweave.ops.networks import alignment, mlp, padded
 
 
 def place_columns(new: Tensor, old: Tensor, columns: Tensor) -> None:
@@ -53,11 +30,12 @@ class ReluLayers(nn.ModuleDict):
         place_columns(first.weight, old["0"].weight, columns)
         self.load_state_dict(old.state_dict() | {"0.weight": first.weight})
 
-    def forward(self, values: Tensor, in_front: bool = False) -> Tensor:
-        layer: Any
-        for layer in self.values():
-            values = linear_relu(values, padded(layer.weight, values.shape[1], in_front=in_front), layer.bias)
-        return values
+    def weights(self) -> list[Any]:
+        return [(layer.weight, layer.bias) for layer in self.values()]
+
+    def forward(self, values: Tensor, head: Sequence[Tensor] = ()) -> Tensor:
+        """`head` may hold the weight and bias of one output, which is then the result."""
+        return mlp(values, self.weights(), head)
 
 
 class Network(nn.Module):
@@ -82,6 +60,8 @@ class Network(nn.Module):
 
     def forward(self, inputs: Tensor, vectors: Tensor) -> Tensor:
         outputs = self.head.out_features
+        encoded = self.encode(inputs, vectors)
         # For a narrower product, a CPU's BLAS rounds a row by its place in the batch.
-        weight = padded(self.head.weight, max(outputs, 32) if outputs > 1 else 1, -2)
-        return project(self.encode(inputs, vectors), weight)[:, :outputs].squeeze(1) + self.head.bias
+        rows = max(outputs, 32) if outputs > 1 else 1
+        weight = padded(self.head.weight, rows + -rows % alignment(encoded), -2)
+        return functional.linear(encoded, weight)[:, :outputs].squeeze(1) + self.head.bias

@@ -5,14 +5,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from hashweave.models.networks.base import Network, ReluLayers, alignment, padded, place_columns, project
-
-
-def _cut(tensor: Tensor, width: int) -> tuple[Tensor, ...]:
-    """Return the first columns and the rest. The backward of two slices would take five kernels."""
-    return tensor.split([width, tensor.shape[1] - width], 1)
+from hashweave.models.networks.base import Network, ReluLayers, place_columns
+from hashweave.ops.networks import dcn_scores
 
 
 class DcnV2(Network):
@@ -55,37 +50,8 @@ class DcnV2(Network):
         place_columns(self.head.weight, old.head.weight, torch.cat([columns, of_deep]))
         self.head.bias = old.head.bias
 
-    def _crossed_score(self, first: Tensor, head: Tensor) -> Tensor:
-        """Return head · x after the last layer, where each turns x into x + first * up(down(x)).
-
-        Passes over rows of full width take most of the time, so two identities spare them. Each x is `first`
-        times a factor. And head · (first * up(v)) is (first @ gate.T) · [v, 1], so the last x is never made.
-        """
-        (*downs, last_down), (*ups, last_up) = zip(*self.cross, strict=True)
-        gate = head * torch.cat([last_up.weight.T, last_up.bias[None]])  # [rank + 1, width]
-        readers = [*(down.weight for down in downs), torch.cat([last_down.weight, head])]  # of each x
-        narrow, gated = _cut(project(first, torch.cat([readers[0], gate]), in_front=True), len(readers[0]))
-        factor = None
-        width = first.shape[1]
-        for up, reader in zip(ups, readers[1:], strict=True):
-            bias = padded(up.bias + 1 if factor is None else up.bias, width, in_front=True)
-            wide = functional.linear(
-                narrow[:, : up.in_features], padded(up.weight, width, -2, in_front=True), bias
-            )
-            factor = wide if factor is None else factor + wide
-            narrow = project(first * factor, reader, in_front=True)
-        narrow, of_x = _cut(narrow, last_up.in_features)
-        gated, of_bias = _cut(gated, last_up.in_features)
-        return torch.cat([narrow * gated, of_x, of_bias], 1).sum(1)
-
     def forward(self, inputs: Tensor, vectors: Tensor) -> Tensor:
         if self.head.out_features > 1:
             return super().forward(inputs, vectors)
-        flat = vectors.flatten(1)
-        width = self.inputs + flat.shape[1]
-        # With the zeros in front, the vectors are aligned too.
-        inputs = padded(inputs.to(flat.dtype), self.inputs + -width % alignment(flat), in_front=True)
-        first = torch.cat([inputs, flat], 1)
-        of_cross, of_deep = _cut(self.head.weight, width)
-        deep = self.deep(first, in_front=True)
-        return self._crossed_score(first, of_cross) + self.head.bias + project(deep, of_deep)[:, 0]
+        cross = [(down.weight, up.weight, up.bias) for down, up in self.cross]
+        return dcn_scores(inputs, vectors, cross, self.deep.weights(), (self.head.weight, self.head.bias))

@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hashweave.models.networks.base import Network, ReluLayers, alignment, padded
+from hashweave.models.networks.base import Network, ReluLayers
 from hashweave.ops.interaction import dot_interaction
+from hashweave.ops.networks import alignment
 
 
 class Dlrm(Network):
@@ -28,13 +29,17 @@ class Dlrm(Network):
             self.constant = nn.Parameter(torch.randn(dim))
         self.top = ReluLayers([dim + features * (features + 1) // 2, *top])
 
+    def _interact(self, inputs: Tensor, vectors: Tensor) -> Tensor:
+        dense = self.constant.expand(vectors.shape[0], -1) if self.bottom is None else self.bottom(inputs)
+        return dot_interaction(dense, vectors, pad_to=alignment(vectors))
+
     def encode(self, inputs: Tensor, vectors: Tensor) -> Tensor:
-        step = alignment(vectors)
-        if self.bottom is None:
-            dense = self.constant.expand(vectors.shape[0], -1)
-        else:
-            dense = self.bottom(padded(inputs, inputs.shape[1] + -inputs.shape[1] % step))
-        return self.top(dot_interaction(dense, vectors, pad_to=step))
+        return self.top(self._interact(inputs, vectors))
+
+    def forward(self, inputs: Tensor, vectors: Tensor) -> Tensor:
+        if self.head.out_features > 1:
+            return super().forward(inputs, vectors)
+        return self.top(self._interact(inputs, vectors), (self.head.weight, self.head.bias))
 
     def take_over(self, old: Self, inputs: Tensor, features: Tensor) -> None:
         if self.bottom is None:
