@@ -1,4 +1,4 @@
-"""The whole training step, through the class that `hashweave train` runs, beside torch and TorchRec."""
+"""The whole training step, through the class that `hashweave train` runs, beside rivals on full tables."""
 
 import copy
 import importlib.util
@@ -6,18 +6,19 @@ from collections.abc import Iterator
 
 import torch
 from contenders import LEARNING_RATE, Contender, require_close_in_norm
-from hashweave.training.recipe import Recipe, optimizer_for
-from hashweave.training.shape import Shape
-from step_rivals import NUMBERS, Example, MatmulsAlone, Setting, TorchAtItsBest, TorchEager, TorchRec
+from step_rivals import NUMBERS, Example, Fbgemm, MatmulsAlone, Setting, TorchAtItsBest, TorchEager, TorchRec
 from timing import step_times
 from workloads import BATCHES, WORKLOADS, Workload
 
 import hashweave as hw
+from hashweave.config import TrainConfig
 from hashweave.data.batch import Batch
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.models.hashed import Architecture, HashedModel
-from hashweave.training.step import Step
+from hashweave.models.networks import default_sizes
+from hashweave.training.optimizers import Optimizer
+from hashweave.training.step import TrainStep
 
 _CHECK_ROWS = 4096
 _WIDE, _SMALL = WORKLOADS["cuda"][:2]
@@ -48,12 +49,12 @@ class AsInTrain(Contender):
     name = "hashweave, as in `train`"
 
     def __init__(self, model: HashedModel, batches: list[Batch]) -> None:
-        self.model, self.batches, self.taken = model, batches, 0
-        self.recipe = Recipe(1, 0, len(batches[0]), 2e-3, 4e-3, 10.0, 100, 4, average_over=100)
-        self.run = self.make_step()
-
-    def make_step(self) -> Step:
-        return Step(self.model, optimizer_for(self.model, self.recipe), self.recipe, rows=10**12)
+        self.model = model
+        self.batches = batches
+        self.taken = 0
+        size = len(batches[0])
+        config = TrainConfig(batch_size=size, **model.training_defaults(model.schema, 0, size, steps=100))
+        self.run = TrainStep(model, config, rows=10**12)
 
     def step(self, batch: int) -> None:
         self.taken += 1
@@ -77,12 +78,18 @@ class AsInTrain(Contender):
             require_close_in_norm(*grads, dtype)
 
 
+class Sgd(Optimizer):
+    def __init__(self, model: HashedModel, config: TrainConfig) -> None:
+        super().__init__(model, config, rows=1)
+        self.inner = hw.optim.SGD(model.parameters(), LEARNING_RATE)
+
+
 class WithSgd(AsInTrain):
     name = "hashweave"
 
-    def make_step(self) -> Step:
-        recipe = Recipe(1, 0, self.recipe.batch_size, 0, 0, 0, 100, 4, average_over=1)
-        return Step(self.model, hw.optim.SGD(self.model.parameters(), LEARNING_RATE), recipe, rows=1)
+    def __init__(self, model: HashedModel, batches: list[Batch]) -> None:
+        super().__init__(model, batches)
+        self.run.optimizer = Sgd(model, self.run.optimizer.config)
 
 
 def ours(setting: Setting, examples: list[Example]) -> list[Contender]:
@@ -94,10 +101,11 @@ def ours(setting: Setting, examples: list[Example]) -> list[Contender]:
         for field, values in zip(("numbers", "ids", "label"), example, strict=True):
             rows.records[field] = values.cpu().numpy()
         batches.append(rows.as_batch().map(lambda tensor: tensor.to(device)))
-    shape = Shape(ids.dim, list(setting.bottom) if setting.network == "dlrm" else None, list(setting.top))
-    architecture = Architecture(
-        setting.network, shape.sizes(setting.network), ids.dim, ids.chunk, ids.memory_numel, "float32"
-    )
+    sizes = default_sizes(setting.network) | {"top": list(setting.top)}
+    if setting.network == "dlrm":
+        sizes["bottom"] = list(setting.bottom)
+    numel = ids.memory_numel // ids.chunk * ids.chunk
+    architecture = Architecture(setting.network, sizes, ids.dim, ids.chunk, numel, "float32")
     return [kind(HashedModel(schema, architecture).to(device), batches) for kind in (WithSgd, AsInTrain)]
 
 
@@ -112,6 +120,8 @@ def entrants(setting: Setting, device: str) -> Iterator[Contender]:
     yield TorchEager(setting, examples, table)
     if device == "cuda":
         yield TorchAtItsBest(setting, examples, table)
+        if importlib.util.find_spec("fbgemm_gpu"):
+            yield Fbgemm(setting, examples, table)
     elif setting.network == "dlrm" and importlib.util.find_spec("torchrec"):
         yield TorchRec(setting, examples, table)
     yield MatmulsAlone(setting, examples, table)

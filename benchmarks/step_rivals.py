@@ -1,11 +1,11 @@
-"""A whole training step in torch alone, and in TorchRec, on full tables."""
+"""A whole training step in torch alone, over FBGEMM, and in TorchRec, on full tables."""
 
 import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from contenders import LEARNING_RATE, Contender, require_close, require_close_in_norm
+from contenders import LEARNING_RATE, Contender, WrongResultError, require_close, require_close_in_norm
 from timing import captured
 from torch import Tensor, nn
 from torch.nn import functional
@@ -135,6 +135,60 @@ class TorchAtItsBest(TorchEager):
     def step(self, batch: int) -> None:
         torch._foreach_copy_(self.held, self.examples[batch])
         self.graph.replay()
+
+
+class Fbgemm(Contender):
+    """FBGEMM's tables in float16, with its fused SGD, under torch's best dense half. One graph holds both."""
+
+    name = "FBGEMM under torch's best"
+
+    def __init__(self, setting: Setting, examples: list[Example], table: Tensor) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+        warnings.filterwarnings("ignore", "TBE B200 optimization")  # which it gives at each backward
+        place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+        self.layer = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, setting.ids.dim, *place) for rows in setting.ids.tables],
+            optimizer=tbe.OptimType.EXACT_SGD,
+            learning_rate=LEARNING_RATE,
+            weights_precision=tbe.SparseType.FP16,
+            output_dtype=tbe.SparseType.BF16,
+            bounds_check_mode=tbe.BoundsCheckMode.NONE,  # its check took 0.39 ms of a big step on an H200
+        )
+        self.tables = self.layer.split_embedding_weights()
+        for weights, part in zip(self.tables, table.split(setting.ids.tables), strict=True):
+            weights.copy_(part)
+        self.examples = [(numbers, ids.T.contiguous(), labels) for numbers, ids, labels in examples]
+        self.held = [part.clone() for part in self.examples[0]]
+        self.offsets = setting.ids.offsets(table.device)
+        self.network = PlainNetwork(setting, TorchAtItsBest.width_step).to(table.device)
+        self.compiled = torch.compile(self.network, dynamic=False)
+        self.optimizer = torch.optim.SGD(self.network.parameters(), LEARNING_RATE)
+        self.graph = captured(self.run)
+
+    def run(self) -> None:
+        numbers, ids, labels = self.held
+        self.optimizer.zero_grad()
+        vectors = self.layer(ids.flatten(), self.offsets).unflatten(1, (len(ids), -1))
+        self.compiled(numbers, vectors, labels, torch.bfloat16).backward()
+        self.optimizer.step()
+
+    def step(self, batch: int) -> None:
+        torch._foreach_copy_(self.held, self.examples[batch])
+        self.graph.replay()
+
+    def check(self) -> None:
+        numbers, ids, labels = self.examples[1]
+        weights = list(self.network.parameters())
+        vectors = torch.stack([table[rows] for table, rows in zip(self.tables, ids, strict=True)], 1)
+        expected = torch.autograd.grad(self.network(numbers, vectors, labels, torch.float32), weights)
+        before = self.tables[0].clone()
+        self.step(1)
+        require_close_in_norm([weight.grad for weight in weights], expected, torch.bfloat16)
+        if torch.equal(self.tables[0], before):
+            raise WrongResultError("FBGEMM's step changed no weight of its first table")
 
 
 class MatmulsAlone(Contender):
