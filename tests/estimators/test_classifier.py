@@ -155,12 +155,14 @@ def test_weights_as_values_or_a_column():
         assert model.predict_proba({"item": ["a"]})[0, 1] > 0.28
 
 
-@pytest.mark.parametrize("form", ["pair", "list", "frame", "path"])
+@pytest.mark.parametrize("form", ["pair", "list", "frame", "path", "matrix"])
 def test_an_eval_set_is_judged_and_never_learned(form):
     valid = clicks(300, 1)
     valid.to_csv("valid.csv", index=False)
     pair = (valid.drop(columns="label"), valid["label"].to_numpy())
-    eval_set = {"pair": pair, "list": [pair], "frame": valid, "path": "valid.csv"}[form]
+    eval_set = {"pair": pair, "list": [pair], "frame": valid, "path": "valid.csv"}.get(
+        form, (pair[0].to_numpy(), pair[1])
+    )
     model = quick().fit(clicks(), "label", eval_set=eval_set)
     assert model.validation_["rows"] == 300
     assert model.validation_["auc"] == pytest.approx(
@@ -183,7 +185,7 @@ def scalars_in(folder):
 def test_callbacks_and_tensorboard_get_every_evaluation(hashweave):
     heard = []
     model = quick(epochs=9, log_dir="python").fit(
-        clicks(), callbacks=[heard.append, lambda result: result["epoch"] == 3]
+        clicks(), callbacks=[heard.append, len, lambda result: result["epoch"] == 3]
     )
     assert heard == model.history_
     assert [result["epoch"] for result in heard] == [1, 2, 3]
@@ -270,6 +272,9 @@ def test_skipped_rows_keep_their_places():
         ({"categorical": ["zip"]}, {}, "has no column 'zip'"),
         ({}, {"y": "clicked"}, "no column 'clicked'"),
         ({}, {"y": ["label", "price"]}, "predicts one column"),
+        ({}, {"eval_set": (np.ones((9, 5)), [0, 1, 1] * 3)}, "X has 5 features"),
+        ({}, {"eval_set": [clicks(50), clicks(50)["label"]]}, "must be one tuple"),
+        ({}, {"y": ["a", None] * 300}, "missing label"),
         ({}, {"y": [0, 1]}, "as many rows each"),
         ({}, {"y": ["a", "A"] * 300}, "must differ by more than case"),
         ({}, {"y": "price"}, "a label must be one class"),
@@ -324,3 +329,28 @@ def test_predicting_needs_no_scikit_learn_and_no_training_code():
         print([name for name in sys.modules if name.startswith(("sklearn", "hashweave.training"))])
     """)
     assert result.stdout == "[]\n", result.stderr
+
+
+def test_a_label_that_was_computed_from_a_feature_does_not_replace_it():
+    frame = clicks(600)[["label", "price"]]
+    model = quick(model="linear").fit(frame, 1 - frame["label"])
+    assert model.feature_names_in_.tolist() == ["label", "price"]
+    assert model.score(frame, 1 - frame["label"]) > 0.95
+
+
+def test_types_settle_what_the_values_cannot_and_a_column_that_is_left_out_is_named(caplog):
+    rows = np.arange(600)
+    frame = clicks(600).assign(
+        blank=np.nan, wait=pd.to_timedelta(rows, "s"), rank=rows, band=pd.cut(rows % 50, 3)
+    )
+    model = quick(epochs=1).fit(frame)
+    assert [model.columns_[name] for name in ("blank", "wait", "rank", "band")] == [
+        "number",
+        "number",
+        "dropped",
+        "id",
+    ]
+    assert [record.levelname for record in caplog.records if "left out 'rank'" in record.message] == [
+        "WARNING"
+    ]
+    assert np.isfinite(model.predict_proba(frame.assign(blank=0.37))).all()

@@ -82,3 +82,31 @@ def test_a_failure_leaves_the_model_as_it_was(settings, labels, cause):
     with pytest.raises(ValueError, match=cause):
         model.set_params(**settings).partial_fit(with_new_columns(frame).drop(columns="label"), labels * 300)
     np.testing.assert_array_equal(model.predict_proba(frame), before)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_label_under_another_name_is_no_new_column(by_name):
+    frame = clicks(600).rename(columns={"label": "click"})
+    model = quick().fit(frame.drop(columns="click"), frame["click"].to_numpy())
+    model.partial_fit(frame, "click" if by_name else frame["click"])
+    assert model.feature_names_in_.tolist() == ["user_id", "price", "tags", "noise"]
+    with pytest.raises(ValueError, match="reads column 'price' as a feature"):
+        model.partial_fit(frame, "price")
+
+
+def test_weights_may_come_and_go_on_a_matrix():
+    frame = clicks(600)
+    matrix = frame[["price", "noise"]].to_numpy()
+    model = quick(model="dlrm", dim=8, budget="20kB")
+    for weights in (np.ones(600), None, np.ones(600)):
+        model.partial_fit(matrix, frame["label"], sample_weight=weights)
+        assert model.predict(matrix).shape == (600,)
+    model.set_params(model=None, dim=None, budget=None).partial_fit(matrix, frame["label"]).save("m")
+    settings = hw.Classifier.load("m").get_params()
+    assert (settings["model"], settings["dim"], settings["budget"]) == ("dlrm", 8, 20_000)
+
+
+def test_a_new_category_of_integers_is_an_id():
+    frame = clicks(600)
+    model = quick().fit(frame).partial_fit(frame.assign(size=pd.Categorical(np.arange(600) % 4)))
+    assert model.columns_["size"] == "id"

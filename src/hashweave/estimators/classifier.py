@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -16,8 +17,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from hashweave.config import Config, DataConfig, configure
+from hashweave.config import Config, configure
 from hashweave.data.dataset import Dataset, Source
+from hashweave.data.names import some
 from hashweave.data.sources.memory import MemoryTable
 from hashweave.data.values.labels import class_number
 from hashweave.errors import InputError
@@ -35,6 +37,7 @@ from hashweave.io.model_folder import (
     save_model,
     serialize,
 )
+from hashweave.models import settings_of
 from hashweave.models.base import Model
 from hashweave.paths import as_path
 from hashweave.resources import resolve_device
@@ -43,6 +46,8 @@ from hashweave.training.callbacks import Callback, EvalResult, TensorBoard
 from hashweave.training.fit import fit
 from hashweave.training.job import Job
 from hashweave.training.progress import progress_bar
+
+logger = logging.getLogger(__name__)
 
 _Names = str | Sequence[str | int] | None
 _Callbacks = Iterable[Callback | Callable[[EvalResult], object]] | None
@@ -55,7 +60,8 @@ class _Function(Callback):
         self._function = function
 
     def on_evaluation(self, trainer: Any, result: EvalResult) -> None:
-        trainer.should_stop |= bool(self._function(result))
+        answer = self._function(result)
+        trainer.should_stop |= answer is True or answer is np.True_  # and not the count that a write returns
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -148,28 +154,34 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = self.model in (None, "linear") and not has_sizes
         return tags
 
-    def _named(self, X: Any, trained: Model | None) -> Any:
-        """Give a matrix the form that the model reads: names for its columns, or sparse rows."""
+    def _named(self, X: Any, names: list[str] | None, width: int | None) -> Any:
+        """Give a matrix of that width these names for its columns. With [] it is made sparse."""
         if not inputs.is_matrix(X):
             return X
         X = inputs.checked_matrix(X, has_ids=self.categorical is not None)
-        if trained is not None and X.shape[1] != getattr(self, "n_features_in_", X.shape[1]):
-            expected = f"Classifier is expecting {self.n_features_in_} features as input"
-            raise InputError(f"X has {X.shape[1]} features, but {expected}")
+        if X.shape[1] != (width or X.shape[1]):
+            raise InputError(
+                f"X has {X.shape[1]} features, but Classifier is expecting {width} features as input"
+            )
         is_sparse = scipy.sparse.issparse(X)
-        if is_sparse if trained is None else trained.schema.sparse:
+        if names == [] or (names is None and is_sparse):
             return scipy.sparse.csr_matrix(X)
-        names = map(str, range(X.shape[1])) if trained is None else inputs.input_columns(trained.schema)
-        return dict(zip(names, (X.toarray() if is_sparse else X).T, strict=True))
+        return dict(
+            zip(names or map(str, range(X.shape[1])), (X.toarray() if is_sparse else X).T, strict=True)
+        )
 
-    def _source(
-        self, X: Any, y: Any, weights: Any, trained: Model | None, **names: Any
-    ) -> tuple[Source, Any]:
+    def _as_fitted(self, X: Any) -> Any:
+        check_is_fitted(self)
+        schema = self.model_.schema
+        names = [] if schema.sparse else inputs.input_columns(schema)
+        return self._named(X, names, getattr(self, "n_features_in_", None))
+
+    def _source(self, X: Any, y: Any, weights: Any, trained: Model | None) -> tuple[Source, dict[str, Any]]:
         if y is None and inputs.is_matrix(X):
             raise InputError("Classifier requires y to be passed, but the target y is None")
-        if trained is not None:
-            names = {"label": trained.schema.label, "weight": trained.schema.weight} | names
-        return inputs.as_source(self._named(X, trained), y, weights, names)
+        if trained is None:
+            return inputs.as_source(self._named(X, None, None), y, weights, {})
+        return inputs.as_source(self._as_fitted(X), y, weights, vars(trained.schema))
 
     def _config(self, settings: dict[str, Any], kinds: Mapping[str, str]) -> Config:
         """`kinds` has a setting for each column whose type tells what it is. The user's come first."""
@@ -183,15 +195,24 @@ class Classifier(ClassifierMixin, BaseEstimator):
             settings[key] = [*getattr(data, key), *typed]
         return configure(settings)
 
-    def _validation_source(self, eval_set: Any, data: DataConfig, parent: Model | None) -> Source:
-        if isinstance(eval_set, list) and len(eval_set) == 1 and isinstance(eval_set[0], tuple):
+    def _validation_source(self, eval_set: Any, X: Any, source: Any, names: dict[str, Any]) -> Source:
+        """`X` and its `source` are the training's, and `names` has its label and weight."""
+        if isinstance(eval_set, list) and not inputs.as_paths(eval_set) and inputs.is_matrix(eval_set):
+            if len(eval_set) > 1:
+                raise InputError("eval_set must be one tuple (X, y)")
             eval_set = eval_set[0]  # as LightGBM takes it
-        X, y, weights = (*eval_set, None)[:3] if isinstance(eval_set, tuple) else (eval_set, data.label, None)
-        source, names = self._source(X, y, weights, parent, label=data.label_name, weight=data.weight)
-        for key in names.keys() & {"label", "weight"}:
-            if names[key] not in (None, data.label_name, data.weight):
-                raise InputError(f"eval_set has the {key}s {names[key]!r}, and the training rows have not")
-        return source
+        rows, y, weights = (*eval_set, None)[:3] if isinstance(eval_set, tuple) else (eval_set, None, None)
+        if isinstance(source, MemoryTable):
+            columns = (
+                [] if source.is_sparse else [name for name in source.columns if name not in names.values()]
+            )
+            rows = self._named(rows, columns, len(columns) or X.shape[1])
+        y = y if y is None or isinstance(y, str) else np.asarray(y)  # whatever its name
+        valid, found = inputs.as_source(rows, y, weights, names)
+        for key in found.keys() & names.keys():
+            if found[key] not in (None, names[key]):
+                raise InputError(f"eval_set can have the {key}s {found[key]!r} only if the training rows do")
+        return valid
 
     def _fit(
         self, X: Any, y: Any, weights: Any, eval_set: Any, callbacks: _Callbacks, parent: Any, classes: Any
@@ -200,8 +221,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         source, settings = self._source(X, y, weights, parent)
         if parent is not None or classes is not None:
             settings["classes"] = classes
-        config = self._config(settings, inputs.typed_columns(X) if parent is None else {})
-        valid = None if eval_set is None else self._validation_source(eval_set, config.data, parent)
+        kinds = inputs.typed_columns(X)
+        if parent is not None:
+            parent = copy.deepcopy(parent).cpu()  # so that a failure loses nothing
+            parent.schema = inputs.retargeted(parent.schema, source, settings)
+            kinds = {
+                name: kinds[name] for name in kinds if name not in self.columns_ and hasattr(X, "columns")
+            }
+        config = self._config(settings, kinds)
+        target = config.data if parent is None else parent.schema
+        names = {"label": target.label or config.data.label_name, "weight": target.weight}
+        valid = None if eval_set is None else self._validation_source(eval_set, X, source, names)
         with progress_bar(Console(stderr=True), visible=self.verbose) as bar, contextlib.ExitStack() as stack:
             listeners = [bar, PermutationImportance()]
             listeners += [each if isinstance(each, Callback) else _Function(each) for each in callbacks or ()]
@@ -209,13 +239,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 listeners.append(stack.enter_context(contextlib.closing(TensorBoard(self.log_dir))))
             job = Job(source, valid, config, resolve_device(self.device), listeners)
             if parent is not None:
-                parent = copy.deepcopy(parent).cpu()  # so that a failure loses nothing
-                if isinstance(source, MemoryTable) and not source.find(parent.schema.weight or ""):
-                    parent.schema = dataclasses.replace(parent.schema, weight=None)
                 job.start_from(parent)
             model, history, _ = fit(job)
         if parent is None and isinstance(source, MemoryTable):
             model.record["class_values"] = inputs.class_values(source, model.schema, settings.get("classes"))
+        unique = [name for name, reason in model.schema.reasons.items() if reason.startswith("unique")]
+        if unique and parent is None:
+            logger.warning(f"left out {some(unique)}, as unique to each row. numeric= would keep a quantity")
         if scipy.sparse.issparse(X):
             model.record["n_features"] = X.shape[1]
         return self._adopt(model, history)
@@ -314,9 +344,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: a column is missing, or a value is bad.
         """
-        check_is_fitted(self)
+        rows = self._as_fitted(X)
         predictor = Predictor(self.model_)
-        rows = self._named(X, self.model_)
         if inputs.as_paths(X) or self.skip_bad_rows:
             gaps = collections.deque[int]()
             dataset = self._dataset(inputs.as_source(rows, None, None, {})[0])
@@ -349,7 +378,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Args:
             X: as for `fit`.
             y: as for `fit`. By default the column that the model was trained on.
-            sample_weight: as for `fit`.
+            sample_weight: as for `fit`. By default the column that it was trained with, if `X` has that.
 
         Returns:
             `rows`, `auc` (None for more than two classes), `logloss`, `accuracy`, `calibration`,
@@ -360,9 +389,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         source, settings = self._source(X, y, sample_weight, self.model_)
-        schema = self.model_.schema
-        weight = "weight" if schema.sparse else settings.get("weight", schema.weight)
-        schema = dataclasses.replace(schema, label=settings.get("label", schema.label), weight=weight)
+        schema = inputs.retargeted(self.model_.schema, source, settings)
         predictor = Predictor(self.model_)
         return predictor.evaluate(predictor.read(self._dataset(source), schema, labelled=True))
 
@@ -372,7 +399,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Args:
             X: as for `fit`.
             y: as for `evaluate`.
-            sample_weight: as for `fit`.
+            sample_weight: as for `fit`. If `y` names a column, as for `evaluate`.
 
         Returns:
             The weighted share of the rows whose likeliest class is their label.
@@ -430,6 +457,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         model = load_model(as_path(folder), resolve_device(device))
         settings = model.record.get("settings", {})
+        if model.record.get("is_extended") or model.record.get("init_from"):  # with what it inherited
+            settings = settings | settings_of(vars(model.architecture)) | {"budget": model.record["budget"]}
         estimator = cls(device=device, random_state=settings.get("seed", 0))
         names = settings.keys() & estimator.get_params().keys() - {"classes"}  # which are only text there
         estimator.set_params(**{name: settings[name] for name in names})

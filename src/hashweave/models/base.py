@@ -1,6 +1,7 @@
 """What training and serving need of any model."""
 
 import abc
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
@@ -17,6 +18,9 @@ from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting
 from hashweave.resources import memory_limit
 from hashweave.sizes import format_size
+
+logger = logging.getLogger(__package__)
+logger.addFilter(lambda record: "warmup" not in str(record.threadName))  # whose model is thrown away
 
 # Takes the logits of some rows of a batch, and those rows' slice. Runs their backward and returns their loss.
 Backward = Callable[[Tensor, slice], Tensor]

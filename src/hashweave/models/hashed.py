@@ -1,6 +1,5 @@
 """A network on hashed embeddings, and how it divides a budget between its filter of ids and its memory."""
 
-import logging
 import math
 import warnings
 from collections.abc import Iterable
@@ -20,7 +19,7 @@ from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting, using_temp_files
 from hashweave.memory import Memory
-from hashweave.models.base import Backward, Model, SeededInit, check_capacity, places_among
+from hashweave.models.base import Backward, Model, SeededInit, check_capacity, logger, places_among
 from hashweave.models.networks import default_sizes, network_class
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import from_int8, max_int8_weights, stored_bytes, to_int8
@@ -28,8 +27,6 @@ from hashweave.nn import HashedEmbeddingCollection
 from hashweave.schemes import Robe
 from hashweave.schemes.admission import Admission, FullFilterWarning
 from hashweave.sizes import format_size
-
-logger = logging.getLogger(__name__)
 
 _MEMORY = "embeddings.memory.weight"
 _EXPONENTS = "embeddings.memory.exponents"
@@ -108,7 +105,10 @@ class HashedModel(Model):
         with SeededInit(seed):
             memory = Memory(numel=architecture.memory_numel)
             self.embeddings = self.collection(memory, Robe(architecture.chunk, seed=seed))
-            self.network = self._new_network()
+            with torch.device(
+                "cpu"
+            ):  # a network may have buffers that are not saved, and cannot stay on meta
+                self.network = self._new_network()
 
     def collection(self, memory: Memory, scheme: Robe) -> HashedEmbeddingCollection:
         """Return embeddings for the schema's ids. Without any, all rows read one learned vector."""

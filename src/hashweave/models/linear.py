@@ -1,7 +1,6 @@
 """A sparse linear model: a weight for each key or id, and class."""
 
 import functools
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -21,14 +20,12 @@ from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.data.values.labels import MAX_CLASSES
 from hashweave.errors import InputError, setting
-from hashweave.models.base import Model, SeededInit, check_capacity, places_among
+from hashweave.models.base import Model, SeededInit, check_capacity, logger, places_among
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import MIN_EXPONENT, powers_of_two
 from hashweave.nn import IndexLinear
 from hashweave.schemes.counting import estimate_distinct
 from hashweave.schemes.hashing import UNNAMED_TABLE, mix_all, table_salts
-
-logger = logging.getLogger(__name__)
 
 _MAX_SLOTS = 2**31 - 1
 _SLOTS_PER_KEY = 32  # more than this spares few collisions
@@ -335,7 +332,7 @@ class LinearModel(Model):
         if self.schema.number_inputs:
             plain = self.plain_numbers(numbers)[:, : len(self.schema.number_inputs)]
             logits = logits + torch.cat([self.numbers(numbers), plain], 1) @ self.number_weights
-        return logits.squeeze(1)
+        return logits if self.outputs > 1 else logits.squeeze(1)
 
     def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
         return self.with_numbers(self.keys(*self.entries(ids, bags)), numbers)

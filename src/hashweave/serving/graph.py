@@ -14,6 +14,7 @@ from hashweave.models.base import Model
 from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearModel
 from hashweave.models.precision import BLOCK, from_int8, powers_of_two, to_int8
+from hashweave.tasks import task_for
 
 
 def graph_inputs(rows: Rows, schema: Schema) -> dict[str, np.ndarray]:
@@ -76,6 +77,7 @@ class Graph(torch.nn.Module):
         super().__init__()
         self.model = model.requires_grad_(False)
         self._names = names
+        self._task = task_for(model.schema)
         holder = _holder(model)
         self.weights = _Weights(holder.weight, int8)
         if isinstance(model, HashedModel):
@@ -127,6 +129,4 @@ class Graph(torch.nn.Module):
         numbers = inputs.get("numbers")
         inputs["numbers"] = torch.zeros(count, 0) if numbers is None else numbers.clamp(-LARGEST, LARGEST)
         logits_of: Any = self._linear_logits if isinstance(self.model, LinearModel) else self._hashed_logits
-        logits = logits_of(self.model, inputs)
-        # onnxruntime's own sigmoid is a polynomial, which loses the digits of a small probability.
-        return 1 / (1 + (-logits).exp()) if logits.dim() == 1 else logits.softmax(1)
+        return self._task.link(logits_of(self.model, inputs)).float()

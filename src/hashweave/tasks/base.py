@@ -31,6 +31,7 @@ def score(
     model: Model, batches: Iterable[Batch], precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 ) -> Iterator[Scored]:
     """Run a model over batches. A logit that is not finite raises at their end, so no GPU is waited for."""
+    model.eval()
     is_finite = torch.ones((), dtype=torch.bool, device=model.device)
     for batch in batches:
         with precision():

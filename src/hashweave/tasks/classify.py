@@ -45,6 +45,8 @@ class Classify(Task):
         return functional.cross_entropy(logits, labels.long(), reduction="none") @ weights
 
     def link(self, logits: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():  # onnxruntime's sigmoid loses the digits of a small probability
+            return 1 / (1 + (-logits).exp()) if self.outputs == 1 else logits.softmax(1)
         return logits.double().sigmoid() if self.outputs == 1 else logits.double().softmax(1)
 
     def predicted_and_observed(self, scored: Scored) -> tuple[Tensor, Tensor]:

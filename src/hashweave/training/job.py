@@ -73,7 +73,7 @@ class Job:
     def start_from(self, parent: Model, name: str = "the trained model") -> None:
         """Train an earlier model further. It keeps its sizes, and by default its budget."""
         given = self.config.given()
-        inherited = settings_of(dataclasses.asdict(parent.architecture))
+        inherited = settings_of(dataclasses.asdict(parent.architecture)) | {"task": parent.schema.task}
         for key, value in inherited.items():
             if given.get(key, value) != value:
                 raise InputError(f"{name} has {setting(key, value)}, which cannot change")
@@ -168,7 +168,7 @@ def read_splits(job: Job, dataset: Dataset, valid: Dataset | None, schema: Schem
     finds_classes = job.schema is None and not job.config.data.classes
     job.announce("reading")
     with contextlib.ExitStack() as stack:
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, "warmup") as thread:
             if job.device.type == "cuda" and finds_classes:
                 thread.submit(_warmup, job, schema)  # an error is left for the real training to meet
             splits = load_splits(

@@ -108,11 +108,14 @@ class Trainer:
             began = time.perf_counter()
         if not self._best:
             with self.optimizer.averaged():
-                self._best = {name: weight.detach() for name, weight in self.model.named_parameters()}
-        for name, weight in self._best.items():
-            self.model.get_parameter(name).data = weight
+                self._best = {name: tensor.detach() for name, tensor in self._tensors().items()}
+        for name, tensor in self._tensors().items():
+            tensor.data = self._best.get(name, tensor.data)
         self.model.zero_grad()
         self.model.load_stored_state(self.model.stored_state())  # which rounds a memory of 8 bits
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {**dict(self.model.named_buffers()), **dict(self.model.named_parameters())}
 
     def _batches(self) -> Iterator[Batch]:
         state = self.state
@@ -137,6 +140,8 @@ class Trainer:
     def train_step(self, batch: Batch) -> None:
         state = self.state
         state.step += 1
+        if not self.model.training:
+            self.model.train()
         self._step(batch, state.step)
         rows = min(self._batch_size, self.data.rows - state.rows_seen % self.data.rows)
         state.rows_seen += rows
@@ -178,7 +183,7 @@ class Trainer:
         self.state.loss_rows = 0
         with self.optimizer.averaged():
             result |= self.measure(quick=True)
-            del result["rows"]
+            result.pop("rows", None)
             self.state.history.append(result)
             for callback in self.callbacks:
                 callback.on_evaluation(self, dict(result))
@@ -187,7 +192,7 @@ class Trainer:
     def keep_best_weights(self) -> None:
         """Remember the weights that the model has, as those which `fit` is to end on."""
         self._best.clear()  # first, so that no more than one copy is held
-        self._best = {name: weight.detach().clone() for name, weight in self.model.named_parameters()}
+        self._best = {name: tensor.detach().clone() for name, tensor in self._tensors().items()}
 
     def checkpoint(self) -> tuple[list[dict[str, Any]], Groups]:
         """Return each rank's state, and the tensors, which all share."""
@@ -210,5 +215,4 @@ class Trainer:
         if self.state.rows_seen >= self.config.epochs * self.data.rows:
             raise InputError(f"the checkpoint is past {setting('epochs', self.config.epochs)} already")
         self.optimizer.load_state_groups(groups)
-        best = groups.get("best", {})
-        self._best = {name: best[name].to(self.model.device) for name in self.optimizer.weights if best}
+        self._best = {name: tensor.to(self.model.device) for name, tensor in groups.get("best", {}).items()}

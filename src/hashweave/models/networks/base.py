@@ -64,4 +64,4 @@ class Network(nn.Module):
         # For a narrower product, a CPU's BLAS rounds a row by its place in the batch.
         rows = max(outputs, 32) if outputs > 1 else 1
         weight = padded(self.head.weight, rows + -rows % alignment(encoded), -2)
-        return functional.linear(encoded, weight)[:, :outputs].squeeze(1) + self.head.bias
+        return functional.linear(encoded, weight)[:, slice(outputs) if outputs > 1 else 0] + self.head.bias
