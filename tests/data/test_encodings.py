@@ -70,6 +70,12 @@ def test_text_in_another_encoding_than_the_named_one(write, content, encoding):
         read(write(content), SCHEMA, encoding=encoding, skip_bad_rows=True)
 
 
+def test_text_that_is_marked_as_utf8_is_not_read_in_another_encoding(write):
+    path = write("\ufeffrow,label,price,item\n1,1,2.5,Köln\n")
+    with pytest.raises(InputError, match="byte order mark, so it is not cp1252"):
+        read(path, encoding="cp1252")
+
+
 @pytest.mark.parametrize("name", ["klingon", "hex"])
 def test_an_unknown_encoding_is_refused(write, name):
     with pytest.raises(InputError, match=f"encoding cannot be '{name}': it must name a text encoding"):

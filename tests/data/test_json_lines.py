@@ -37,9 +37,10 @@ def test_long_integers_stay_exact_beside_any_other_value(write, monkeypatch, val
     assert listed.entries["key"].tolist() == [key for key in expected if [key] != ids_of("")]
 
 
-def test_ordinary_rows_are_not_parsed_in_python(write, monkeypatch):
+@pytest.mark.parametrize("others", [{}, {"type": "click", "values": [1]}])  # as in a Spark vector
+def test_ordinary_rows_are_not_parsed_in_python(write, monkeypatch, others):
     row = {"item": 2**64 - 1, "at": "2024-01-31T10:00:00", "user": {"tags": ["a"], "age": 1.5}, "none": None}
-    path = write((as_lines([row, {"item": 1}]) + "\n").replace("\n", "\r\n") * 20_000)
+    path = write((as_lines([row | others, {"item": 1}]) + "\n").replace("\n", "\r\n") * 20_000)
     schema = Schema("label", ("user.age",), ("item", "at"), {"user.tags": "|"}, verbatim_ids=True)
     parsed = []
     monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or json.JSONDecoder().decode(text))

@@ -68,13 +68,15 @@ def _keys(lines: Iterable[str]) -> dict[str, int]:
     return {key: filled[key] for key in keys if key not in null_objects}
 
 
+def _exact_fields(rows: pa.StructArray) -> pa.DataType:
+    return pa.struct(zip(rows.type.names, map(_exact_type, rows.flatten()), strict=True))
+
+
 def _exact_type(values: pa.Array) -> pa.DataType:
     """Return a type in which Arrow reads these values as they are written, or else refuses them."""
     if pa.types.is_struct(values.type):
-        fields = dict(zip(values.type.names, values.flatten(), strict=True))
-        if {"type", "values"} <= fields.keys():  # only each row's keys tell whether it is a Spark vector
-            return pa.null()
-        return pa.struct({name: _exact_type(field) for name, field in fields.items()})
+        # Only each row's keys tell whether it is a Spark vector.
+        return pa.null() if {"type", "values"} <= set(values.type.names) else _exact_fields(values)
     if pa.types.is_list(values.type):
         return pa.list_(_exact_type(values.values))
     if pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= EXACT_FLOATS:
@@ -142,7 +144,7 @@ class JsonLinesTable(Table):
 
     def _extend_schema(self, block: Block) -> None:
         with contextlib.suppress(ValueError, RecursionError, pa.ArrowException):
-            found = pa.schema(_exact_type(_read_by_arrow(block, None)[0]))
+            found = pa.schema(_exact_fields(_read_by_arrow(block, None)[0]))
             self._schema = pa.unify_schemas([self._schema, found], promote_options="permissive")
 
     def _chunk(self, block: Block, spellings: Mapping[str, str]) -> Chunk:
@@ -152,7 +154,7 @@ class JsonLinesTable(Table):
             filled = [(key, column) for key, column in pairs if column.null_count < len(rows)]
             known = self._first_keys.union(spellings.values())
             found = {key: column for key, column in filled if key in known}
-            if len(found) == len(filled) and _exact_type(rows) == rows.type:
+            if len(found) == len(filled) and _exact_fields(rows) == rows.type:
                 nulls = pa.nulls(len(rows), pa.string())
                 columns = {name: found.get(key, nulls) for name, key in spellings.items()}
                 return Chunk(f"{self.path}, line", lines, columns)

@@ -230,6 +230,8 @@ class InputFile:
         for pattern, what in _BY_FIRST_BYTES.items():
             if re.match(pattern, start, re.DOTALL):
                 raise InputError(f"{self.path} is {what}")
+        if start.startswith(codecs.BOM_UTF8) and self.encoding not in (None, "utf-8", "utf-8-sig"):
+            raise InputError(f"{self.path} starts with UTF-8's byte order mark, so it is not {self.encoding}")
         if self.suffix in _BY_SUFFIX and b"\0" in start:
             raise InputError(f"{self.path} is {_BY_SUFFIX[self.suffix]}. {_FORMATS}")
 
