@@ -86,7 +86,7 @@ def test_a_time_in_each_spelling(write, text):
     ],
 )
 def test_a_typed_time(column):
-    assert DateColumn(column).read("").seconds.tolist() == [SECONDS]
+    assert DateColumn(column).read("").values.tolist() == [SECONDS]
 
 
 @pytest.mark.parametrize(

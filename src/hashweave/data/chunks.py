@@ -35,6 +35,10 @@ def as_list(column: Column) -> list[Any]:
     return column if isinstance(column, list) else column.to_pylist()
 
 
+def struct_fields(structs: pa.StructArray) -> dict[str, pa.Array]:
+    return dict(zip(structs.type.names, structs.flatten(), strict=True))
+
+
 def plain(column: Column) -> Column:
     """Return the column without Arrow's other ways to hold the same values."""
     if isinstance(column, pa.DictionaryArray):
@@ -113,8 +117,8 @@ class Fields(Mapping[str, pa.Array]):
     text: np.ndarray
     bounds: np.ndarray  # [rows, the file's columns, 2]: each field's start (~start, if it is quoted) and end
     places: Mapping[str, int]  # of the chunk's columns among the file's
-    is_ascii: bool = False
-    is_bare: bool = False  # so that every field outside quotes is a canonical id
+    is_ascii: bool
+    is_bare: bool  # so that every field outside quotes is a canonical id
     _copied: dict[str, pa.Array] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> pa.Array:

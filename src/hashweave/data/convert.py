@@ -15,17 +15,8 @@ from hashweave.data.names import KEYS, WEIGHT
 from hashweave.data.prefetch import BufferPool
 from hashweave.data.rows import Rows, as_words, runs
 from hashweave.data.schema import Schema
+from hashweave.data.values import ids
 from hashweave.data.values.dates import DateColumn, calendar_ids, date_order
-from hashweave.data.values.ids import (
-    as_boolean_ids,
-    canonical_ids,
-    hash_ids,
-    id_of,
-    id_texts,
-    little_endian,
-    may_not_be_canonical,
-    with_boolean_digits,
-)
 from hashweave.data.values.lists import are_shortened, as_matrix, read_lists, read_vectors, summaries
 from hashweave.data.values.numbers import Mark, decimal_mark, read_numbers
 from hashweave.data.values.text import EXACT_FLOATS, as_text
@@ -41,7 +32,6 @@ LARGEST = float(np.finfo(np.float32).max)  # keeps an infinity from swamping a s
 _NO_ID = "which is no id: those are text or whole numbers, and a float is exact only below 2^53"
 _UNORDERED = "whose day, month and year could be in another order"
 _SHORTENED = "a list that was printed with ... for some items"
-_BLANK_ID = np.int64(-1205034819632174695)  # XXH64 of no bytes
 
 
 @helper
@@ -50,7 +40,7 @@ def _short_integer(text: np.ndarray, start: int, end: int) -> tuple[float, bool]
     if end < 8 or end - start > 7:
         return 0.0, False
     # A digit in each byte, the last one highest, with zeros for the bytes before the field.
-    word = (little_endian(text, end - 8, 8) ^ _ZEROS) & ~(~uint64(0) >> uint64(8 * (end - start)))
+    word = (ids.little_endian(text, end - 8, 8) ^ _ZEROS) & ~(~uint64(0) >> uint64(8 * (end - start)))
     is_digits = (word | (word + _SIXES)) & _HIGH_HALVES == 0
     word = (word * uint64(10) + (word >> uint64(8))) & uint64(0x00FF00FF00FF00FF)
     word = (word * uint64(100) + (word >> uint64(16))) & uint64(0x0000FFFF0000FFFF)
@@ -90,10 +80,10 @@ def _fill_plain(fields: Any, marks: Any, columns: np.ndarray, layout: Any, words
     """Fill records, as rows of words. `columns` are of the numbers and ids, and become -1 if not plain."""
     text, bounds, is_ascii, is_bare = fields
     first_number_word, number_count, first_id_word = layout
-    numbers, ids = words
+    numbers, hashes = words
     for row in range(len(bounds)):
         for word in range(first_number_word + number_count, len(blank)):
-            ids[row, uint64(word)] = blank[uint64(word)]
+            hashes[row, uint64(word)] = blank[uint64(word)]
         for index in range(number_count):
             if columns[uint64(index)] >= 0:
                 start, end, _ = field_bounds(bounds, row, columns[uint64(index)])
@@ -106,8 +96,8 @@ def _fill_plain(fields: Any, marks: Any, columns: np.ndarray, layout: Any, words
         for index in range(number_count, len(columns)):
             if columns[uint64(index)] >= 0:
                 start, end, is_quoted = field_bounds(bounds, row, columns[uint64(index)])
-                ids[row, uint64(first_id_word + index - number_count)] = id_of(text, start, end)
-                if (is_quoted or not is_bare) and may_not_be_canonical(text, start, end, is_ascii):
+                hashes[row, uint64(first_id_word + index - number_count)] = ids.id_of(text, start, end)
+                if (is_quoted or not is_bare) and ids.may_not_be_canonical(text, start, end, is_ascii):
                     columns[index] = -1
                 for at in range(start, end if is_quoted else start):
                     if text[uint64(at)] == _QUOTE:
@@ -147,11 +137,11 @@ def _refuse(chunk: Chunk, name: str, in_doubt: np.ndarray, problem: str) -> None
 
 def _numbers(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
     """Read a numeric feature, or else the weights."""
-    column = chunk.columns[name]
-    numbers = read_numbers(with_boolean_digits(column) if name in schema.booleans else column, mark)
+    column = ids.with_boolean_digits(chunk.columns[name]) if name in schema.booleans else chunk.columns[name]
+    numbers = read_numbers(column, mark)
     if numbers.in_doubt.any():
-        mark = decimal_mark([chunk.columns[name]], mark)
-        numbers = read_numbers(chunk.columns[name], mark)
+        mark = decimal_mark([column], mark)
+        numbers = read_numbers(column, mark)
     hint_of_mark = f"Pass {setting('decimal', 'point')} or {setting('decimal', 'comma')}"
     _refuse(chunk, name, numbers.in_doubt, f"whose mark may set off decimals or thousands. {hint_of_mark}")
     example = "1234,5" if mark is Mark.COMMA else "1234.5"
@@ -165,9 +155,9 @@ def _numbers(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
 
 
 def _ids(chunk: Chunk, name: str, schema: Schema) -> np.ndarray:
-    texts, refused = (as_text if schema.verbatim_ids else id_texts)(chunk.columns[name])
+    texts, refused = (as_text if schema.verbatim_ids else ids.id_texts)(chunk.columns[name])
     chunk.reject(name, refused, _NO_ID)
-    return hash_ids(texts) if schema.verbatim_ids else canonical_ids(texts)
+    return ids.hash_ids(texts) if schema.verbatim_ids else ids.canonical_ids(texts)
 
 
 def _seconds(chunk: Chunk, name: str, order: str, placeholders: Sequence[str]) -> np.ndarray:
@@ -176,7 +166,7 @@ def _seconds(chunk: Chunk, name: str, order: str, placeholders: Sequence[str]) -
     problem = f"which is no date in the order {order}" if order else _UNORDERED
     _refuse(chunk, name, dates.in_doubt, f"{problem}. Pass {setting('date_order', 'dmy')}, mdy or ymd")
     chunk.reject(name, dates.wrong, f"which is not a date such as 2024-01-31 18:30{_if_ids()}")
-    return dates.seconds
+    return dates.values
 
 
 def _vector_inputs(chunk: Chunk, name: str, length: int) -> np.ndarray:
@@ -198,17 +188,17 @@ def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
         lists = read_lists(chunk.columns[name], separator)
         chunk.reject(name, lists.wrong, f"an item of {_NO_ID}")
         chunk.reject(name, are_shortened(chunk.columns[name]), _SHORTENED)
-        ids = hash_ids(lists.texts) if schema.verbatim_ids else canonical_ids(lists.texts)
-        is_filled = ids != _BLANK_ID
+        hashes = ids.hash_ids(lists.texts) if schema.verbatim_ids else ids.canonical_ids(lists.texts)
+        is_filled = hashes != ids.BLANK_ID
         lengths[:, index] = np.bincount(lists.rows[is_filled], minlength=len(rows))
-        keys.append(ids[is_filled])
+        keys.append(hashes[is_filled])
     for row in np.flatnonzero(lengths.sum(1) > MAX_IDS_IN_A_ROW):
         problem = f"and the row has more than the limit of {MAX_IDS_IN_A_ROW:,} ids"
         chunk.reject(list(schema.lists)[lengths[row].argmax()], np.arange(len(rows)) == row, problem)
     starts = lengths.cumsum().reshape(lengths.shape) - lengths
     entries = np.empty(lengths.sum(), rows.entries.dtype)
-    for index, ids in enumerate(keys):
-        entries["key"][runs(starts[:, index], lengths[:, index])] = ids
+    for index, hashes in enumerate(keys):
+        entries["key"][runs(starts[:, index], lengths[:, index])] = hashes
     return Rows(rows.records, entries)
 
 
@@ -227,48 +217,36 @@ def _add_pairs(column: pa.ListArray, rows: Rows) -> Rows:
 
 def _started(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None) -> tuple[Rows, set[str]]:
     """Return new rows, and the columns that are filled already. Other numbers and ids may hold anything."""
-    if buffers is None:
+    if buffers is None or not chunk.fields:
         return Rows.blank(schema, len(chunk.lines)), set()
-    one = Rows.blank(schema, 1)
-    memory = buffers.empty(len(chunk.lines) * one.records.itemsize)
-    rows = Rows(memory.view(one.records.dtype), one.entries)
-    if chunk.fields:
-        return rows, fill_plain_columns(chunk.fields, schema, mark, rows.records)
-    memory.reshape(-1, one.records.itemsize)[:] = one.records.view(np.uint8)
-    return rows, set()
-
-
-def _fill(table: np.ndarray, columns: list[np.ndarray | None]) -> None:
-    """Write a table's columns in one pass, but for those that are None."""
-    places = [place for place, column in enumerate(columns) if column is not None]
-    if places:
-        chosen = slice(None) if len(places) == table.shape[1] else places
-        table[:, chosen] = np.stack([column for column in columns if column is not None]).T
+    empty = Rows.blank(schema, 0)
+    records = buffers.empty(len(chunk.lines) * empty.records.itemsize).view(empty.records.dtype)
+    return Rows(records, empty.entries), fill_plain_columns(chunk.fields, schema, mark, records)
 
 
 def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None = None) -> Rows:
     """Convert all but the labels. Rows weigh 1 if the chunk has no weights."""
     rows, done = _started(chunk, schema, mark, buffers)
-    records = rows.records
-    numbers = [None if name in done else _numbers(chunk, name, schema, mark) for name in schema.numeric]
-    ids = [None if name in done else _ids(chunk, name, schema) for name in schema.categorical]
-    for name, order in schema.dates.items():
-        seconds = _seconds(chunk, name, order, schema.placeholders.get(name, ()))
-        numbers.append(seconds)
-        ids += calendar_ids(seconds)
-    _fill(records["numbers"], numbers)
-    _fill(records["ids"], ids)
-    place = len(numbers)
-    for name, length in schema.vectors.items():
-        inputs = _vector_inputs(chunk, name, length)
-        records["numbers"][:, place : place + inputs.shape[1]] = inputs
-        place += inputs.shape[1]
+    numbers = rows.records["numbers"].T
+    hashes = rows.records["ids"].T
+    for index, name in enumerate(schema.numeric):
+        if name not in done:
+            numbers[index] = _numbers(chunk, name, schema, mark)
     for index, name in enumerate(schema.categorical):
+        if name not in done:
+            hashes[index] = _ids(chunk, name, schema)
         if name in schema.booleans:
-            records["ids"][:, index] = as_boolean_ids(records["ids"][:, index])
+            hashes[index] = ids.as_boolean_ids(hashes[index])
+    words = schema.placeholders
+    dates = [_seconds(chunk, name, order, words.get(name, ())) for name, order in schema.dates.items()]
+    if dates:
+        hashes[len(schema.categorical) :] = np.concatenate(list(map(calendar_ids, dates)))
+    vectors = [_vector_inputs(chunk, name, length).T for name, length in schema.vectors.items()]
+    if dates or vectors:
+        numbers[len(schema.numeric) :] = np.vstack([*dates, *vectors])
     weight = WEIGHT if schema.sparse else schema.weight
     if weight is not None and weight in chunk.columns:
-        records["weight"] = _numbers(chunk, weight, schema, mark)
+        rows.records["weight"] = _numbers(chunk, weight, schema, mark)
     if schema.sparse:
         return _add_pairs(chunk.columns[KEYS], rows)
     return _add_lists(chunk, schema, rows) if schema.lists else rows

@@ -27,7 +27,7 @@ from hashweave.data.sources import open_table
 from hashweave.data.sources.lines import InputFile
 from hashweave.data.sources.table import PendingChunk, Table, add_partitions, chunks_of
 from hashweave.data.values.dates import DateColumn, date_order
-from hashweave.data.values.labels import Labels, LabelTexts
+from hashweave.data.values.labels import Labels
 from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.data.values.text import as_text
 from hashweave.distributed import ALONE, Ranks
@@ -44,8 +44,7 @@ _DOUBTED_ROWS = 1000
 _ROUNDED_ID = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _OTHER_LIST = r"^[^\[{].*[,;| ]"
 
-
-_Converted: TypeAlias = tuple[Place, Chunk, Rows, LabelTexts | None]  # the last, if some label is new
+_Converted: TypeAlias = tuple[Place, Chunk, Rows, list[str]]  # with the labels that are new
 
 
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
@@ -62,7 +61,7 @@ def _notice_doubtful_ids(chunk: Chunk, schema: Schema) -> None:
     if schema.verbatim_ids:
         _notice_first(chunk, schema.categorical, r"^ +[^ ]|[^ ] +$", "whose outer spaces are part of the id")
     for name, separator in schema.lists.items():
-        if separator and not pc.any(pc.match_substring(as_text(chunk.columns[name])[0], separator)).as_py():
+        if separator and not pc.match_substring(as_text(chunk.columns[name])[0], separator).true_count:
             doubt = f"which is read as one id. If it is a list, name its separator with {setting('multi')}"
             _notice_first(chunk, [name], _OTHER_LIST, doubt)
 
@@ -133,7 +132,7 @@ class Dataset:
         def converted(place: Place, source: Chunk | PendingChunk, schema: Schema, mark: Mark) -> _Converted:
             chunk = source if isinstance(source, Chunk) else source()
             rows = convert(chunk, schema, mark, buffers)
-            new_labels = labels.fill_if_known(chunk, rows.records["label"]) if labels else None
+            new_labels = labels.fill_known(chunk, rows.records["label"]) if labels else []
             if labels and not new_labels:
                 rows.tally()  # here, on one of many threads
             return place, chunk, rows, new_labels
@@ -153,8 +152,8 @@ class Dataset:
             orders = {name: scan_date_order([table], name) for name in doubts}
             file_schema = dataclasses.replace(schema, dates=schema.dates | orders) if orders else schema
             _notice_doubtful_ids(first, schema)
-            numeric = (name for name in (*schema.numeric, schema.weight) if name in first.columns)
-            mark = self.mark_of(table, [first.columns[name] for name in numeric if name is not None])
+            numeric = first.columns.keys() & {*schema.numeric, schema.weight}
+            mark = self.mark_of(table, [first.columns[name] for name in numeric])
             for index, source in enumerate(itertools.chain[Chunk | PendingChunk]([first], pendings)):
                 if owner is not None or (file + index) % self.ranks.size == rank:
                     yield functools.partial(converted, Place(file, index), source, file_schema, mark)
@@ -205,7 +204,7 @@ class Dataset:
             for notice, line in chunk.notices.items():
                 self._say_once(f"{chunk.origin} {line}: {notice}", chunk.origin + notice)
             if labels and new_labels:
-                labels.fill(chunk, new_labels, rows.records["label"])
+                labels.fill_new(chunk, new_labels, rows.records["label"])
             if chunk.faults:
                 bad = self._bad_lines(chunk)
                 is_good = chunk.are_good()

@@ -27,7 +27,7 @@ _RECORD_NAME = re.compile(
     r"|\.(ipynb_checkpoints|Trash.*|.*staging.*)"
 )
 _NOT_DATA = re.compile(
-    r"^(readme|license|licence|notice|thumbs\.db$|desktop\.ini$)"
+    r"^(_|~\$|readme|license|licence|notice|thumbs\.db$|desktop\.ini$)"
     r"|^(model\.json|learning-curve\.csv|sweep\.csv)$|\.(safetensors|onnx|pt2)$"  # our own results
     r"|\.(md|rst|html|pdf|png|jpg|svg|py|ipynb|sh|yaml|yml|toml|crc|md5|sha256|tmp|bak|partial|_copying_|inprogress|crdownload)$"
 )
@@ -72,12 +72,9 @@ def _glob(pattern: Path) -> list[Path]:
 
 
 def _data_among(paths: Iterable[Path], origin: Path) -> list[Path]:
-    found: list[Path] = []
-    others: list[Path] = []
-    for path in paths:
-        if path.is_dir() or path.stat().st_size:
-            is_data = not path.name.startswith(("_", "~$")) and not _NOT_DATA.search(path.name.lower())
-            (found if is_data or path.is_dir() else others).append(path)
+    filled = [path for path in paths if path.is_dir() or path.stat().st_size]
+    others = {path for path in filled if _NOT_DATA.search(path.name.lower()) and not path.is_dir()}
+    found = [path for path in filled if path not in others]
     if others:
         logger.info(f"{origin}: passing over {some(sorted(path.name for path in others), 5)}")
     if not found:

@@ -16,7 +16,6 @@ _ID_STD = 0.3
 _NUMBER_STD = 0.15
 _PAIR_STD = 0.5
 _PAIRS = ((5, 13), (16, 21))  # columns whose ids also act together
-_HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
 def _scramble(ranks: np.ndarray, salt: int) -> np.ndarray:
@@ -39,8 +38,7 @@ def _draw_ranks(generator: np.random.Generator, size: int, count: int) -> np.nda
 
 
 def _as_hex(words: np.ndarray) -> pa.Array:
-    digits = _HEX_DIGITS[(words[:, None] >> np.arange(28, -1, -4, dtype=np.uint32)) & 15]
-    return pa.array(digits.view("S8")[:, 0]).cast(pa.string())
+    return pa.array(np.frombuffer(words.astype(">u4").data.hex().encode(), "S8")).cast(pa.string())
 
 
 def _draw_rows(generator: np.random.Generator, count: int) -> tuple[list[pa.Array], np.ndarray]:

@@ -16,17 +16,9 @@ from hashweave.config import DEFAULT_LABEL
 from hashweave.data.dataset import Dataset, scan_date_order
 from hashweave.data.inference import sample as sampling
 from hashweave.data.inference.overrides import find_overrides, revived_columns, with_date_order
-from hashweave.data.inference.roles import (
-    FRACTIONS,
-    UNNAMED,
-    Role,
-    Verdict,
-    are_booleans,
-    judge,
-    judge_vectors,
-)
+from hashweave.data.inference.roles import FRACTIONS, Role, Verdict, are_booleans, judge, judge_vectors
 from hashweave.data.inference.sample import few_distinct, present_texts
-from hashweave.data.inference.words import is_of_an_edit, may_date_the_row
+from hashweave.data.inference.words import UNNAMED, is_of_an_edit, may_date_the_row
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, KEYS, NameIndex, fold, some
 from hashweave.data.prefetch import prefetch_map
 from hashweave.data.schema import CALENDAR, Schema
@@ -68,15 +60,11 @@ def _judge_sample(dataset: Dataset, sample: _Texts, names: list[str], label: str
     return verdicts
 
 
-def _is_blank(sample: pa.Array) -> bool:
-    return not len(present_texts(few_distinct(sample)))
-
-
 def _for_the_whole(first: Verdict, first_texts: pa.Array, later: Verdict, later_texts: pa.Array) -> Verdict:
     """Keep the first rows' verdict unless they say too little, since only they show runs of values."""
-    if _is_blank(later_texts):
+    if not few_distinct(later_texts):
         return first
-    says_little = len(set(present_texts(few_distinct(first_texts)).to_pylist()) - {"0", "-1"}) <= 1
+    says_little = len(few_distinct(first_texts) - {"0", "-1"}) <= 1
     if says_little or later == FRACTIONS or _GENERALITY[later.role] > _GENERALITY[first.role]:
         return later
     return later if later.role == "vector" and not later.length else first
@@ -94,9 +82,8 @@ def _judge_columns(
         return {}, {}
     first = sampling.first_rows(tables, sampled)
     verdicts = _judge_sample(dataset, first.columns, names, label)
-    unique = [
-        name for name in names if verdicts[name].needs_repeats and sampling.is_unique(first.columns[name])
-    ]
+    must_repeat = (name for name in names if verdicts[name].needs_repeats)
+    unique = [name for name in must_repeat if sampling.is_unique(first.columns[name])]
     whole = first
     if not first.is_all and (names or given):
         whole = sampling.random_rows(tables, first, unique, dataset.ranks)
@@ -108,11 +95,8 @@ def _judge_columns(
 
     samples = {name: pa.concat_arrays([first.columns[name][:1000], whole.columns[name]]) for name in sampled}
     new_columns = all_columns(tables, [*first.new_columns, *whole.new_columns])[len(all_columns(tables)) :]
-    blank = [
-        name
-        for name in names
-        if not first.is_all and not UNNAMED.fullmatch(name) and _is_blank(samples[name])
-    ]
+    named = [] if first.is_all else [name for name in names if not UNNAMED.fullmatch(name)]
+    blank = [name for name in named if not few_distinct(samples[name])]
     for name, texts in sampling.later_values(tables, [*blank, *new_columns]).items():
         samples[name] = texts
         verdicts |= _judge_sample(dataset, {name: texts}, [name], None)
@@ -135,12 +119,11 @@ def _sparse_schema(dataset: Dataset) -> Schema:
     return dataclasses.replace(schema, keys_by_field=table.fields_share_indices)
 
 
-def _by_criteos_names(table: Table) -> dict[str, Verdict]:
-    roles: dict[str, Role] = dict.fromkeys(CRITEO_NUMERIC, "number")
-    roles |= dict.fromkeys(CRITEO_CATEGORICAL, "id")
-    if not set(map(fold, roles)) <= set(map(fold, table.columns)):
-        return {}
-    return {key: Verdict(roles[name], "Criteo's layout") for name, key in table.require(list(roles)).items()}
+def _by_criteos_names(table: Table) -> _Verdicts:
+    roles = dict.fromkeys(CRITEO_NUMERIC, Verdict("number", "Criteo's layout"))
+    roles |= dict.fromkeys(CRITEO_CATEGORICAL, Verdict("id", "Criteo's layout"))
+    is_criteos = all(map(table.index.matches, roles))
+    return {key: roles[name] for name, key in table.require(list(roles)).items()} if is_criteos else {}
 
 
 def _date_orders(columns: dict[str, DateColumn], verdicts: _Verdicts, tables: list[Table]) -> dict[str, str]:
@@ -221,7 +204,7 @@ def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
 
     columns = {name: DateColumn(samples[name]) for name in having("date")}
     dates = _date_orders(columns, verdicts, tables)
-    seconds = {name: columns[name].read(order).seconds for name, order in dates.items()}
+    seconds = {name: columns[name].read(order).values for name, order in dates.items()}
     singles = [name for name in judged if verdicts[name].role in ("number", "id")]
     placeholders = {name: _placeholders(samples[name]) for name in dates}
     calendar = [f"{name}[{part}]" for name in dates for part in CALENDAR]

@@ -11,29 +11,18 @@ from hashweave.data.values.dates import ORDERS, TO_THE_HOUR
 from hashweave.errors import InputError, setting
 
 _ESCAPES = {"\\t": "\t", "tab": "\t", "space": " "}
-
-
-_ROLES = {
-    "label": "label",
-    "numeric": "number",
-    "categorical": "id",
-    "drop": "dropped",
-    "multi": "list of ids",
-    "weight": "weight",
-}
+_ROLES = {"numeric": "number", "categorical": "id", "drop": "dropped", "multi": "list of ids"}
 
 
 def _named_columns(config: DataConfig, index: NameIndex) -> list[tuple[str, str]]:
     """Return each column that the config names, with the setting that does."""
-    names: dict[str, Sequence[str | None]] = {
-        "label": [config.label],
-        "numeric": _split(index, config.numeric),
-        "categorical": _split(index, config.categorical),
-        "drop": _split(index, config.drop),
-        "multi": [_list_and_separator(index, value)[0] for value in config.multi],
-        "weight": [config.weight],
-    }
-    return [(name, key) for key in names for name in names[key] if name is not None]
+    pairs = [] if config.label is None else [(config.label, "label")]
+    for key in ("numeric", "categorical", "drop"):
+        for value in getattr(config, key):
+            names = [value] if index.matches(value) else value.split(",")  # a column's name may have commas
+            pairs += [(name.strip(), key) for name in names]
+    pairs += [(_list_and_separator(index, value)[0], "multi") for value in config.multi]
+    return pairs if config.weight is None else [*pairs, (config.weight, "weight")]
 
 
 def find_overrides(config: DataConfig, tables: list[Table], *, needs_label: bool) -> list[dict[str, str]]:
@@ -72,7 +61,7 @@ def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = 
             raise InputError(f"there is no column {name!r} among {some(roles)}")
         column = index.matches(name)[0]
         old = roles[column]
-        new = _ROLES[key]
+        new = _ROLES.get(key, key)
         if {old, new} == {"dropped", "weight"}:
             weight = column if new == "weight" else None
         elif old != new and (old, new) != ("list of numbers", "number"):
@@ -106,18 +95,11 @@ def _refuse_repeats(names: Iterable[str]) -> None:
         raise InputError(f"{twice} may stand only once among the label and the settings that name columns")
 
 
-def _split(index: NameIndex, values: Sequence[str]) -> list[str]:
-    """Split each value at its commas, unless a column has that very name."""
-    lists = ([value] if index.matches(value) else value.split(",") for value in values)
-    return [name.strip() for names in lists for name in names]
-
-
 def _list_and_separator(index: NameIndex, value: str) -> tuple[str, str]:
     """Split COLUMN:SEPARATOR, of which either half may hold a colon."""
     halves = [(value[:at], value[at + 1 :]) for at, mark in enumerate(value[:-1]) if mark == ":"]
     if not halves:
-        raise InputError(
-            f"{setting('multi')} takes a column and its separator, as in 'tags:|', not {value!r}"
-        )
+        form = "a column and its separator, as in 'tags:|'"
+        raise InputError(f"{setting('multi')} takes {form}, not {value!r}")
     name, separator = next((half for half in halves if index.matches(half[0])), halves[0])
     return name, _ESCAPES.get(separator, separator)

@@ -8,18 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.inference.sample import OTHER_LIST, few_distinct, present_texts, trimmed
-from hashweave.data.inference.words import Hint, hint_of, mentions_a_time, names_numbers
+from hashweave.data.inference.sample import OTHER_LIST, few_distinct, trimmed
+from hashweave.data.inference.words import UNNAMED, Hint, hint_of, mentions_a_time, names_numbers
 from hashweave.data.values.dates import TO_THE_HOUR, DateColumn, packed_dates
 from hashweave.data.values.ids import TRUTH
-from hashweave.data.values.lists import (
-    DEFAULT_SEPARATOR,
-    IN_BRACKETS,
-    SPARK_JSON,
-    SPARSE_TEXT,
-    read_lists,
-    read_vectors,
-)
+from hashweave.data.values.lists import DEFAULT_SEPARATOR, IN_BRACKETS, SPARK_TEXT, read_lists, read_vectors
 from hashweave.data.values.numbers import NUMBER, Mark, read_numbers
 from hashweave.data.values.text import EXACT_FLOATS, holds
 
@@ -32,12 +25,9 @@ _CLIPPED_SQUARE = 9.0  # so that one step or peak in a number's effect does not 
 Role = Literal["number", "id", "list", "date", "vector", "dropped"]
 
 # As spreadsheets show numbers: $12, 5%, 12 kg or #DIV/0!
-_DRESSED_NUMBER = (
-    r"^[-+(]?[$€£]?\pZ?[-+]?\d+([,.'\pZ]\d{3})*([.,]\d+)?(\pZ?[%$€£]|\pZ\pL{1,3}|\))?$|^#[a-z/0]+[!?]$"
-)
-UNNAMED = re.compile(r"unnamed:? \d+", re.IGNORECASE)
+_AMOUNT = r"[-+]?\d+([,.'\pZ]\d{3})*([.,]\d+)?"
+_DRESSED_NUMBER = rf"^[-+(]?[$€£]?\pZ?{_AMOUNT}(\pZ?[%$€£]|\pZ\pL{{1,3}}|\))?$|^#[a-z/0]+[!?]$"
 _INDEX_NAME = re.compile(r"__index_level_\d+__")
-_SPARKS = f"{SPARSE_TEXT}|{SPARK_JSON}"
 _ITEM = rf"(np\.\w+\()?({NUMBER}|null|none|na)\)?"
 _NUMBER_LIST = rf"^[\[{{(]?\s*({_ITEM}([\s,;|]+(\.\.\.[\s,]*)?|\s*[\]}})]?$))+[\]}})]?$"
 _MAY_BE_A_DATE = r"\d[-/.:年 ,]|\d{8}[t_]"
@@ -79,19 +69,15 @@ def _are_in_order(values: np.ndarray) -> bool:
     return bool(max(np.sum(steps >= 0), np.sum(steps <= 0)) > 0.9 * len(steps))
 
 
-def _in_seconds(values: np.ndarray) -> np.ndarray | None:
-    first, last = _UNIX_TIMES
-    readings = (values / unit for unit in (1, 1e3, 1e6, 1e9))
-    return next((seconds for seconds in readings if first < seconds.min() and seconds.max() < last), None)
-
-
 def _are_times(values: np.ndarray, is_named: bool) -> bool:
     """Tell Unix times from account numbers, which are not in order, and are far apart or repeat."""
-    seconds = _in_seconds(values)
-    if seconds is None or is_named:
-        return seconds is not None
+    first, last = _UNIX_TIMES
+    readings = (values / unit for unit in (1, 1e3, 1e6, 1e9))
+    spans = [np.ptp(seconds) for seconds in readings if first < seconds.min() and seconds.max() < last]
+    if not spans or is_named:
+        return bool(spans)
     share = len(np.unique(values)) / len(values)
-    return share > 0.01 if _are_in_order(values) else share > 0.5 and np.ptp(seconds) < _MAX_LOG_SECONDS
+    return share > 0.01 if _are_in_order(values) else share > 0.5 and spans[0] < _MAX_LOG_SECONDS
 
 
 def _fill_their_range(values: np.ndarray) -> bool:
@@ -172,7 +158,7 @@ def _separates_items(texts: pa.Array, mark: str) -> bool:
 
 def are_booleans(sample: pa.Array, allows_others: bool = False) -> bool:
     """Tell whether the values spell true and false, perhaps beside a few others, such as unknown."""
-    spellings = set(present_texts(few_distinct(sample)).to_pylist())
+    spellings = few_distinct(sample)
     if allows_others and {"true", "false"} <= spellings and len(spellings) <= 5:
         return True
     # Letters alone may be codes, such as F for female, so a pair of them must be whole.
@@ -185,7 +171,7 @@ def are_booleans(sample: pa.Array, allows_others: bool = False) -> bool:
 def judge_vectors(texts: pa.Array, *, may_be_ids: bool = True) -> Verdict | None:
     """Return a verdict if the texts are lists of numbers. They are in lower case, and none is missing."""
     texts = texts[:: 1 + texts.nbytes // _JUDGED_VECTOR_BYTES]
-    is_sparks = _share(texts, _SPARKS) > 0
+    is_sparks = _share(texts, SPARK_TEXT) > 0
     if not is_sparks and _share(texts, rf"{_NUMBER_LIST}|^(\[\]|\{{\}})$") < 0.9:
         return None
     if _share(texts, r"^[\[{(]") < 0.5 and np.mean(read_numbers(texts, Mark.UNKNOWN).wrong) < 0.5:
@@ -220,9 +206,7 @@ def _judge_times(name: str, hint: Hint | None, values: np.ndarray) -> Verdict | 
         return Verdict("date", "digits of a year, a month and a day")
     if (is_named or values.min() > 10**9) and not np.isnan(packed_dates(values, TO_THE_HOUR)).any():
         return Verdict("date", "digits of a year, a month, a day and an hour", order=TO_THE_HOUR)
-    if _are_times(values, is_named):
-        return Verdict("date", "numbers in the range of Unix times")
-    return None
+    return Verdict("date", "numbers in the range of Unix times") if _are_times(values, is_named) else None
 
 
 def _are_dates(hint: Hint | None, texts: pa.Array) -> bool:
@@ -287,7 +271,7 @@ def _are_in_brackets(texts: pa.Array) -> bool:
         return False
     some = _subsample(texts)
     has_lists = _share(some, r"^\[|,") > 0  # a GUID stands in braces too
-    return _share(some, _SPARKS) > 0 or (has_lists and _share(some, IN_BRACKETS) > 0.5)
+    return _share(some, SPARK_TEXT) > 0 or (has_lists and _share(some, IN_BRACKETS) > 0.5)
 
 
 def judge(name: str, sample: pa.Array, mark: Mark, is_positive: np.ndarray) -> Verdict:

@@ -12,7 +12,7 @@ from hashweave.data.chunks import Chunk, Column, as_list, plain
 from hashweave.data.prefetch import prefetch_map
 from hashweave.data.sharding import file_owners
 from hashweave.data.sources.table import PendingChunk, Table, chunks_of
-from hashweave.data.values.ids import hash_ids
+from hashweave.data.values.ids import BLANK_ID, hash_ids
 from hashweave.data.values.lists import DEFAULT_SEPARATOR, Vectors, read_lists, read_vectors
 from hashweave.data.values.numbers import MISSING
 from hashweave.data.values.text import SPACES, as_text, is_list
@@ -103,10 +103,10 @@ def present_texts(sample: pa.Array) -> pa.Array:
     return texts.filter(is_present)
 
 
-def few_distinct(sample: pa.Array) -> pa.Array:
-    """Return all its distinct texts, or else 50 of them."""
+def few_distinct(sample: pa.Array) -> set[str]:
+    """Return the `present_texts` among its first 50 distinct ones."""
     distinct = sample[:1000].unique()
-    return (distinct if len(distinct) >= 50 else sample.unique())[:50]
+    return set(present_texts((distinct if len(distinct) >= 50 else sample.unique())[:50]).to_pylist())
 
 
 class Sample(NamedTuple):
@@ -137,8 +137,8 @@ def first_rows(tables: Sequence[Table], names: Sequence[str]) -> Sample:
     return Sample(columns, new_columns, is_all=lacking > 0 and size <= _MAX_BYTES)
 
 
-def _chosen_chunks(tables: Sequence[Table], names: list[str], ranks: Ranks) -> Iterator[tuple[Any, int]]:
-    """Yield some of this rank's chunks and its last, each with the count of chunks that it stands for."""
+def _chosen_chunks(tables: Sequence[Table], names: list[str], ranks: Ranks) -> Iterator[Any]:
+    """Yield tasks that give some of this rank's chunks and its last, each with how many it stands for."""
     owners = file_owners([table.nbytes for table in tables], ranks.size)
     pendings = (
         pending
@@ -147,15 +147,14 @@ def _chosen_chunks(tables: Sequence[Table], names: list[str], ranks: Ranks) -> I
         for index, pending in enumerate(table.read(table.locate(names), names, skims=True))
         if owner is not None or index % ranks.size == ranks.rank
     )
-    last = None
     waiting = 0
-    for count, last in enumerate(pendings):
+    for count, pending in enumerate(pendings):
         waiting += 1
         if waiting >= 2 ** (count // _FIRST_CHUNKS).bit_length():
-            yield last, waiting
+            yield functools.partial(_parsed, pending, waiting)
             waiting = 0
-    if last is not None and waiting:
-        yield last, waiting
+    if waiting:
+        yield functools.partial(_parsed, pending, waiting)
 
 
 def _parsed(pending: PendingChunk, weight: int) -> tuple[Chunk, int]:
@@ -164,7 +163,7 @@ def _parsed(pending: PendingChunk, weight: int) -> tuple[Chunk, int]:
 
 def _filled_ids(texts: pa.Array) -> np.ndarray:
     ids = hash_ids(texts)
-    return ids[ids != hash_ids(pa.array([""]))]
+    return ids[ids != BLANK_ID]
 
 
 def is_unique(texts: pa.Array) -> bool:
@@ -184,8 +183,7 @@ def random_rows(tables: Sequence[Table], first: Sample, unique: list[str], ranks
     # The lowest hashes are a sample by value, which has an id's repeats if it has the id.
     hashes = dict.fromkeys(unique, np.empty(0, np.int64))
     new_columns: list[str] = []
-    tasks = (functools.partial(_parsed, *chosen) for chosen in _chosen_chunks(tables, names, ranks))
-    for chunk, weight in prefetch_map(tasks):
+    for chunk, weight in prefetch_map(_chosen_chunks(tables, names, ranks)):
         keys = np.append(keys, generator.random(len(chunk.lines)) / weight)
         kept = np.sort(keys.argsort()[:capacity])
         fresh = {name: sample_texts(chunk.take(name, kept[kept >= len(rows)] - len(rows))) for name in names}

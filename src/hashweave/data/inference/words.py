@@ -37,9 +37,8 @@ _OTHER_DATES = re.compile(
     r"birth|born|sign.?up|regist|join|install|releas|launch|publish|found|since|first|last|prev|next|expir|due"
     r"|deadline|deliver|ship|check.?(in|out)"
 )
-_ENGLISH_IN_ID = re.compile(
-    r"(paid|valid|bid|grid|void|aid|liquid|solid|rapid|hybrid|humid|acid|fluid|android)$"
-)
+_ENGLISH_IN_ID = _words("paid valid bid grid void aid liquid solid rapid hybrid humid acid fluid android")
+UNNAMED = re.compile(r"unnamed:? \d+", re.IGNORECASE)
 
 
 def _split(word: str) -> list[str]:
@@ -79,7 +78,7 @@ def hint_of(name: str) -> Hint | None:
     last = words[-1]
     if last in _ID_ENDINGS or last == "ids":
         return "id"
-    if last.endswith("id") and not _ENGLISH_IN_ID.search(last):  # lipid, as well as gameid
+    if last.endswith("id") and not last.endswith(tuple(_ENGLISH_IN_ID)):  # lipid, as well as gameid
         return "entity"
     if last in _TIMES or (last == "at" and len(words) > 1):
         return "time"

@@ -113,10 +113,8 @@ def _likeliest(rows: list[_Row], wanted: set[str]) -> tuple[tuple[int, ...], int
 
 def _is_padded(lines: Sequence[str], delimiter: str) -> bool:
     rows = _first_rows(lines, delimiter, skip_spaces=False)
-    header, below = (
-        [field.startswith(" ") for row in part for field in row.fields[1:] if field]
-        for part in (rows[:1], rows[1:])
-    )
+    header = [field.startswith(" ") for row in rows[:1] for field in row.fields[1:] if field]
+    below = [field.startswith(" ") for row in rows[1:] for field in row.fields[1:] if field]
     return 2 * sum(header) > len(header) and 2 * sum(below) >= len(below)
 
 
@@ -153,10 +151,9 @@ def _header_by_one_mark(path: Path, lines: Sequence[str], folded: set[str]) -> _
         written[0] = header.fields[0].strip()
     names = tuple(name or f"unnamed {number}" for number, name in enumerate(written, 1))
     if repeated(names):
-        raise InputError(
-            f"{path}, line {header.first_line}: a header needs distinct names, but {repeated(names)} "
-            "repeats. Only Criteo's layout, with tabs and 40 columns, and libsvm need none"
-        )
+        problem = f"line {header.first_line}: a header needs distinct names, but {repeated(names)} repeats"
+        hint = "Only Criteo's layout, with tabs and 40 columns, and libsvm need none"
+        raise InputError(f"{path}, {problem}. {hint}")
     title_lines = header.first_line - 1 if index else 0
     return _Header(names, delimiter, header.last_line, padded, title_lines, _quoting(lines, delimiter))
 
@@ -178,19 +175,6 @@ def _find_header(path: Path, lines: Sequence[str], wanted: Collection[str]) -> _
     return _header_by_one_mark(path, lines, folded)
 
 
-def _names_in(line: str, delimiter: str) -> list[str]:
-    """Return the names that the line would give as a header, folded, and without blank ones."""
-    rows = _first_rows([line.lstrip("\ufeff")], delimiter)
-    return [fold(name) for name in rows[0].names if name] if rows else []
-
-
-class _Scan(NamedTuple):
-    columns: Fields
-    rows: np.ndarray
-    are_all_good: bool
-    unfinished: Block
-
-
 class DelimitedTable(Table):
     def __init__(self, file: InputFile) -> None:
         self._header = header = _find_header(file.path, file.head, file.names)
@@ -204,14 +188,16 @@ class DelimitedTable(Table):
         if header.delimiter == ";":
             self.usual_mark = Mark.UNKNOWN
         # With no label to miss, a row of blank fields may be a real one, and must get its prediction.
-        keeps_blank_rows = not self.index.matches(file.names[0]) or len(header.names) == 1
-        self._dialect = scanner.Dialect(
-            ord(header.delimiter), header.quoting, header.padded, len(header.names), keeps_blank_rows
-        )
+        keeps_blanks = not self.index.matches(file.names[0]) or len(header.names) == 1
+        mark = ord(header.delimiter)
+        self._dialect = scanner.Dialect(mark, header.quoting, header.padded, len(header.names), keeps_blanks)
         names = [as_codes(name.encode()) for name in header.names[:_MAX_SIGNATURES] if header.last_line]
         self._signatures = np.array([scanner.name_signature(name, 0, len(name)) for name in names], np.int64)
 
-    def _scan(self, block: Block, places: Mapping[str, int], buffers: BufferPool, is_last: bool) -> _Scan:
+    def _scan(
+        self, block: Block, places: Mapping[str, int], buffers: BufferPool, is_last: bool
+    ) -> tuple[PendingChunk, Block]:
+        """Return the block's whole rows, and the text of one that it leaves unfinished."""
         bounds = buffers.empty(8 * len(block.text) + 8).view(np.int32)  # whose pages count only once written
         rows = np.empty((block.line_count, 5), np.int64)
         found = scanner.scan_rows(block, self._dialect, is_last, self._signatures, bounds, rows)
@@ -219,7 +205,7 @@ class DelimitedTable(Table):
         bounds = bounds[:used].reshape(-1, self._dialect.columns, 2)
         unfinished = Block(block.text[end:], line, block.first_line + block.line_count - line)
         columns = Fields(block.text, bounds, places, is_ascii, is_bare)
-        return _Scan(columns, rows[:count], are_all_good, unfinished)
+        return functools.partial(self._chunk, columns, rows[:count], are_all_good), unfinished
 
     def _is_the_header(self, text: np.ndarray, line: int) -> bool:
         """Tell whether the text starts with the header, as joined files do. Raise if it is another header."""
@@ -227,21 +213,16 @@ class DelimitedTable(Table):
         row = next(re.finditer(rb"[^\r\n]*", text.data))[0].decode(errors="replace")
         if self._dialect.columns == 1:  # where a value may well look like the name
             return row.strip('\ufeff" \r\n') == self.columns[0]
-        names = _names_in(row, self._header.delimiter)
+        rows = _first_rows([row.lstrip("\ufeff")], self._header.delimiter)
+        names = [fold(name) for first in rows for name in first.names if name]
         are_mostly_known = len(set(names) & set(expected)) > max(1, min(len(names), len(expected)) / 2)
-        if (
-            names != expected
-            and are_mostly_known
-            and not any(re.fullmatch(r"[_+]?[0-9.,]+", name) for name in names)
-        ):
-            raise InputError(
-                f"{self.path}, line {line}: another header begins, with the columns {some(names)}. "
-                "Give the files that were joined here one by one"
-            )
+        has_numbers = any(re.fullmatch(r"[_+]?[0-9.,]+", name) for name in names)
+        if names != expected and are_mostly_known and not has_numbers:
+            problem = f"line {line}: another header begins, with the columns {some(names)}"
+            raise InputError(f"{self.path}, {problem}. Give the files that were joined here one by one")
         return names == expected
 
-    def _chunk(self, scan: _Scan) -> Chunk:
-        columns, rows, are_all_good, _ = scan
+    def _chunk(self, columns: Fields, rows: np.ndarray, are_all_good: bool) -> Chunk:
         chunk = Chunk(f"{self.path}, line", rows[:, 0], columns, fields=columns)
         if are_all_good:
             return chunk
@@ -281,7 +262,7 @@ class DelimitedTable(Table):
         buffers = BufferPool()
 
         def unscanned(block: Block) -> Chunk:
-            return self._chunk(self._scan(block, places, buffers, is_last=True))
+            return self._scan(block, places, buffers, is_last=True)[0]()
 
         held: Block | None = None
         for block in self._below_the_header():
@@ -291,9 +272,9 @@ class DelimitedTable(Table):
             if self._header.quoting == scanner.UNQUOTED or not block.may_have_quotes:
                 yield functools.partial(unscanned, block)
                 continue
-            scan = self._scan(block, places, buffers, is_last=False)
-            yield functools.partial(self._chunk, scan)
-            held = scan.unfinished if len(scan.unfinished.text) else None
+            pending, rest = self._scan(block, places, buffers, is_last=False)
+            yield pending
+            held = rest if len(rest.text) else None
             if held and len(held.text) > MAX_ROW_BYTES:
                 yield functools.partial(unscanned, held)
                 held = None

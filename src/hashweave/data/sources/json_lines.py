@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from hashweave.data.chunks import Chunk, Fault, as_column
+from hashweave.data.chunks import Chunk, Fault, as_column, struct_fields
 from hashweave.data.names import NameIndex, fold
 from hashweave.data.sources.lines import NEWLINE, RETURN, Block, InputFile, as_codes, read_blocks
 from hashweave.data.sources.parquet import flat_columns
@@ -69,7 +69,7 @@ def _keys(lines: Iterable[str]) -> dict[str, int]:
 
 
 def _exact_fields(rows: pa.StructArray) -> pa.DataType:
-    return pa.struct(zip(rows.type.names, map(_exact_type, rows.flatten()), strict=True))
+    return pa.struct({name: _exact_type(field) for name, field in struct_fields(rows).items()})
 
 
 def _exact_type(values: pa.Array) -> pa.DataType:

@@ -31,9 +31,8 @@ _PROBLEMS = {
     _TOO_MANY: f"the row has more than the limit of {MAX_IDS_IN_A_ROW:,} entries",
 }
 _LABEL_ALONE = re.compile(r"\s*[-+]?[0-9.]+\s*(#.*)?", re.DOTALL)
-_STARTS_WITH_A_PAIR = re.compile(
-    r"\s*(([^\s:,;]+(:[0-9.e+-]+)?|[0-9,]+)\s+)?(qid|[0-9]+|[0-9]+:[0-9]+):[^\s:,;]+(\s|#|$)"
-)
+_LABEL = r"[^\s:,;]+(:[0-9.e+-]+)?|[0-9,]+"
+_STARTS_WITH_A_PAIR = re.compile(rf"\s*(({_LABEL})\s+)?(qid|[0-9]+|[0-9]+:[0-9]+):[^\s:,;]+(\s|#|$)")
 _FIRST_TWO_PAIRS = re.compile(r"\s*(?!qid:)([^\s:#]+):([^\s:]+)(?:\s+(qid|[0-9]+):(\S+:)?|\s*(?:#|$))")
 _WITH_A_FIELD = re.compile(r"\s*(\S+\s+)?[0-9]+:[0-9]+:")
 _FIELD_AND_INDEX = re.compile(r"(?<!\S)([0-9]+):([0-9]+):")

@@ -64,11 +64,8 @@ _BY_FIRST_BYTES = {
     rb"%PDF-": "a PDF document, and no table",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
 }
-_BY_SUFFIX = {
-    ".tfrecord": "a TFRecord file",
-    ".tfrecords": "a TFRecord file",
-    ".snappy": "compressed with Snappy",
-}
+_TFRECORD = "a TFRecord file"
+_BY_SUFFIX = {".tfrecord": _TFRECORD, ".tfrecords": _TFRECORD, ".snappy": "compressed with Snappy"}
 # A label, an importance and a tag, and then a bar. Without those, a namespace and its features.
 _VOWPAL_WABBIT = (
     r"(shared\s+|[-+]?\.?\d[-\d.,:e]*(\s+[\d.]+){0,2}(\s+[^\s|]*)?|'\S*\s*)\|(?![^\s|]*\|)"

@@ -55,10 +55,8 @@ def _named_columns(rows: Any) -> list[tuple[str, Any]]:
     if hasattr(rows, "__arrow_c_stream__") and not hasattr(rows, "iloc"):
         table = pa.table(rows)
         return list(zip(table.column_names, table.columns, strict=True))
-    raise TypeError(
-        "rows must be a dict of columns, a list of dicts, an Arrow table or a data frame, "
-        f"not {type(rows).__name__}"
-    )
+    forms = "a dict of columns, a list of dicts, an Arrow table or a data frame"
+    raise TypeError(f"rows must be {forms}, not {type(rows).__name__}")
 
 
 def _with_nested_fields(name: str, values: Any) -> dict[str, Any]:
@@ -75,9 +73,8 @@ def _column(name: str, values: Any) -> Column:
     if isinstance(values, list | tuple | range):
         return as_column(list(values))
     if not hasattr(values, "dtype") or not getattr(values, "shape", ()):
-        raise TypeError(
-            f"column {name!r} must be a list or an array, with a value for each row, not {values!r:.60}"
-        )
+        forms = "a list or an array, with a value for each row"
+        raise TypeError(f"column {name!r} must be {forms}, not {values!r:.60}")
     if len(values.shape) == 1 and str(values.dtype) not in ("object", "category"):
         with contextlib.suppress(pa.ArrowException, TypeError):
             convert = pa.chunked_array if hasattr(values, "to_arrow") else pa.array
@@ -135,10 +132,8 @@ class MemoryTable(Table):
 
 def _pairs_of_dicts(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if not isinstance(rows, list | tuple) or not all(isinstance(row, Mapping) for row in rows):
-        raise TypeError(
-            "a model of libsvm files takes a list of {index: value} dicts or a sparse matrix, "
-            f"not {type(rows).__name__}"
-        )
+        forms = "a list of {index: value} dicts or a sparse matrix"
+        raise TypeError(f"a model of libsvm files takes {forms}, not {type(rows).__name__}")
     for number, row in enumerate(rows):
         for key, value in row.items():
             if not isinstance(key, int | np.integer) or not 0 <= key < 2**64:

@@ -51,11 +51,8 @@ class ParquetTable(Table):
 
     def __init__(self, file: InputFile) -> None:
         with _opened(file.path) as parquet:
-            self._roots = [
-                (name, field.name)
-                for field in parquet.schema_arrow
-                for name, _ in flat_columns([field.name], [pa.nulls(0, field.type)])
-            ]
+            empty = [(field.name, pa.nulls(0, field.type)) for field in parquet.schema_arrow]
+            self._roots = [(name, root) for root, nulls in empty for name, _ in flat_columns([root], [nulls])]
             self._rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
         super().__init__(file.path, "Parquet", [name for name, _ in self._roots])
         if repeated(self.columns):

@@ -11,10 +11,10 @@ from numba.extending import intrinsic
 from hashweave.backends.cpu.jit import helper
 from hashweave.backends.cpu.vectors import element_pointer
 from hashweave.data.chunks import text_kernel
-from hashweave.data.sources.lines import NEWLINE, RETURN, Block
+from hashweave.data.sources.lines import NEWLINE, QUOTE, RETURN, Block
 from hashweave.data.values.ids import is_ascii, is_bare
 
-_QUOTE, _SPACE, _COMMA, _TAB, _BACKSLASH = b'" ,\t\\'
+_SPACE, _COMMA, _TAB, _BACKSLASH = b" ,\t\\"
 _ZERO, _NINE, _A, _Z = b"09az"
 # How a field may hold a delimiter: not at all, or in quotes, with "" or Spark's \" for a quote.
 UNQUOTED, DOUBLED, ESCAPED = range(3)
@@ -94,7 +94,7 @@ def _past_spaces(text: np.ndarray, at: int) -> int:
 @helper
 def _is_escaped(byte: int) -> bool:
     """Tell whether a backslash before this byte is an escape."""
-    return (byte == _QUOTE) | (byte == _BACKSLASH)
+    return (byte == QUOTE) | (byte == _BACKSLASH)
 
 
 @helper
@@ -104,9 +104,9 @@ def _past_quotes(text: np.ndarray, at: int, quoting: int) -> tuple[int, int]:
     at += 1
     while at + 1 < len(text):
         byte = text[uint64(at)]
-        if byte == _QUOTE:
+        if byte == QUOTE:
             at += 1
-            if text[uint64(at)] != _QUOTE or quoting == ESCAPED:
+            if text[uint64(at)] != QUOTE or quoting == ESCAPED:
                 return at, breaks
         elif byte == _BACKSLASH and quoting == ESCAPED and _is_escaped(text[uint64(at + 1)]):
             at += 1
@@ -158,7 +158,7 @@ def _scan_row(
             at = _past_spaces(text, at)
         place = uint64(used + 2 * fields)
         fields += 1
-        if quoting != UNQUOTED and text[uint64(at)] == _QUOTE:
+        if quoting != UNQUOTED and text[uint64(at)] == QUOTE:
             end, more_breaks = _past_quotes(text, at, quoting)
             if end < 0:
                 return OPEN_QUOTE, fields, at, breaks
@@ -198,13 +198,13 @@ def _rewrite_escapes(text: np.ndarray, bounds: np.ndarray, first: int, last: int
         while at < bounds[index + 1] - 1:
             if text[at] == _BACKSLASH and _is_escaped(text[at + 1]):
                 at += 1
-                if text[at] == _QUOTE:
-                    text[to] = _QUOTE
+                if text[at] == QUOTE:
+                    text[to] = QUOTE
                     to += 1
             text[to] = text[at]
             at += 1
             to += 1
-        text[to] = _QUOTE
+        text[to] = QUOTE
         bounds[index + 1] = to + 1
 
 

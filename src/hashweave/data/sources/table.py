@@ -41,10 +41,8 @@ class Table(abc.ABC):
 
     def __init__(self, path: Path, kind: str, columns: Sequence[str]) -> None:
         if len(columns) > MAX_COLUMNS:
-            raise InputError(
-                f"{path} has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}. "
-                "For so many features, write libsvm"
-            )
+            problem = f"has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}"
+            raise InputError(f"{path} {problem}. For so many features, write libsvm")
         self.path = path
         self.kind = kind
         self.notices: list[str] = []
@@ -86,13 +84,10 @@ class Table(abc.ABC):
 
     def locate(self, names: Sequence[str]) -> dict[str, str]:
         """Return the spellings of those names that the file has."""
-        found = {name: self.find(name) for name in names}
+        wanted = set(names)
+        pairs = ((name, self.find(name)) for name in names)
         # Of two columns that are spelled alike, one must not stand in for the other.
-        return {
-            name: spelling
-            for name, spelling in found.items()
-            if spelling is not None and (spelling == name or spelling not in found)
-        }
+        return {name: key for name, key in pairs if key is not None and (key == name or key not in wanted)}
 
     def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
         """Return each name's spelling in the file. Raise if one is missing."""
@@ -136,14 +131,11 @@ def _hive_partition(path: Path) -> dict[str, str]:
     partition = {}
     for folder in (Path(os.path.abspath(path)) if isinstance(path, Path) else path).parent.parts:
         if "=" in folder[1:]:
-            import pyarrow.dataset as ds  # here, since it imports pandas
-
-            key = urllib.parse.unquote(folder.partition("=")[0])
             try:
-                expression = ds.HivePartitioning(pa.schema({key: pa.string()})).parse(f"{folder}/")
-            except ValueError as error:
+                key, value = (urllib.parse.unquote_to_bytes(half).decode() for half in folder.split("=", 1))
+            except UnicodeError as error:
                 raise InputError(f"{path}: cannot read the partition {folder!r}: {error}") from None
-            partition[key] = ds.get_partition_keys(expression)[key] or ""
+            partition[key] = "" if value == "__HIVE_DEFAULT_PARTITION__" else value
     return partition
 
 

@@ -9,16 +9,15 @@ import functools
 import re
 import zoneinfo
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.data.chunks import Column, plain
+from hashweave.data.chunks import Column, plain, struct_fields
 from hashweave.data.values.ids import hash_ids, id_texts
-from hashweave.data.values.numbers import MISSING, typed_numbers, without_blanks
-from hashweave.data.values.text import SPACES, distinct_texts
+from hashweave.data.values.numbers import MISSING, Numbers, typed_numbers, without_blanks
+from hashweave.data.values.text import SPACES, distinct_texts, is_text
 
 ORDERS = ("dmy", "mdy", "ymd")  # in which 01/02/03 can be read
 DAY = 86_400
@@ -27,9 +26,8 @@ EPOCH = datetime.date(1970, 1, 1)
 _LAST_SHORT_YEAR = 68  # 69 is 1969, as in POSIX
 _MONTHS = "jan feb m[aä]r apr ma[yi] jun jul aug sep o[ck]t nov de[cz]".split()  # noqa: SIM905
 _MONTH_ENDING = r"(uary?|ruary?|ch|z|il|e|y|i|ust|t|tember|ober|ember)?"
-_FILLER = re.compile(
-    r"\b((mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?|of|at)\b|(?<=\d)(st|nd|rd|th)\b"
-)
+_WEEKDAY = r"(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?"
+_FILLER = re.compile(rf"\b({_WEEKDAY}|of|at)\b|(?<=\d)(st|nd|rd|th)\b")
 _ZONE_NAME = re.compile(r"\(.*\)|\[.*\]|\b[a-z]+/[a-z_/-]+|\b([a-z]{1,4}t|msk|utc)\b")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)[.日z]?|(\d{4})(\d\d)(\d\d)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)")
@@ -101,18 +99,17 @@ def _readings(before: str, after: str) -> tuple[float, ...]:
     return _days_since_1970(last, second, first), _days_since_1970(last, first, second), year_first
 
 
-def _number(parts: pa.StructArray, name: str) -> np.ndarray:
-    texts = pc.replace_substring(pc.struct_field(parts, name), ",", ".")
-    return without_blanks(texts).cast(pa.float64()).fill_null(0).to_numpy()
+def _number(texts: pa.Array) -> np.ndarray:
+    return without_blanks(pc.replace_substring(texts, ",", ".")).cast(pa.float64()).fill_null(0).to_numpy()
 
 
-def _seconds_of_the_day(clocks: pa.StructArray) -> np.ndarray:
-    hour, minute, second = (_number(clocks, name) for name in ("hour", "minute", "second"))
-    half = pc.struct_field(clocks, "half").fill_null("").to_numpy(False)
+def _seconds_of_the_day(clock: dict[str, pa.Array]) -> np.ndarray:
+    names = ("hour", "minute", "second", "zone_hours", "zone_minutes")
+    hour, minute, second, zone_hours, zone_minutes = (_number(clock[name]) for name in names)
+    half = clock["half"].fill_null("").to_numpy(False)
     is_valid = (hour <= np.where(half == "", 24, 12)) & (minute < 60) & (second < 61)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
-    zone_hours = _number(clocks, "zone_hours")
-    offset = 60 * zone_hours + np.copysign(_number(clocks, "zone_minutes"), zone_hours)
+    offset = 60 * zone_hours + np.copysign(zone_minutes, zone_hours)
     return np.where(is_valid, 60 * (60 * hour + minute - offset) + second, np.nan)
 
 
@@ -140,26 +137,20 @@ def _read_spellings(texts: pa.Array) -> np.ndarray:
     """
     for pattern, with_colons in _CLOCK_SPELLINGS.items():
         texts = pc.replace_substring_regex(texts, pattern, with_colons)
-    clocks = pc.extract_regex(texts, _CLOCK)
-    before = pc.coalesce(pc.struct_field(clocks, "before"), texts)
-    after = pc.struct_field(clocks, "after").fill_null("")
-    days = pc.binary_join_element_wise(before, after, "\0").dictionary_encode()
-    readings = np.array([_readings(*text.split("\0", 1)) for text in days.dictionary.to_pylist()], float)
-    seconds = DAY * readings.reshape(-1, len(ORDERS))[days.indices.to_numpy()]
+    clock = struct_fields(pc.extract_regex(texts, _CLOCK))
+    after = clock["after"].fill_null("")
+    before = pc.coalesce(clock["before"], texts)
+    days, indices = distinct_texts(pc.binary_join_element_wise(before, after, "\0"))
+    readings = np.array([_readings(*text.split("\0", 1)) for text in days], float)
+    seconds = DAY * readings.reshape(-1, len(ORDERS))[indices]
     seconds[~pc.match_substring_regex(texts, r"\d").to_numpy(False)] = np.nan
-    seconds += _seconds_of_the_day(clocks)[:, None]
-    has_offset = pc.not_equal(pc.struct_field(clocks, "zone_hours"), "")
+    seconds += _seconds_of_the_day(clock)[:, None]
+    has_offset = pc.not_equal(clock["zone_hours"], "")
     zones = pc.extract_regex(pc.if_else(has_offset, "", after), "^ *(?P<zone>[a-z][a-z_/-]*)").flatten()[0]
     for zone in zones.drop_null().unique().to_pylist():
         rows = pc.equal(zones, zone).fill_null(False).to_numpy(False)
         seconds[rows] = _in_utc(seconds[rows], zone)
     return seconds
-
-
-class Dates(NamedTuple):
-    seconds: np.ndarray  # NaN where missing
-    wrong: np.ndarray
-    in_doubt: np.ndarray  # the order of day and month would decide, or the given one does not fit
 
 
 def _from_packed_digits(digits: np.ndarray) -> np.ndarray:
@@ -188,7 +179,7 @@ def packed_dates(values: np.ndarray, order: str = "") -> np.ndarray:
     return seconds
 
 
-def _from_numbers(values: np.ndarray, order: str) -> Dates:
+def _from_numbers(values: np.ndarray, order: str) -> Numbers:
     """Read packed digits, or Unix times in any unit. Logs write 0 or -1 for a time that they lack."""
     seconds = packed_dates(values, order)
     first, last = _UNIX_TIMES
@@ -196,21 +187,20 @@ def _from_numbers(values: np.ndarray, order: str) -> Dates:
         chosen = np.isnan(seconds) & (first * unit <= values) & (values < last * unit)
         seconds[chosen] = values[chosen] / unit
     is_missing = np.isnan(values) | (values == 0) | (values == -1)
-    return Dates(seconds, np.isnan(seconds) & ~is_missing, np.zeros(len(values), bool))
+    return Numbers(seconds, np.isnan(seconds) & ~is_missing, np.zeros(len(values), bool))
 
 
 def _typed(column: Column) -> pa.Array | None:
     """Return the column as Arrow's timestamps, dates or numbers, if it is such or its text is plain."""
     if isinstance(column, list):
         return None
-    kind = column.type
-    if pa.types.is_string(kind):
+    if is_text(column):
         for target in (pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.float64()):
             with contextlib.suppress(pa.ArrowInvalid, UnicodeDecodeError):
                 without_blanks(column[:10]).cast(target)  # a failure takes long on a whole column
                 return without_blanks(column).cast(target)
     checks = (pa.types.is_timestamp, pa.types.is_date, pa.types.is_integer, pa.types.is_floating)
-    return column if any(check(kind) for check in checks) else None
+    return column if any(check(column.type) for check in checks) else None
 
 
 class DateColumn:
@@ -231,14 +221,17 @@ class DateColumn:
         self.is_ambiguous = np.fmin.reduce(self.readings, 1) < np.fmax.reduce(self.readings, 1)
         self.needs_an_order = bool(self.is_ambiguous.any())
 
-    def read(self, order: str, placeholders: Sequence[str] = ()) -> Dates:
-        """Read it in one of ORDERS, TO_THE_HOUR, or blank if it is unknown. `placeholders` are missing."""
+    def read(self, order: str, placeholders: Sequence[str] = ()) -> Numbers:
+        """Read it in one of ORDERS, TO_THE_HOUR, or blank if it is unknown. `placeholders` are missing.
+
+        A date is in doubt if the order of day and month would decide, or if the given one does not fit.
+        """
         if self.typed is not None:
             values = typed_numbers(self.typed)
             assert values is not None
             nowhere = np.zeros(len(values), bool)
             is_temporal = pa.types.is_temporal(self.typed.type)
-            return Dates(values, nowhere, nowhere) if is_temporal else _from_numbers(values, order)
+            return Numbers(values, nowhere, nowhere) if is_temporal else _from_numbers(values, order)
         seconds = np.fmin.reduce(self.readings, 1)
         in_doubt = self.is_ambiguous
         if order in ORDERS:
@@ -249,7 +242,7 @@ class DateColumn:
         is_number = pc.match_substring_regex(self.texts, r"^-?\d+(\.\d+)?(e\+?\d+)?$").to_numpy(False)
         numbers = self.texts.filter(is_number).cast(pa.float64()).to_numpy()
         seconds[is_number], wrong[is_number], _ = _from_numbers(numbers, order)
-        return Dates(seconds[self._indices], wrong[self._indices] | self._refused, in_doubt[self._indices])
+        return Numbers(seconds[self._indices], wrong[self._indices] | self._refused, in_doubt[self._indices])
 
 
 def date_order(columns: Iterable[DateColumn]) -> str:

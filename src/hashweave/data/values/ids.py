@@ -18,7 +18,7 @@ from numba import int8, uint8, uint64
 from hashweave.backends.cpu.jit import compile_kernel, helper
 from hashweave.data.chunks import Column, plain
 from hashweave.data.values.numbers import PER_SECOND
-from hashweave.data.values.text import SPACES, as_text
+from hashweave.data.values.text import SPACES, as_text, distinct_texts
 
 _PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -27,6 +27,7 @@ _PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 _PRIME_5 = np.uint64(0x27D4EB2F165667C5)
 _MINUS, _POINT, _ZERO, _NINE, _SPACE, _BACKSLASH, _COLON, _NEWLINE, _RETURN = b"-.09 \\:\n\r"
 
+BLANK_ID = np.int64(-1205034819632174695)  # XXH64 of no bytes
 TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
 _BINARY = re.compile("[\x00-\x08\x0e-\x1b\udc80-\udcff]")  # in which a byte that looks like a space counts
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d(?::\d\d)?)(\.\d+)? ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?")
@@ -136,31 +137,27 @@ def may_not_be_canonical(text: np.ndarray, start: int, end: int, all_is_ascii: b
 
 
 @compile_kernel
-def _hash_texts(text: np.ndarray, offsets: np.ndarray, ids: np.ndarray, may_change: np.ndarray) -> int:
+def _hash_texts(text: np.ndarray, offsets: np.ndarray, ids: np.ndarray, may_change: np.ndarray) -> None:
     all_is_ascii = is_ascii(text[offsets[0] : offsets[-1]])
-    count = 0
     for row in range(len(ids)):
         start = np.int64(offsets[row])
         end = np.int64(offsets[row + 1])
         ids[row] = id_of(text, start, end)
         may_change[row] = may_not_be_canonical(text, start, end, all_is_ascii)
-        count += may_change[row]
-    return count
 
 
-def _hash_and_inspect(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return the hashes, and which texts may not be canonical, if any."""
+def _hash_and_inspect(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes, and which texts may not be canonical."""
     if column.null_count or not pa.types.is_string(column.type):
         column = column.cast(pa.string()).fill_null("")
     ids = np.empty(len(column), np.int64)
-    if not len(column):
-        return ids, None
-    _, offsets, text = column.buffers()
-    # Read-only throughout, so that one compiled kernel serves every buffer.
-    starts = np.frombuffer(memoryview(offsets).toreadonly(), np.int32, len(column) + 1, 4 * column.offset)
-    codes = np.frombuffer(memoryview(text or b"").toreadonly(), np.uint8)
     may_change = np.empty(len(column), bool)
-    return ids, may_change if _hash_texts(codes, starts, ids, may_change) else None
+    if len(column):
+        _, offsets, text = column.buffers()
+        # Read-only throughout, so that one compiled kernel serves every buffer.
+        starts = np.frombuffer(memoryview(offsets).toreadonly(), np.int32, len(column) + 1, 4 * column.offset)
+        _hash_texts(np.frombuffer(memoryview(text or b"").toreadonly(), np.uint8), starts, ids, may_change)
+    return ids, may_change
 
 
 def hash_ids(column: pa.Array) -> np.ndarray:
@@ -194,13 +191,10 @@ def canonical_text(text: str) -> str:
 
 def canonical_ids(texts: pa.Array) -> np.ndarray:
     ids, may_change = _hash_and_inspect(texts)
-    if may_change is not None:
-        encoded = texts.view(pa.binary()).filter(may_change).dictionary_encode()
-        distinct = [
-            canonical_text(raw.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-            for raw in encoded.dictionary.to_pylist()
-        ]
-        ids[may_change] = hash_ids(pa.array(distinct).view(pa.string()))[encoded.indices.to_numpy()]
+    if np.count_nonzero(may_change):
+        distinct, indices = distinct_texts(texts.filter(may_change), errors="surrogateescape")
+        canonical = [canonical_text(text).encode(errors="surrogateescape") for text in distinct]
+        ids[may_change] = hash_ids(pa.array(canonical).view(pa.string()))[indices]
     return ids
 
 
@@ -237,11 +231,9 @@ def id_texts(column: Column) -> tuple[pa.Array, np.ndarray]:
 @functools.cache
 def _boolean_ids() -> tuple[np.ndarray, np.ndarray]:
     """Return the id of each spelling, in rising order, and that of the `true` or `false` which it means."""
-    spellings = sorted({case(text) for text in TRUTH for case in (str.lower, str.upper, str.title)})
-    ids = hash_ids(pa.array(spellings))
-    meanings = hash_ids(pa.array(["true" if TRUTH[text.lower()] else "false" for text in spellings]))
-    order = ids.argsort()
-    return ids[order], meanings[order]
+    spellings = [case(text) for text in TRUTH for case in (str.lower, str.upper, str.title)]
+    ids, order = np.unique(hash_ids(pa.array(spellings)), return_index=True)
+    return ids, hash_ids(pa.array(["true" if TRUTH[text.lower()] else "false" for text in spellings]))[order]
 
 
 def as_boolean_ids(ids: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import decimal
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -57,14 +56,6 @@ def _fill_known(
     return True
 
 
-class LabelTexts(NamedTuple):
-    """The labels of the rows that are good so far, so that no other can bring a class."""
-
-    distinct: list[str]
-    indices: np.ndarray
-    rows: np.ndarray | slice
-
-
 class Labels:
     """Numbers the labels of chunks. No `classes` stands for the usual spellings of two."""
 
@@ -101,34 +92,31 @@ class Labels:
             self._negatives.add((origin, name))
         return _SPELLINGS[name.lower()]
 
-    def fill_if_known(self, chunk: Chunk, numbers: np.ndarray) -> LabelTexts | None:
-        """Number the labels, on any thread. If some are new to the file, return what `fill` then needs."""
+    def fill_known(self, chunk: Chunk, numbers: np.ndarray) -> list[str]:
+        """Number the labels, on any thread. Return those that are new to the file, which get -1."""
         fields = chunk.fields
         if fields and chunk.origin in self._plain and not chunk.faults:
             place = fields.places[self._column]
             if _fill_known(fields.text, fields.bounds, place, self._plain[chunk.origin], numbers):
-                return None
+                return []
         column, _ = as_text(chunk.columns[self._column])
-        rows = chunk.are_good() if chunk.faults else slice(None)
-        texts = LabelTexts(*distinct_texts(column.filter(rows) if chunk.faults else column), rows)
-        known = [self._accepted.get(chunk.origin, {}).get(text, -1) for text in texts.distinct]
-        if -1 in known:
-            return texts
-        numbers[rows] = np.array(known, np.int32).take(texts.indices)
-        return None
+        rows = chunk.are_good() if chunk.faults else slice(None)  # so that no bad row can bring a class
+        distinct, indices = distinct_texts(column.filter(rows) if chunk.faults else column)
+        known = [self._accepted.get(chunk.origin, {}).get(text, -1) for text in distinct]
+        numbers[rows] = np.array(known, np.int32).take(indices)
+        return [text for text, number in zip(distinct, known, strict=True) if number < 0]
 
-    def fill(self, chunk: Chunk, texts: LabelTexts, numbers: np.ndarray) -> None:
-        """Number labels of which some are new. Chunks must come in their order."""
-        results = {text: self._number(class_name(text), chunk.origin) for text in texts.distinct}
+    def fill_new(self, chunk: Chunk, texts: list[str], numbers: np.ndarray) -> None:
+        """Number the labels that `fill_known` has returned. Chunks must come in their order."""
+        results = {text: self._number(class_name(text), chunk.origin) for text in texts}
         problems = [result for result in results.values() if isinstance(result, str)]
         accepted = self._accepted.setdefault(chunk.origin, {})
         accepted |= {text: result for text, result in results.items() if isinstance(result, int)}
-        numbers[texts.rows] = np.array([accepted.get(text, -1) for text in texts.distinct])[texts.indices]
         plain = [text for text in accepted if '"' not in text][:_MAX_KERNEL_LABELS]
         if plain and chunk.fields and self._column in chunk.fields:  # and is no folder's name
             known = np.array([accepted[text] for text in plain])
             self._plain[chunk.origin] = np.stack([hash_ids(pa.array(plain)), known], 1)
-        if problems:
+        if self.fill_known(chunk, numbers):
             chunk.reject(self._column, numbers < 0, problems[0] + self._hint)
 
 
@@ -161,9 +149,8 @@ def named_classes(labels: Sequence[str]) -> tuple[str, ...]:
     """Return a schema's classes for labels that are known to be distinct ones."""
     names = list(map(class_name, labels))
     if len({name.casefold() for name in names}) < len(names):
-        raise InputError(
-            f"the classes {some(labels)} must differ by more than case, spaces or a number's form"
-        )
+        problem = "must differ by more than case, spaces or a number's form"
+        raise InputError(f"the classes {some(labels)} {problem}")
     if _spell_two_classes(names) and len({_SPELLINGS[name.lower()] for name in names}) == len(names):
         return ()
     return _in_order(names)

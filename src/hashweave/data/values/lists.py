@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from hashweave.data.chunks import Column, as_column, as_list, plain
+from hashweave.data.chunks import Column, as_column, as_list, plain, struct_fields
 from hashweave.data.values.numbers import MISSING, Mark, decimal_mark, read_numbers
 from hashweave.data.values.text import as_text, is_binary, is_list, is_text
 
 SPARK_FIELDS = ("type", "size", "indices", "values")
-SPARSE_TEXT = r"^\s*\(\s*(\d+)\s*,\s*(\[[\d,\s]*\])\s*,\s*(\[[^\[\]]*\])\s*\)\s*$"  # (5,[0,2],[1.0,2.5])
-SPARK_JSON = r'^\s*\{\s*"type"\s*:.*"values"'
+_SPARSE_TEXT = r"^\s*\(\s*(\d+)\s*,\s*(\[[\d,\s]*\])\s*,\s*(\[[^\[\]]*\])\s*\)\s*$"  # (5,[0,2],[1.0,2.5])
+_SPARK_JSON = r'^\s*\{\s*"type"\s*:.*"values"'
+SPARK_TEXT = f"{_SPARSE_TEXT}|{_SPARK_JSON}"
 _PARTS = pa.struct({"size": pa.int64(), "indices": pa.list_(pa.int64()), "values": pa.list_(pa.float64())})
 _WRAPPING = r"np\.\w+\(|^\s*(array|tensor|DenseVector)\(|,\s*dtype=[\w.]+|[\[\]{}()]"
 
@@ -26,9 +27,8 @@ DEFAULT_SEPARATOR = "|"
 # As Python, NumPy, JSON, Spark and PostgreSQL print lists.
 IN_BRACKETS = r"""(?s)^\s*(\[([^\[\]]*|['"].*['"])\]|\{[^{}:]*\})\s*$"""
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_ITEM = re.compile(
-    rf"(?:np\.\w+\()?(?:({_QUOTED})|(-?[0-9][0-9.e+-]*|nan|None)(?=[\s,)]|$))\)?|([^\s,][^,]*)", re.DOTALL
-)
+_NUMERAL = r"(-?[0-9][0-9.e+-]*|nan|None)(?=[\s,)]|$)"
+_ITEM = re.compile(rf"(?:np\.\w+\()?(?:({_QUOTED})|{_NUMERAL})\)?|([^\s,][^,]*)", re.DOTALL)
 _NULLS = ("None", "null", "NULL", "nan", "NaN", "<NA>")
 _SHORTENED = r"(?s)^\s*\[.*[\s,]\.\.\.[\s,\]]"
 
@@ -58,10 +58,10 @@ def _from_lists(lists: pa.Array) -> Vectors:
 
 
 def _from_structs(structs: pa.StructArray) -> Vectors:
-    fields = dict(zip(structs.type.names, structs.flatten(), strict=True))
-    values, rows, places, lengths, wrong = _from_lists(fields["values"])
+    fields = struct_fields(structs)
     if "size" not in fields or "indices" not in fields or not is_list(fields["indices"]):
-        return Vectors(values, rows, places, lengths, wrong)
+        return _from_lists(fields["values"])
+    values, rows, places, lengths, wrong = _from_lists(fields["values"])
     indices = _from_lists(fields["indices"])
     is_sparse = fields["size"].is_valid().to_numpy(False)
     is_paired = is_sparse & (indices.lengths == lengths)
@@ -99,9 +99,9 @@ def _parts(value: Any) -> dict[str, Any]:
         if numbers.ndim != 1:
             raise ValueError(value)
         return {"values": numbers}
-    if isinstance(value, str) and re.match(SPARK_JSON, value):
+    if isinstance(value, str) and re.match(_SPARK_JSON, value):
         return _parts(json.loads(value))
-    sparse = re.match(SPARSE_TEXT, value) if isinstance(value, str) else None
+    sparse = re.match(_SPARSE_TEXT, value) if isinstance(value, str) else None
     if sparse:
         return _parts(dict(zip(SPARK_FIELDS, (0, *map(json.loads, sparse.groups())), strict=True)))
     texts, refused = as_text([str(value) if isinstance(value, float) else value])
@@ -129,7 +129,7 @@ def read_vectors(column: Column) -> Vectors:
         return _from_lists(column)
     if isinstance(column, pa.StructArray) and is_spark_vector(column.type.names):
         return _from_structs(column)
-    if is_text(column) and not pc.match_substring_regex(column, f"{SPARSE_TEXT}|{SPARK_JSON}").true_count:
+    if is_text(column) and not pc.match_substring_regex(column, SPARK_TEXT).true_count:
         return _from_lists(_split(column))
     return _from_python(as_list(column))
 
@@ -151,9 +151,8 @@ def summaries(vectors: Vectors) -> np.ndarray:
     rows, starts, counts = np.unique(vectors.rows[is_present], return_index=True, return_counts=True)
     table = np.full((len(vectors.lengths), 5), np.nan)
     table[:, 0] = 0
-    if len(rows):
-        sums, lows, highs = (each.reduceat(values, starts) for each in (np.add, np.minimum, np.maximum))
-        table[rows] = np.stack([counts, sums / counts, lows, highs, values[starts + counts - 1]], 1)
+    sums, lows, highs = (each.reduceat(values, starts) for each in (np.add, np.minimum, np.maximum))
+    table[rows] = np.stack([counts, sums / counts, lows, highs, values[starts + counts - 1]], 1)
     return table
 
 
@@ -198,13 +197,11 @@ def are_shortened(column: Column) -> np.ndarray:
 
 
 def _flattened(column: Column, separator: str) -> tuple[Column, np.ndarray]:
-    if not isinstance(column, list) and is_binary(column):
-        column = column.to_pylist()
-    if is_text(column) and not pc.any(pc.match_substring_regex(column, IN_BRACKETS)).as_py():
+    if is_text(column) and not pc.match_substring_regex(column, IN_BRACKETS).true_count:
         column = pc.split_pattern(column, separator)
-    elif is_text(column) or isinstance(column, list):
+    elif isinstance(column, list) or is_text(column) or is_binary(column):
         lists = [_items(value, separator) for value in as_list(column)]
-        rows = np.repeat(np.arange(len(lists)), np.array(list(map(len, lists)), np.int64))
+        rows = np.repeat(np.arange(len(lists)), np.fromiter(map(len, lists), np.int64))
         return as_column([item for items in lists for item in items]), rows
     if not is_list(column):
         return column, np.arange(len(column))

@@ -45,7 +45,7 @@ def _votes(texts: pa.Array, mark: str, other: str) -> int:
     fraction = rf"([0-9]*|[0-9]{{1,3}}([{other}'\pZ][0-9]{{3}})+)[{mark}][0-9]+([eE][-+]?[0-9]+)?"
     millions = rf"[1-9][0-9]{{0,2}}([{other}][0-9]{{3}}){{2,}}"
     fits = pc.match_substring_regex(texts, rf"^\s*[-+\x{{2212}}]?({fraction}|{millions})\s*$")
-    return pc.sum(pc.and_not(fits, pc.match_substring_regex(texts, rf"^\s*{_EITHER_WAY}\s*$"))).as_py() or 0
+    return pc.and_not(fits, pc.match_substring_regex(texts, rf"^\s*{_EITHER_WAY}\s*$")).true_count
 
 
 def decimal_mark(columns: Iterable[Column], otherwise: Mark) -> Mark:
@@ -77,12 +77,10 @@ def _parse(text: str, mark: Mark) -> tuple[float, bool, bool]:
     text = text.strip(SPACES).lower().replace("\u2212", "-")
     if text in MISSING or text in _TRUTH:
         return _TRUTH.get(text, math.nan), False, False
-    by_point = _with_a_point(text)
-    by_comma = _with_a_point(text.translate(_SWAP_MARKS))
-    readings = {Mark.POINT: [by_point], Mark.COMMA: [by_comma]}.get(mark, [by_point, by_comma])
-    if mark is Mark.LIKELY_POINT and "," not in text:
-        readings = [by_point]
-    values = {value for value in (*readings, _seconds(text)) if value is not None}
+    may_be_comma = mark in (Mark.COMMA, Mark.UNKNOWN) or (mark is Mark.LIKELY_POINT and "," in text)
+    by_point = None if mark is Mark.COMMA else _with_a_point(text)
+    by_comma = _with_a_point(text.translate(_SWAP_MARKS)) if may_be_comma else None
+    values = {value for value in (by_point, by_comma, _seconds(text)) if value is not None}
     in_doubt = len(values) > 1 and not text.endswith("nan")
     return next(iter(values)) if len(values) == 1 else math.nan, not values, in_doubt
 
@@ -93,7 +91,7 @@ def without_blanks(texts: pa.Array) -> pa.Array:
 
 def _by_arrow(texts: pa.Array, mark: Mark) -> np.ndarray | None:
     """Read plain numbers, which most columns hold. Return None if there is any other text."""
-    if mark is Mark.UNKNOWN and pc.any(pc.match_substring_regex(texts, f"^{_EITHER_WAY}$")).as_py():
+    if mark is Mark.UNKNOWN and pc.match_substring_regex(texts, f"^{_EITHER_WAY}$").true_count:
         return None
     if mark is Mark.COMMA:
         if holds(texts, "."):

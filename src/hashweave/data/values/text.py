@@ -21,7 +21,7 @@ SPACES = (
 )
 _NULLS_OF_PANDAS = ("NAType", "NaTType")
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_BINARY_TYPES = (pa.binary(), pa.large_binary())
 
 
 def is_list(column: Column) -> bool:
@@ -111,9 +111,9 @@ def holds(texts: pa.Array, marks: str) -> bool:
     return any(mark.encode() in raw for mark in marks)
 
 
-def distinct_texts(texts: pa.Array) -> tuple[list[str], np.ndarray]:
+def distinct_texts(texts: pa.Array, errors: str = "replace") -> tuple[list[str], np.ndarray]:
     """Return each text once, and each row's index among those."""
     encoded = texts.view(pa.binary()).dictionary_encode()
-    distinct = [raw.decode(errors="replace") for raw in encoded.dictionary.to_pylist()]
+    distinct = [raw.decode(errors=errors) for raw in encoded.dictionary.to_pylist()]
     # `to_numpy` would import pandas.
     return distinct, np.frombuffer(encoded.indices.buffers()[1] or b"", np.int32, len(encoded))
