@@ -122,7 +122,8 @@ def typed_columns(X: Any) -> dict[str, str]:
         blank = [name for name, column in X.select_dtypes("floating").items() if column.isna().all()]
         kinds = dict.fromkeys([*blank, *X.select_dtypes("timedelta")], "numeric")
         for name, kind in X.select_dtypes("category").dtypes.items():
-            kinds |= {name: "categorical"} if kind.categories.dtype.kind in "iu" else {}
+            if str(kind.categories.dtype).lower().startswith(("int", "uint", "interval")):
+                kinds[name] = "categorical"
         return {str(name): kind for name, kind in kinds.items()}
     if not is_matrix(X) or scipy.sparse.issparse(X):
         return {}

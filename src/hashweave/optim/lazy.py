@@ -18,7 +18,8 @@ def _copy_of(tensor: Tensor) -> Tensor:
 class LazyAdam:
     """Steps a parameter whose layers have `sparse=True`, with an L2 penalty and a moving average.
 
-    It must be whole rows. backends/lazy.py has the formula. The state is one copy of the weights, and 8 bytes for each row.
+    It must be whole rows. backends/lazy.py has the formula. The state is one copy of the weights, and 8 bytes
+    for each row.
     """
 
     def __init__(self, parameter: Tensor, lr: float, l2: float, ema_steps: int) -> None:
