@@ -14,6 +14,7 @@ from tests.estimators.support import clicks, quick
 
 # As for scikit-learn's own SGDClassifier.
 NOT_EXACT = "a weight and a repeated row have the same expected gradient, but fall into other batches"
+ROUNDING = "on some CPUs, float32 products depend on the count of rows by just over the check's 1e-7"
 
 
 @pytest.mark.parametrize(
@@ -27,8 +28,16 @@ NOT_EXACT = "a weight and a repeated row have the same expected gradient, but fa
 )
 def test_the_estimator_checks(model):
     expected = {f"check_sample_weight_equivalence_on_{kind}_data": NOT_EXACT for kind in ("dense", "sparse")}
+    expected["check_methods_subset_invariance"] = ROUNDING
     results = check_estimator(model, expected_failed_checks=expected, on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 50
+
+
+def test_a_row_alone_gets_the_chances_that_it_has_among_others():
+    X, y = load_iris(return_X_y=True)
+    model = quick().fit(X, y)
+    alone = [model.predict_proba(row[None])[0] for row in X[::10]]
+    np.testing.assert_allclose(alone, model.predict_proba(X)[::10], atol=1e-6)
 
 
 @pytest.mark.parametrize("load", [load_iris, load_wine])

@@ -5,10 +5,11 @@ every spare row must be cleared and later read; a flat memory needs an index for
 tells an optimizer that no row repeats. So the COO tensor is built only when an operator asks for it.
 """
 
+import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -47,6 +48,7 @@ from hashweave.ops.in_backward import Streams, will_accumulate
 aten = torch.ops.aten
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 _lock = threading.RLock()  # backwards on several threads may reach one parameter
+_outside_ddp: list[int] = []  # the ids of parameters
 
 
 def common_width(parameter: Tensor, parts: Sequence[Contribution]) -> int:
@@ -261,6 +263,16 @@ _ON_ROWS: dict[Any, Callable[..., Any]] = {
 }
 
 
+@contextlib.contextmanager
+def outside_ddp(parameter: Tensor) -> Iterator[None]:
+    """Promise that no DDP waits for this parameter's gradient, which so stays rows in a process group too."""
+    _outside_ddp.append(id(parameter))
+    try:
+        yield
+    finally:
+        _outside_ddp.remove(id(parameter))
+
+
 def accumulate_sparse(node: Any, parts: Sequence[Contribution], on_reference: bool) -> bool:
     """Adds to the `.grad` of the node's parameter. Says False if autograd must be given a COO tensor.
 
@@ -269,7 +281,8 @@ def accumulate_sparse(node: Any, parts: Sequence[Contribution], on_reference: bo
     parameter = getattr(node, "variable", None)
     if not CAN_SUBCLASS_COO or parameter is None or gradient_hooks(parameter):
         return False
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if has_group and id(parameter) not in _outside_ddp:
         return False
     accumulates = will_accumulate(node)
     if not accumulates:

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from hashweave._compat import CAN_SUBCLASS_COO
 from hashweave.config import TrainConfig
 from hashweave.data.batch import Batch
 from hashweave.distributed import ALONE, Ranks
 from hashweave.models.base import Model
+from hashweave.ops.sparse_gradient import outside_ddp
 from hashweave.optim.replicas import average_over_ranks
 from hashweave.tasks import task_for
 from hashweave.tasks.base import Scored
@@ -29,7 +31,8 @@ class TrainStep:
         self._mean_weight = mean_weight
         self._ranks = ranks
         self._graph = None
-        if model.device.type == "cuda" and model.is_capturable and ranks.size == 1:
+        # Summing a plain COO gradient waits for the GPU, which a graph cannot.
+        if model.device.type == "cuda" and model.is_capturable and ranks.size == 1 and CAN_SUBCLASS_COO:
             self._graph = CudaGraphStep(config.batch_size, model.device)
 
     def _descend(self, batch: Batch) -> None:
@@ -43,7 +46,8 @@ class TrainStep:
             return loss.detach()
 
         self.optimizer.zero_grad()
-        self.loss_sum += self.model.backpropagate(batch.inputs(), backward)
+        with outside_ddp(self.model.embedding_weight):
+            self.loss_sum += self.model.backpropagate(batch.inputs(), backward)
         if self._ranks.size > 1:
             average_over_ranks(list(self.model.parameters()), self.model.embedding_weight)
         self.optimizer.step()
