@@ -91,7 +91,6 @@ def resolve_device(name: torch.device | str | None) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cpu", *(["cuda"] if gpus else []), *gpus]
     if str(name) not in known:
-        raise InputError(
-            f"{setting('device', str(name))} is not available. This machine has: {', '.join(known)}"
-        )
+        choices = ", ".join(known)
+        raise InputError(f"{setting('device', str(name))} is not available. This machine has: {choices}")
     return torch.device(str(name))

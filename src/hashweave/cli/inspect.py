@@ -10,19 +10,10 @@ from hashweave.paths import as_path
 from hashweave.sizes import format_size
 from hashweave.terminal import aligned, printable
 
-_Paths = Annotated[
-    list[Any], typer.Argument(metavar="FILE...|DIR", help="Files, or a model.", parser=as_path)
-]
-_UNSHOWN = (
-    "files",
-    "unknown_ids",
-    "validation",
-    "fingerprint",
-    "checksum",
-    "last_rows",
-    "curve",
-    "importances",
-)
+_HELP = "Files, or a model."
+_Paths = Annotated[list[Any], typer.Argument(metavar="FILE...|DIR", help=_HELP, parser=as_path)]
+_CHECKSUMS = ("files", "fingerprint", "checksum", "last_rows")
+_UNSHOWN = (*_CHECKSUMS, "unknown_ids", "validation", "curve", "importances")
 
 
 def _describe_model(folder: Path) -> str:

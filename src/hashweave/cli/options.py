@@ -2,9 +2,9 @@
 
 import copy
 import functools
-import inspect
 import shlex
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,15 +63,13 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
             settings = {name: arguments.pop(name) for name in names or _SETTINGS}
             command(configure({name: value for name, value in settings.items() if value != []}), **arguments)
 
-        _, *parameters = inspect.signature(command).parameters.values()
+        _, *parameters = signature(command).parameters.values()
         for name in names or _SETTINGS:
             metavar, text = _SETTINGS[name]
             kind = _TYPES.get(name, str) if metavar else bool
             flag = Annotated[kind | None, typer.Option(as_flag(name, None), metavar=metavar, help=text)]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-            )
-        vars(run)["__signature__"] = inspect.Signature(parameters)
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag))
+        vars(run)["__signature__"] = Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 

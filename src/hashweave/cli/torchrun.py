@@ -103,10 +103,8 @@ def _require_distinct_gpus(ranks: Ranks, device: torch.device) -> None:
     for rank, gpu in enumerate(gpus):
         first = gpus.index(gpu)
         if first != rank:
-            raise InputError(
-                f"each rank needs a GPU, and ranks {first} and {rank} would share one on {gpu[0]}. "
-                "Start fewer, show each its own, or pass --device cpu"
-            )
+            problem = f"each rank needs a GPU, and ranks {first} and {rank} would share one on {gpu[0]}"
+            raise InputError(f"{problem}. Start fewer, show each its own, or pass --device cpu")
 
 
 @contextlib.contextmanager

@@ -19,9 +19,7 @@ def train(
     valid: options.Valid = None,
     device: options.Device = "auto",
     init_from: Annotated[Any, options.path_option("DIR", "Train this saved model further.")] = None,
-    log_dir: Annotated[
-        Any, options.path_option("DIR", "Write each evaluation there, for TensorBoard.")
-    ] = None,
+    log_dir: Annotated[Any, options.path_option("DIR", "Write the evaluations for TensorBoard.")] = None,
     checkpoint_every: _Steps = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from any checkpoint in --out.")] = False,
     overwrite: options.Overwrite = False,

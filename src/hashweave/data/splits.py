@@ -22,6 +22,8 @@ from hashweave.errors import setting
 
 logger = logging.getLogger(__name__)
 
+_OnRows = Callable[[int], None]
+
 
 class DatasetStats(NamedTuple):
     """What a model is built from: the rows of all ranks, and what is known of them."""
@@ -73,12 +75,7 @@ def _checksum(cache: RowCache, ranks: Ranks) -> str:
 
 
 def _fill(
-    cache: RowCache,
-    dataset: Dataset,
-    labels: Labels,
-    on_rows: Callable[[int], None],
-    *,
-    validates: bool = False,
+    cache: RowCache, dataset: Dataset, labels: Labels, on_rows: _OnRows, *, validates: bool = False
 ) -> InputOrder:
     counts = {}
     weightless = 0
@@ -107,7 +104,7 @@ def _relabelled(rows: Rows, numbers: np.ndarray) -> Rows:
 
 
 def _fill_and_find_classes(
-    cache: RowCache, dataset: Dataset, on_rows: Callable[[int], None]
+    cache: RowCache, dataset: Dataset, on_rows: _OnRows
 ) -> tuple[InputOrder, tuple[str, ...]]:
     labels = GatheredLabels(cache.schema.label)
     order = _fill(cache, dataset, labels, on_rows)
@@ -136,9 +133,9 @@ def load_splits(
     dataset: Dataset,
     valid: Dataset | None,
     schema: Schema,
+    on_rows: _OnRows,
     *,
     find_classes: bool,
-    on_rows: Callable[[int], None],
     learned_up_to: str | None = None,
     as_released: bool = False,
 ) -> Iterator[DataSplits]:

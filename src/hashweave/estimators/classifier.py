@@ -26,17 +26,9 @@ from hashweave.errors import InputError
 from hashweave.estimators import inputs
 from hashweave.estimators.importance import MAX_COLUMNS, PermutationImportance
 from hashweave.forks import limit_threads_if_forked
-from hashweave.io import learning_curve
+from hashweave.io import learning_curve, model_folder
 from hashweave.io.files import check_outputs, locked
-from hashweave.io.model_folder import (
-    CHECKPOINT,
-    DESCRIPTION,
-    deserialize,
-    load_model,
-    read_description,
-    save_model,
-    serialize,
-)
+from hashweave.io.model_folder import CHECKPOINT, DESCRIPTION
 from hashweave.models import settings_of
 from hashweave.models.base import Model
 from hashweave.paths import as_path
@@ -160,15 +152,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
             return X
         X = inputs.checked_matrix(X, has_ids=self.categorical is not None)
         if X.shape[1] != (width or X.shape[1]):
-            raise InputError(
-                f"X has {X.shape[1]} features, but Classifier is expecting {width} features as input"
-            )
+            expected = f"Classifier is expecting {width} features as input"
+            raise InputError(f"X has {X.shape[1]} features, but {expected}")
         is_sparse = scipy.sparse.issparse(X)
         if names == [] or (names is None and is_sparse):
             return scipy.sparse.csr_matrix(X)
-        return dict(
-            zip(names or map(str, range(X.shape[1])), (X.toarray() if is_sparse else X).T, strict=True)
-        )
+        columns = (X.toarray() if is_sparse else X).T
+        return dict(zip(names or map(str, range(X.shape[1])), columns, strict=True))
 
     def _as_fitted(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -203,9 +193,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             eval_set = eval_set[0]  # as LightGBM takes it
         rows, y, weights = (*eval_set, None)[:3] if isinstance(eval_set, tuple) else (eval_set, None, None)
         if isinstance(source, MemoryTable):
-            columns = (
-                [] if source.is_sparse else [name for name in source.columns if name not in names.values()]
-            )
+            columns = [name for name in source.columns if name not in names.values() and not source.is_sparse]
             rows = self._named(rows, columns, len(columns) or X.shape[1])
         y = y if y is None or isinstance(y, str) else np.asarray(y)  # whatever its name
         valid, found = inputs.as_source(rows, y, weights, names)
@@ -225,9 +213,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if parent is not None:
             parent = copy.deepcopy(parent).cpu()  # so that a failure loses nothing
             parent.schema = inputs.retargeted(parent.schema, source, settings)
-            kinds = {
-                name: kinds[name] for name in kinds if name not in self.columns_ and hasattr(X, "columns")
-            }
+            new = kinds.keys() - self.columns_.keys() if hasattr(X, "columns") else ()
+            kinds = {name: kind for name, kind in kinds.items() if name in new}
         config = self._config(settings, kinds)
         target = config.data if parent is None else parent.schema
         names = {"label": target.label or config.data.label_name, "weight": target.weight}
@@ -434,11 +421,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         path = as_path(folder)
         with locked(path, ()):
-            has_model = (path / DESCRIPTION).exists() and bool(read_description(path))  # or it raises
+            has_model = (path / DESCRIPTION).exists() and bool(
+                model_folder.read_description(path)
+            )  # or it raises
             if (path / CHECKPOINT).exists():
                 raise InputError(f"{path} holds an unfinished training. Choose another folder")
             check_outputs(path, (learning_curve.TABLE, learning_curve.PLOT), has_model, ())
-            save_model(self.model_, path)
+            model_folder.save_model(self.model_, path)
             learning_curve.write_history(path, self.model_, self.history_)
 
     @classmethod
@@ -455,7 +444,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: the folder holds no whole model of a known format.
         """
-        model = load_model(as_path(folder), resolve_device(device))
+        model = model_folder.load_model(as_path(folder), resolve_device(device))
         settings = model.record.get("settings", {})
         if model.record.get("is_extended") or model.record.get("init_from"):  # with what it inherited
             settings = settings | settings_of(vars(model.architecture)) | {"budget": model.record["budget"]}
@@ -467,10 +456,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the model as its folder would, so that it opens on any device."""
         state = dict(super().__getstate__())
-        return state | {"model_": serialize(self.model_)} if "model_" in state else state
+        return state | {"model_": model_folder.serialize(self.model_)} if "model_" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "model_" in state:
             device = resolve_device(self.device if torch.cuda.is_available() else "cpu")
-            self.model_ = deserialize(*state["model_"]).to(device)
+            self.model_ = model_folder.deserialize(*state["model_"]).to(device)

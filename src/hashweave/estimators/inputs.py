@@ -106,9 +106,8 @@ def retargeted(schema: Schema, source: Source, settings: Mapping[str, Any]) -> S
     gone = {name for name in old if isinstance(source, MemoryTable) and not source.find(name)}
     weight = settings.get("weight", None if schema.weight in gone else schema.weight)
     reasons = {name: reason for name, reason in schema.reasons.items() if name not in gone}
-    return dataclasses.replace(
-        schema, label=label, weight=WEIGHT if schema.sparse else weight, reasons=reasons
-    )
+    weight = WEIGHT if schema.sparse else weight
+    return dataclasses.replace(schema, label=label, weight=weight, reasons=reasons)
 
 
 def input_columns(schema: Schema) -> list[str]:

@@ -24,17 +24,9 @@ _FORMAT = "hashweave checkpoint"
 _CHECKSUM = "sha256"
 _CHECKSUM_BYTES = 32
 _ANCHOR = "optimizer.embeddings.memory.weight/anchor"
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_DTYPES = {torch.bfloat16: "BF16", torch.uint8: "U8", torch.bool: "BOOL"}
+_DTYPES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (32, 64)}
+_DTYPES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
 _PIECE_BYTES = 2**24
 
 
@@ -101,10 +93,8 @@ def read_record(path: Path) -> dict[str, Any]:
     if about.get("format") != _FORMAT:
         raise InputError(f"{path} is not a hashweave checkpoint")
     if version not in ("1", str(FORMAT_VERSION)):
-        raise InputError(
-            f"{path} has format version {version}, and hashweave {__version__} reads versions "
-            f"1 to {FORMAT_VERSION}. Upgrade hashweave"
-        )
+        known = f"hashweave {__version__} reads versions 1 to {FORMAT_VERSION}"
+        raise InputError(f"{path} has format version {version}, and {known}. Upgrade hashweave")
     if not _matches_its_checksum(path):
         raise InputError(f"{path} is damaged: it does not match its checksum. {remedy}")
     record = json.loads(about["record"])

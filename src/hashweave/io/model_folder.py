@@ -139,10 +139,8 @@ def read_description(folder: Path) -> dict[str, Any]:
         version = description["format_version"]
         if not _FIRST_VERSION <= version <= FORMAT_VERSION:
             remedy = "Upgrade hashweave" if version > FORMAT_VERSION else "Train it anew"
-            raise InputError(
-                f"the model in {folder} has format version {version!r}, and hashweave {__version__} "
-                f"reads versions {_FIRST_VERSION} to {FORMAT_VERSION}. {remedy}"
-            )
+            known = f"hashweave {__version__} reads versions {_FIRST_VERSION} to {FORMAT_VERSION}"
+            raise InputError(f"the model in {folder} has format version {version!r}, and {known}. {remedy}")
         if description.get("outline_sha256") not in (None, _checksum_of(description)):
             raise ValueError("its schema or architecture has been changed")
         if not _WEIGHTS_NAME.fullmatch(_weights_name(description)):

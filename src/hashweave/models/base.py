@@ -48,10 +48,8 @@ def check_capacity(numel: int, device: torch.device) -> None:
     is_gpu = device.type == "cuda"
     capacity = torch.cuda.get_device_properties(device).total_memory if is_gpu else memory_limit()
     if capacity is not None and TRAINING_COPIES * 4 * numel > capacity:
-        raise InputError(
-            f"training holds {TRAINING_COPIES} copies of {format_size(4 * numel)} of weights, "
-            f"and {device} has {format_size(capacity)}. Lower {setting('budget')}"
-        )
+        needed = f"training holds {TRAINING_COPIES} copies of {format_size(4 * numel)} of weights"
+        raise InputError(f"{needed}, and {device} has {format_size(capacity)}. Lower {setting('budget')}")
 
 
 def places_among(old: Iterable[str], new: Iterable[str], blocks: int = 1) -> Tensor:

@@ -35,8 +35,8 @@ _DIM = 16
 _FILTER_SHARE = 0.3
 _BITS_PER_ID = 5
 # Times what the filter's ids need. Growing leaves a filter as full as it was, so it then takes more at once.
-_FILTER_HEADROOM = 2
-_GROWN_FILTER_HEADROOM = 32
+_HEADROOM = 2
+_GROWN_HEADROOM = 32
 _WEIGHTS_PER_ELEMENT = 4  # more than this for each element of an admitted id's vector gains nothing
 _SPARE_IDS = 100
 _MIN_GROWTH = 1.5
@@ -81,11 +81,7 @@ class Architecture:
 
 
 def _admission(
-    schema: Schema,
-    batches: Iterable[Batch],
-    size: int,
-    headroom: int | None = _FILTER_HEADROOM,
-    **settings: Any,
+    schema: Schema, batches: Iterable[Batch], size: int, headroom: int | None = _HEADROOM, **settings: Any
 ) -> Admission:
     ids = (dict(zip(schema.id_tables.values(), batch.id_columns(), strict=True)) for batch in batches)
     with using_temp_files("count the ids"):
@@ -105,9 +101,7 @@ class HashedModel(Model):
         with SeededInit(seed):
             memory = Memory(numel=architecture.memory_numel)
             self.embeddings = self.collection(memory, Robe(architecture.chunk, seed=seed))
-            with torch.device(
-                "cpu"
-            ):  # a network may have buffers that are not saved, and cannot stay on meta
+            with torch.device("cpu"):  # since a buffer that is not saved cannot stay on meta
                 self.network = self._new_network()
 
     def collection(self, memory: Memory, scheme: Robe) -> HashedEmbeddingCollection:
@@ -150,10 +144,9 @@ class HashedModel(Model):
         model.numbers = numbers
         if admission is not None:
             model.embeddings.admission = admission
-            logger.info(
-                f"{count:,} frequent ids, in a filter of {format_size(size)}, share "
-                f"{architecture.memory_numel:,} {architecture.precision} weights. Others read a default"
-            )
+            ids = f"{count:,} frequent ids, in a filter of {format_size(size)}"
+            weights = f"{architecture.memory_numel:,} {architecture.precision} weights"
+            logger.info(f"{ids}, share {weights}. Others read a default")
         return model
 
     @classmethod
@@ -204,7 +197,7 @@ class HashedModel(Model):
         reserved = max(int(_FILTER_SHARE * budget), previous.nbytes if previous else 0)
         largest = self._grown(budget - reserved, None)
         size = budget - stored_bytes(largest.memory_numel, largest.precision)
-        settings: dict[str, Any] = {"previous": previous, "headroom": _GROWN_FILTER_HEADROOM}
+        settings: dict[str, Any] = {"previous": previous, "headroom": _GROWN_HEADROOM}
         if previous is not None and not is_extended:
             # The rows are all that it has met, so it is built anew. If it was full, its ids win the ties.
             is_full = previous.count * _BITS_PER_ID > 0.9 * 8 * previous.nbytes

@@ -162,8 +162,6 @@ def export(model: Model, form: str, out: Path, int8: bool) -> None:
         found = [run(graph_inputs(rows, schema)) for rows in trials]
         error = np.abs(np.concatenate(found) - np.concatenate(expected)).max()
     if not error < 1e-4:
-        raise InputError(
-            f"the {form} graph is off the model by {error:.2g} on random rows, and is not written"
-        )
+        raise InputError(f"the {form} graph is off the model by {error:.2g} on random rows, so not written")
     with replacing(out) as file:
         file.write(content)

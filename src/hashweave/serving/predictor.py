@@ -131,9 +131,8 @@ class Predictor:
     ) -> Iterator[Rows]:
         """Yield a dataset's rows as the model takes them, and then name the columns of strange ids."""
         unknown = UnknownIds(self.model)
-        for rows in dataset.rows(
-            with_overrides(schema or self.model.schema, dataset.config), labelled=labelled, gaps=gaps
-        ):
+        schema = with_overrides(schema or self.model.schema, dataset.config)
+        for rows in dataset.rows(schema, labelled=labelled, gaps=gaps):
             unknown.add(rows)
             yield rows
         for message in unknown.strange_columns().values():

@@ -80,28 +80,22 @@ class FrequentRows(torch.nn.Module):
 def frequency_cut_off(config: Config, stats: DatasetStats, dim: int) -> HashedModel:
     """The most frequent ids have rows of their own. The list of those ids is not counted in its bytes."""
     salts = table_salts(0, tuple(stats.schema.id_tables.values()))
-    batches = (
-        (ids ^ salt).view(np.uint64)
-        for rows in stats.training.in_order()
-        for ids, salt in zip(rows.id_columns(), salts.numpy(), strict=True)
-    )
+    columns = (zip(rows.id_columns(), salts.numpy(), strict=True) for rows in stats.training.in_order())
+    batches = ((ids ^ salt).view(np.uint64) for pairs in columns for ids, salt in pairs)
     with using_temp_files("count the ids"), scratch_file() as file:
         ranking = Ranking(file)
         for tallies in count_keys(batches):
             ranking.add(tallies[tallies["count"] >= _MIN_COUNT])
         capacity = config.model.budget // (4 * dim) - len(salts)
-        keys = torch.from_numpy(
-            np.concatenate([np.empty(0, np.uint64), *ranking.top(capacity)]).view(np.int64)
-        )
+        top = np.concatenate([np.empty(0, np.uint64), *ranking.top(capacity)])
+    keys = torch.from_numpy(top.view(np.int64))
     model = _model_with_rows(config, stats, dim, len(keys) + len(salts))
     rows = FrequentRows(model.embedding_weight.detach().view(-1, dim), keys, salts)
     model.add_module("embeddings", rows)
     return model
 
 
-def for_model(
-    config: Config, schema: Schema, budget: int
-) -> dict[str, Callable[[Config, DatasetStats], Model]]:
+def for_model(config: Config, schema: Schema, budget: int) -> dict[str, Callable[..., Model]]:
     """Return the baselines' builders by their names. `budget` is the smallest that they will get."""
     if model_class(str(config.model.model)) is not HashedModel:
         logger.info("the baselines are ways to embed, so a linear model has none")

@@ -18,13 +18,7 @@ from hashweave.io.model_folder import from_outline
 from hashweave.models.base import Model
 from hashweave.models.unknown_ids import UnknownIds
 from hashweave.tasks.base import Scored, score
-from hashweave.training.callbacks import (
-    Callback,
-    CheckpointManager,
-    EarlyStopping,
-    EvalResult,
-    LogEvaluations,
-)
+from hashweave.training.callbacks import Callback, CheckpointManager, EarlyStopping, LogEvaluations
 from hashweave.training.job import Job, new_model, open_datasets, read_splits, train_config_for
 from hashweave.training.trainer import Trainer
 from hashweave.version import __version__
@@ -45,7 +39,7 @@ _MAX_BATCH_PARTS = 10
 
 class TrainResult(NamedTuple):
     model: Model  # whose `record` has its validation figures
-    history: list[EvalResult]
+    history: list[dict[str, Any]]
     samples_per_second: float
 
 

@@ -28,9 +28,7 @@ from hashweave.models import default_model, model_class, settings_of
 from hashweave.models.base import Model
 from hashweave.sizes import format_size
 from hashweave.tasks import task_for
-from hashweave.training.callbacks import (
-    Callback,
-)
+from hashweave.training.callbacks import Callback
 from hashweave.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -166,20 +164,14 @@ def _warmup(job: Job, schema: Schema) -> None:
 @contextlib.contextmanager
 def read_splits(job: Job, dataset: Dataset, valid: Dataset | None, schema: Schema) -> Iterator[DataSplits]:
     finds_classes = job.schema is None and not job.config.data.classes
+    history: dict[str, Any] = {"learned_up_to": job.record.get("init_from_last_rows")}
+    history["as_released"] = (job.checkpoint or {}).get("as_released", False)
     job.announce("reading")
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor(1, "warmup") as thread:
             if job.device.type == "cuda" and finds_classes:
                 thread.submit(_warmup, job, schema)  # an error is left for the real training to meet
-            splits = load_splits(
-                dataset,
-                valid,
-                schema,
-                find_classes=finds_classes,
-                on_rows=job.advance,
-                learned_up_to=job.record.get("init_from_last_rows"),
-                as_released=(job.checkpoint or {}).get("as_released", False),
-            )
+            splits = load_splits(dataset, valid, schema, job.advance, find_classes=finds_classes, **history)
             data = stack.enter_context(splits)
         classes = data.schema.classes
         limit = model_class(str(job.config.model.model)).max_numbered_classes

@@ -86,9 +86,8 @@ def _unfinished(config: Config, out: Output) -> ResumeState:
         raise _AnotherTraining(f"the training in {out.folder} was begun {difference}")
     if not out.overwrite and _checksum_of_the_model(out.folder) not in (None, checkpoint["replaces"]):
         saved = read_description(out.folder)["training"]
-        if any(
-            saved.get(key) != checkpoint["training"].get(key) for key in ("input_checksum", "fingerprint")
-        ):
+        keys = ("input_checksum", "fingerprint")
+        if any(saved.get(key) != checkpoint["training"].get(key) for key in keys):
             raise _already_a_model(out.folder, ", which came after the checkpoint")
     return ResumeState(checkpoint, replaces=checkpoint["replaces"])
 

@@ -123,12 +123,9 @@ class Trainer:
         generator = np.random.default_rng(0)
         generator.bit_generator.state = state.shuffle_state
         while True:
-            shuffled = self.data.training.shuffled_batches(
-                self._batch_size // self.data.ranks.size,
-                generator,
-                threaded=device.type != "cpu",
-                id_dropout=self.config.id_dropout,
-            )
+            size = self._batch_size // self.data.ranks.size
+            options: dict[str, Any] = {"threaded": device.type != "cpu", "id_dropout": self.config.id_dropout}
+            shuffled = self.data.training.shuffled_batches(size, generator, **options)
             # A rank with one row fewer may end an epoch on an empty batch.
             padded = itertools.chain[Any](shuffled, [Rows.blank(self.data.schema, 0)])
             done = math.ceil((state.rows_seen - state.epoch * self.data.rows) / self._batch_size)

@@ -180,10 +180,8 @@ class LibsvmTable(Table):
         self.has_weights = could_be_labels and (self._are_no_indices or (self._seem_labels and was_weighted))
         in_doubt = was_weighted or (self._seem_labels and self._are_many)
         if could_be_labels and in_doubt and not self.has_weights:
-            raise InputError(
-                f"{self.path}: rows start with {min(self._firsts)}:..., which may be label:weight or "
-                "index:value. Start each row with a plain label, such as 0"
-            )
+            problem = f"rows start with {min(self._firsts)}:..., which may be label:weight or index:value"
+            raise InputError(f"{self.path}: {problem}. Start each row with a plain label, such as 0")
 
     def _chunk(self, block: Block, spellings: Mapping[str, str]) -> Chunk:
         text = block.text

@@ -86,10 +86,9 @@ class ParquetTable(Table):
     def _skimmed(self, index: int, spellings: Mapping[str, str]) -> Chunk:
         generator = np.random.default_rng(index)
         with _opened(self.path) as file:
-            parts = [
-                batch.filter(generator.random(len(batch)) < _SKIMMED_CHUNKS * len(batch) / self._rows[index])
-                for batch in self._batches(file, index, spellings, use_threads=True)
-            ]
+            share = _SKIMMED_CHUNKS / max(self._rows[index], 1)
+            batches = self._batches(file, index, spellings, use_threads=True)
+            parts = [batch.filter(generator.random(len(batch)) < share * len(batch)) for batch in batches]
         return self._chunk(parts, 1, spellings)
 
     def _skim(self, spellings: Mapping[str, str]) -> Iterator[PendingChunk]:

@@ -15,9 +15,8 @@ def network_names() -> list[str]:
 def network_class(name: str) -> Any:
     module = importlib.import_module(f"{__name__}.{name}")
     classes = (value for _, value in inspect.getmembers(module, inspect.isclass))
-    return next(
-        value for value in classes if issubclass(value, Network) and value.__module__ == module.__name__
-    )
+    own = (value for value in classes if value.__module__ == module.__name__)
+    return next(value for value in own if issubclass(value, Network))
 
 
 def default_sizes(name: str) -> dict[str, Any]:
