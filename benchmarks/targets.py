@@ -114,15 +114,28 @@ def _gpu_kernels(stored: _Stored) -> Iterator[Line]:
 
 
 def _training(stored: _Stored) -> Iterator[Line]:
-    for row, bound in zip(stored.rows("cuda step"), (5.0, 0.6), strict=False):
-        ours = (float(row["hashweave"]),)
-        yield Line(
-            f"GPU step of {row['Workload']}, ms",
-            ours,
-            row["torch, at its best"],
-            (bound,),
-            floor=row["Its matmuls alone"],
-        )
+    big, *others = stored.rows("cuda step")
+    ours = float(big["hashweave"])
+    rival = big["FBGEMM under torch's best"]
+    yield Line("GPU step of DLRM, big, ms", (ours,), rival, (3.0,), floor=big["Its matmuls alone"])
+    yield Line("The same: times FBGEMM's speed", (float(rival) / ours,), "", (1.8,), True)
+    for row in others:
+        if row["Workload"].endswith("small"):
+            what = f"GPU step of {row['Workload']}, ms"
+            rival = row["torch, at its best"]
+            yield Line(
+                what, (float(row["hashweave"]),), rival, (float(rival),), floor=row["Its matmuls alone"]
+            )
+    for name, device, bound in (("GPU", "cuda", 1.25), ("CPU", "cpu", 1.5)):
+        for row in stored.rows(f"{device} budget"):
+            what = f"{name} `train`'s step of {row['Workload']}: times as long at 1.6 GB as at 16 MB"
+            yield Line(what, (float(row["Largest over smallest"]),), "", (bound,))
+    own, wabbit = (float(row["Seconds"]) for row in stored.rows("cpu pipeline"))
+    yield Line("CPU, from a file to a linear model, s", (own,), f"{wabbit:g}", (wabbit,))
+    rates = stored.rows("cpu json-lines")[-1]
+    duckdb, *own_rates = (float(rate.replace(",", "")) for rate in list(rates.values())[1:])
+    what = "JSON Lines, parsed / also hashed and cached: times DuckDB's time to parse"
+    yield Line(what, tuple(duckdb / rate for rate in own_rates), "", (1.3, 1.3))
     first, later, bare = (float(row["Million rows a second"]) for row in stored.rows("cuda pipeline")[4:7])
     yield Line("GPU `train` from text: million rows a second", (first,), "", (3,), True)
     yield Line(
