@@ -26,7 +26,7 @@ RANKS = [
     {"backends"},
     {"schemes"},
     {"memory"},
-    {"sizes", "pages", "terminal", "arguments", "version", "forks"},
+    {"sizes", "pages", "terminal", "arguments", "version", "forks", "jit"},
     {"_compat"},
 ]
 

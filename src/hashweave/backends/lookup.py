@@ -35,6 +35,8 @@ class Lookup(NamedTuple):
     first_id: int = 0
     reads_padding: bool = False  # the padding id gives its vector, and lacks only a gradient
     by_frequency: bool = False  # an id's gradient is divided by its count in the batch
+    stages: int = 1  # a vector is the sum of so many, whose chunks' indices count on from one to the next
+    codebook_numel: int = 0  # if not 0, the memory must have exactly so many elements
     group_dims: tuple[int, ...] = ()  # for tables that differ in dim or pooling: see mixed.py
     group_means: tuple[bool, ...] = ()
 
@@ -69,6 +71,11 @@ def table_lookup(
 def forward_lookup(lookup: Lookup) -> Lookup:
     is_changed = lookup.reads_padding and lookup.padding_idx is not None
     return lookup._replace(padding_idx=None) if is_changed else lookup
+
+
+def side_by_side(lookup: Lookup) -> Lookup:
+    """Return the lookup whose vectors are its stages' vectors, one after another."""
+    return lookup if lookup.stages == 1 else lookup._replace(dim=lookup.stages * lookup.dim, stages=1)
 
 
 def chunk_count(lookup: Lookup) -> int:

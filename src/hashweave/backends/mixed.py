@@ -7,7 +7,7 @@ first unit. `field_features` has a row for each group, with -1 for the fields of
 
 from torch import Tensor
 
-from hashweave.backends.lookup import Bags, Lookup
+from hashweave.backends.lookup import Bags, Lookup, side_by_side
 from hashweave.backends.rows import Contribution
 
 
@@ -25,11 +25,16 @@ def groups_of(bags: Bags, lookup: Lookup) -> list[tuple[Bags, Lookup]]:
 
 
 def contributions(grad: Tensor, winners: Tensor | None, bags: Bags, lookup: Lookup) -> list[Contribution]:
-    """Return one contribution for each group, so that no backward kernel need know of groups."""
+    """Return one contribution for each group, so that no backward kernel need know of groups or stages."""
+    if lookup.stages > 1:
+        winners = (
+            winners.repeat(1, 1, lookup.stages) if winners is not None and lookup.mode == "max" else None
+        )
+        return [Contribution(grad.repeat(1, 1, lookup.stages), winners, bags, side_by_side(lookup))]
     if not lookup.group_dims:
         return [Contribution(grad, winners, bags, lookup)]
-    side_by_side = grad.flatten(1).contiguous()
+    joined = grad.flatten(1).contiguous()
     return [
-        Contribution(side_by_side.unfold(1, group.dim, lookup.dim), None, group_bags, group)
+        Contribution(joined.unfold(1, group.dim, lookup.dim), None, group_bags, group)
         for group_bags, group in groups_of(bags, lookup)
     ]

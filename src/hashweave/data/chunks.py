@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numba import int64, uint64
 
-from hashweave.backends.cpu.jit import Kernel, compile_kernel, helper
+from hashweave.jit import Kernel, compile_kernel, helper
 
 MAX_IDS_IN_A_ROW = 1_000_000
 _QUOTE = ord('"')

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import int64, uint64
 
-from hashweave.backends.cpu.jit import helper
 from hashweave.data.chunks import MAX_IDS_IN_A_ROW, Chunk, Fields, field_bounds, text_kernel
 from hashweave.data.names import KEYS, WEIGHT
 from hashweave.data.prefetch import BufferPool
@@ -21,6 +20,7 @@ from hashweave.data.values.lists import are_shortened, as_matrix, read_lists, re
 from hashweave.data.values.numbers import Mark, decimal_mark, read_numbers
 from hashweave.data.values.text import EXACT_FLOATS, as_text
 from hashweave.errors import InputError, setting
+from hashweave.jit import helper
 
 _QUOTE, _MINUS, _POINT, _COMMA, _ZERO = b'"-.,0'
 _MAX_CHARACTERS = 18  # so many digits fit an int64

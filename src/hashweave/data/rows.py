@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hashweave.backends.cpu.jit import compile_kernel
 from hashweave.data.batch import Bags, Batch, Inputs
 from hashweave.data.schema import Schema
+from hashweave.jit import compile_kernel
 from hashweave.schemes.hashing import mix_all
 
 BATCH_ENTRIES = 2**20

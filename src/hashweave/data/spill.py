@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numba import types
 
-from hashweave.backends.cpu.jit import compile_kernel
 from hashweave.data.prefetch import BufferPool
+from hashweave.jit import compile_kernel
 
 STRIPE_BYTES = 2**24
 # A file takes one writer at a time. On 16 cores, 20M rows were read in 5.2 s with one, and in 2.7 s with 8.

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from hashweave.arguments import finite
-from hashweave.schemes import Lma, RandomSigns, Robe, Signatures
+from hashweave.schemes import Codes, Lma, RandomSigns, Robe, Signatures
 from hashweave.schemes.admission import Admission, Admitted
 from hashweave.schemes.base import Scheme
+from hashweave.schemes.codes import IdTable
 from hashweave.schemes.hashing import HASH_VERSION
 from hashweave.schemes.tiles import Rz, Tiles
 from hashweave.schemes.uma import Uma
 
 STATE_VERSION = 1
-_NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4, Admitted: 8}
+_NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4, Admitted: 8, Codes: 9}
 _MATRIX_NUMBERS: dict[type, int] = {Tiles: 5, Robe: 6, Rz: 7}
 _DAMAGED = "a hashed layer's _extra_state is damaged, or comes from a newer hashweave"
 
@@ -37,6 +38,11 @@ def _scheme_words(scheme: Scheme) -> list[Tensor]:
     if isinstance(scheme, Admitted):
         held = scheme.admission
         return [_words(held._seed, held.count), *_counted(_words(*held._salts)), *_counted(held._words)]
+    if isinstance(scheme, Codes):
+        parts = [_words(scheme.stages, scheme._seed, len(scheme._by_table))]
+        for name, (*sizes, words) in scheme._by_table.items():
+            parts += [*_counted(_words(*name.encode())), _words(*sizes), *_counted(words)]
+        return parts if scheme._packed is None else [*parts, *_counted(scheme._packed)]
     if not isinstance(scheme, Lma):
         return []
     by_table = scheme._by_table("")
@@ -121,6 +127,19 @@ class _Reader:
         pairs = self.take((len(ids) * hashes + 1) // 2)
         return table, Signatures(ids, pairs.view(torch.int32)[: len(ids) * hashes].view(len(ids), hashes))
 
+    def id_table(self) -> tuple[str, IdTable]:
+        table = bytes(self.counted().tolist()).decode()
+        bits, fingerprint_bits, shards = self.take(3).tolist()
+        return table, IdTable(bits, fingerprint_bits, shards, self.counted())
+
+    def codes(self, chunks: int) -> Codes:
+        stages, seed, tables = self.take(3).tolist()
+        if not tables:
+            return Codes._restore(stages, chunks, packed=self.counted())
+        return Codes._restore(
+            stages, chunks, seed=seed, by_table=dict(self.id_table() for _ in range(tables))
+        )
+
 
 def unpack_state(state: object) -> tuple[Scheme, int, float]:
     """The scheme, dim and scale that `pack_state` was given."""
@@ -134,6 +153,8 @@ def unpack_state(state: object) -> tuple[Scheme, int, float]:
         salts = tuple(reader.counted().tolist())
         admission = Admission._restore(filter_seed, count, salts, reader.counted())
         scheme = Admitted(Robe(chunk, align=align, signed=signed, seed=seed), admission)
+    elif number == _NUMBERS[Codes]:
+        scheme = reader.codes(dim // max(chunk, 1))
     elif number == _NUMBERS[RandomSigns]:
         scheme = RandomSigns(seed=seed)
     elif number == _NUMBERS[Lma]:

@@ -24,6 +24,7 @@ from hashweave.ops.prepare import (
 )
 from hashweave.schemes.admission import Admitted
 from hashweave.schemes.base import Scheme
+from hashweave.schemes.codes import Codes
 from hashweave.schemes.robe import Robe
 
 
@@ -66,7 +67,7 @@ class HashedTables(AddressedLayer):
             self._fix_memory_like(self._fixed_memory)
         else:
             self.memory._layouts[self._place_in_memory] = (lookup.chunk, lookup.align)
-        self._set_constants(scheme._constants(lookup.dim, self._tables))
+        self._set_constants(scheme._constants(lookup.dim, self._tables), copies=not scheme._keeps_constants)
 
     def _fix_memory_like(self, like: Tensor) -> None:
         fixed = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype)
@@ -153,7 +154,7 @@ class HashedTables(AddressedLayer):
                 f"the saved layer has {scheme}, and this one {self._scheme}: only one has a memory"
             )
         lookup = self._lookup_for(scheme, scale)
-        if isinstance(scheme, Admitted):
+        if isinstance(scheme, Admitted | Codes):
             scheme = scheme._filled_in(dim, self._tables, self._claim_seed)
         self._claim_seed(getattr(scheme, "seed", 0))
         if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device

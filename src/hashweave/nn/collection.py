@@ -239,7 +239,8 @@ class HashedEmbeddingCollection(HashedTables):
             feature: The feature's name.
 
         Returns:
-            Int64 [..., embedding_dim]: indices into the flattened `memory.weight`.
+            Int64 [..., embedding_dim]: indices into the flattened `memory.weight`. With `Codes`, each stage's
+            follow those of the one before.
 
         Raises:
             ValueError: If the collection has no such feature.

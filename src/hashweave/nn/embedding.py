@@ -17,7 +17,8 @@ class _HashedTable(HashedTables):
             ids: Ids of any shape.
 
         Returns:
-            Int64 [..., embedding_dim]: indices into the flattened `memory.weight`.
+            Int64 [..., embedding_dim]: indices into the flattened `memory.weight`. With `Codes`, each stage's
+            follow those of the one before.
 
         Raises:
             ValueError: If the layer has no memory.

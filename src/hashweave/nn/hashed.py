@@ -22,9 +22,11 @@ class HashedLayer(torch.nn.Module, ABC):
     @abstractmethod
     def _weight(self) -> Tensor: ...
 
-    def _set_constants(self, constants: Tensor) -> None:
+    def _set_constants(self, constants: Tensor, *, copies: bool = True) -> None:
         old = vars(self).get("_constants")
-        if old is None or old.shape != constants.shape:
+        if not copies and self._weight().is_cpu and not constants.is_inference():
+            self._constants = constants
+        elif old is None or old.shape != constants.shape or old is self._host_constants:
             self._constants = lasting_copy(constants, self._weight().device)
         elif not constants.equal(self._host_constants):  # a write would fail a backward that is still to come
             old.copy_(constants)  # a CUDA graph may point here
@@ -68,8 +70,8 @@ class AddressedLayer(HashedLayer):
         super().__setstate__(state)
         register_layer(self)
 
-    def _set_constants(self, constants: Tensor) -> None:
-        super()._set_constants(constants)
+    def _set_constants(self, constants: Tensor, *, copies: bool = True) -> None:
+        super()._set_constants(constants, copies=copies)
         self._digest = None
 
     def _addressing_digest(self) -> str:

@@ -27,6 +27,11 @@ def check_tensor(name: str, value: object) -> None:
 
 def check_memory(memory: Tensor, lookup: Lookup) -> None:
     check_float_dtype("the memory", memory.dtype)
+    if lookup.codebook_numel and memory.numel() != lookup.codebook_numel:
+        raise ValueError(
+            f"these codes need a memory of {lookup.codebook_numel} elements, which is their codebooks alone, "
+            f"and not one of {memory.numel()}: take scheme.new_memory({lookup.dim})"
+        )
     if memory.numel() < lookup.chunk:
         raise ValueError(f"a memory of {memory.numel()} elements is smaller than one chunk of {lookup.chunk}")
     width = math.prod(memory.shape[1:]) if lookup.sparse and lookup.scheme != "table" else 1

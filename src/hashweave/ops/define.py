@@ -18,7 +18,8 @@ _SHARED_ARGUMENTS = (
     "Tensor ids, Tensor? offsets, Tensor? weights, Tensor? field_features, Tensor? constants, "
     "str scheme, int dim, int chunk, int align, bool signed, float scale, int features, str pooling, "
     "int? padding_idx, bool include_last_offset, bool sparse, SymInt? rows, int first_id, "
-    "bool reads_padding, bool by_frequency, int[] group_dims=[], bool[] group_means=[]"
+    "bool reads_padding, bool by_frequency, int stages=1, int codebook_numel=0, "
+    "int[] group_dims=[], bool[] group_means=[]"
 )
 _BAG_FIELDS = len(Bags._fields)
 _GROUPS_AT = Lookup._fields.index("group_dims")

@@ -36,13 +36,16 @@ def make_lookup(
     scale = finite("scale", scale)
     padding_idx = None if padding_idx is None else int64("padding_idx", padding_idx)
     if isinstance(scheme, Tiles):
-        raise TypeError("Tiles is a scheme for HashedLinear: an embedding takes Robe, Lma or RandomSigns")
+        raise TypeError(
+            "Tiles is a scheme for HashedLinear: an embedding takes Robe, Lma, Codes or RandomSigns"
+        )
     if not isinstance(scheme, Scheme):
         raise TypeError(f"scheme must be an instance from hashweave.schemes, such as Robe(), not {scheme!r}")
     layout = scheme._layout(dim)
     return Lookup(
         layout.name, dim, layout.chunk, layout.align, layout.signed, scale, features, mode,
         padding_idx, bool(include_last_offset), bool(sparse), layout.rows, layout.first_id,
+        stages=layout.stages, codebook_numel=layout.codebook_numel,
     )  # fmt: skip
 
 

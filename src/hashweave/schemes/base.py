@@ -16,6 +16,8 @@ class Layout(NamedTuple):
     signed: bool
     rows: int | None = None  # how many ids are valid, if not all
     first_id: int = 0
+    stages: int = 1
+    codebook_numel: int = 0
 
 
 class Scheme(ABC):
@@ -33,6 +35,11 @@ class Scheme(ABC):
     @property
     def _learns(self) -> bool:
         return True
+
+    @property
+    def _keeps_constants(self) -> bool:
+        """Whether a layer on the CPU reads the constants where they are, since a copy would be large."""
+        return False
 
     def _fixed_memory(self) -> Tensor:
         """What a scheme that learns nothing reads in place of a memory."""

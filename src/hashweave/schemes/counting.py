@@ -22,7 +22,7 @@ _IN_MEMORY_BYTES = 2**22  # a smaller file never reaches the disk
 _TALLY = np.dtype([("key", np.uint64), ("count", np.int64)])
 
 
-def _tally(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def tally(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
     tallies = np.empty(len(keys), _TALLY)
     tallies["key"] = keys
     tallies["count"] = counts
@@ -78,9 +78,9 @@ def _runs(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             keys = keys[taken:]
             filled = filled + taken
             if filled == len(buffer):
-                yield _tally(*np.unique(buffer, return_counts=True))
+                yield tally(*np.unique(buffer, return_counts=True))
                 filled = 0
-    yield _tally(*np.unique(buffer[:filled], return_counts=True))
+    yield tally(*np.unique(buffer[:filled], return_counts=True))
 
 
 def _merged(parts: list[np.ndarray]) -> np.ndarray:
@@ -88,7 +88,7 @@ def _merged(parts: list[np.ndarray]) -> np.ndarray:
     if max(map(len, parts)) == len(tallies):
         return tallies
     keys, ranks = np.unique(tallies["key"], return_inverse=True)
-    return _tally(keys, np.bincount(ranks, tallies["count"], len(keys)))
+    return tally(keys, np.bincount(ranks, tallies["count"], len(keys)))
 
 
 def _read(file: IO[bytes], start: int, end: int) -> np.ndarray:

@@ -27,6 +27,13 @@ def mix(word: int) -> int:
     return word ^ (word >> 31)
 
 
+def unmix(word: int) -> int:
+    """The inverse of `mix`."""
+    for shift, factor in ((31, MIX_SECOND), (27, MIX_FIRST), (30, 1)):
+        word = (word ^ word >> shift ^ word >> 2 * shift) * pow(factor, -1, _WORD) % _WORD
+    return word
+
+
 def mix_all(words: np.ndarray) -> np.ndarray:
     """`mix`, for an array of uint64."""
     words = (words ^ (words >> 30)) * MIX_FIRST

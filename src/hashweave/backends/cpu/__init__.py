@@ -5,7 +5,6 @@ import torch
 
 from hashweave.backends.cpu.gather import bind_gather, gather
 from hashweave.backends.cpu.interaction import interact, interaction_gradients
-from hashweave.backends.cpu.jit import describe_cache
 from hashweave.backends.cpu.lazy_step import lazy_step
 from hashweave.backends.cpu.multiply import add_product, multiply
 from hashweave.backends.cpu.panels import accumulate, expand
@@ -14,6 +13,7 @@ from hashweave.backends.cpu.step import step, step_rows
 from hashweave.backends.cpu.weights_gradient import weights_gradient
 from hashweave.backends.reference import renormalize  # it reads each distinct row once, so it needs no kernel
 from hashweave.backends.reference.relu import relu_gradients
+from hashweave.jit import describe_cache
 
 __all__ = [
     "accumulate",

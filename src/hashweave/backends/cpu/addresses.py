@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import int64, types, uint64
+from numba import int64, types, uint32, uint64
 from numba.extending import intrinsic, overload
 
-from hashweave.backends.cpu.jit import helper
-from hashweave.schemes import admission, lma, uma
+from hashweave.jit import helper
+from hashweave.schemes import admission, codes, lma, packed_codes, static_function, uma
 from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SLOT_MULTIPLIER
+
+_LOW_BITS_OF_PAIRS = 0x5555555555555555
 
 
 @intrinsic
@@ -100,6 +102,82 @@ def lma_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> i
     return robe_code(key, chunk_index, constants, slots)
 
 
+@intrinsic
+def _word_at_byte(_: Any, words: Any, byte: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(words)(context, builder, arguments[0]).data
+        pointer = builder.gep(builder.bitcast(data, ir.IntType(8).as_pointer()), [arguments[1]])
+        return builder.load(builder.bitcast(pointer, data.type), align=1)
+
+    return types.int64(words, types.int64), generate
+
+
+@helper
+def _bits_from(constants: np.ndarray, at: int) -> int:
+    """A word whose low 56 bits are those from a bit's place on."""
+    return _word_at_byte(constants, at >> 3) >> (at & 7)
+
+
+@helper
+def row_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    step = constants[packed_codes.STEP]
+    min_stages = constants[packed_codes.MIN_STAGES]
+    sum_bits = constants[packed_codes.SUM_BITS]
+    index = id_ >> 5 if step else 0
+    tiers = constants[uint64(packed_codes.HEADER + index)]
+    shift = 2 * (id_ & 31)
+    before = tiers & (1 << shift) - 1
+    earlier = _bits_from(constants, constants[packed_codes.SUMS_AT] + index * sum_bits) & (1 << sum_bits) - 1
+    earlier += count_ones(before) + count_ones(before >> 1 & _LOW_BITS_OF_PAIRS)
+    chunks = constants[packed_codes.CHUNKS]
+    codes_before = (min_stages * id_ + step * earlier) * chunks
+    at = constants[packed_codes.CODES_AT] + codes_before * constants[packed_codes.BITS]
+    return at << packed_codes.COUNT_BITS | (min_stages + step * (tiers >> shift & 3)) * chunks
+
+
+@helper
+def packed_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+    bits = constants[packed_codes.BITS]
+    size = 1 << bits
+    has_code = chunk_index < key & 2**packed_codes.COUNT_BITS - 1
+    at = (key >> packed_codes.COUNT_BITS) + chunk_index * bits if has_code else 0
+    code = _bits_from(constants, at) & size - 1
+    return 2 * (chunk_index * (size + 1) + (code if has_code else size))
+
+
+@helper
+def retrieved_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    feature_at = uint64(feature * codes.PER_FEATURE)
+    hashed = uint64(robe_key(id_, feature * codes.PER_FEATURE + codes.SALT, constants))
+    shard = (hashed >> uint64(32)) * uint64(uint32(constants[feature_at + uint64(codes.SHARDS)])) >> uint64(
+        32
+    )
+    shard_at = uint64(constants[feature_at + uint64(codes.SHARDS_AT)]) + shard
+    start = constants[shard_at] >> static_function.SEED_BITS
+    third = (constants[shard_at + uint64(1)] >> static_function.SEED_BITS) - start
+    seed = uint64(constants[shard_at] & 2**static_function.SEED_BITS - 1)
+    word = int64((hashed ^ seed * uint64(GOLDEN)) * uint64(SLOT_MULTIPLIER))
+    cell_bits = constants[feature_at + uint64(codes.CELL_BITS)]
+    code_bits = constants[feature_at + uint64(codes.CODE_BITS)]
+    value = int64(hashed << uint64(code_bits))
+    for probe in range(static_function.PROBES):
+        draw = word >> 64 - static_function.PLACE_BITS * (probe + 1) & 2**static_function.PLACE_BITS - 1
+        cell = static_function.PROBES * start + probe * third + (draw * third >> static_function.PLACE_BITS)
+        value ^= _bits_from(constants, constants[feature_at + uint64(codes.CELLS_AT)] + cell * cell_bits)
+    value &= (1 << cell_bits) - 1
+    known = value << 32 | constants[feature_at + uint64(codes.KNOWN_KEY)]
+    unknown = constants[feature_at + uint64(codes.UNKNOWN_KEY)]
+    return unknown if value >> code_bits else known
+
+
+@helper
+def retrieved_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -> int:
+    bits = key & 2**codes.WIDTH_BITS - 1
+    first = (key & 2**32 - 1) >> codes.WIDTH_BITS
+    code = key >> 32 + chunk_index * bits & (1 << bits) - 1
+    return 2 * (first + (chunk_index << bits) + chunk_index + code)
+
+
 @helper
 def uma_key(id_: int, feature: int, constants: np.ndarray) -> int:
     return int64(uint64(id_) + uint64(constants[uma.ID_OFFSET]))
@@ -145,6 +223,8 @@ SCHEMES = {
     "admitted robe": (admitted_key, robe_code),
     "table": (identity_key, table_code),
     "lma": (lma_key, lma_code),
+    "row codes": (row_key, packed_code),
+    "id codes": (retrieved_key, retrieved_code),
     "uma": (uma_key, uma_code),
     "uma signs": (uma_key, uma_sign_code),
     "uma lma": (uma_signature, uma_code),

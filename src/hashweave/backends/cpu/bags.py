@@ -8,9 +8,9 @@ import torch
 from numba import int64, uint64
 from torch import Tensor
 
-from hashweave.backends.cpu.jit import helper
 from hashweave.backends.lookup import Bags, Lookup, batch_size, chunk_count, readable_gradient
 from hashweave.backends.value_checks import check_ids, check_offsets
+from hashweave.jit import helper
 from hashweave.schemes.hashing import as_int64
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}

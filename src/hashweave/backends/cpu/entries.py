@@ -17,9 +17,9 @@ from hashweave.backends.cpu.bags import (
     shape_of,
     share_samples,
 )
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.lookup import Bags, Lookup, code_dtype, slot_count
+from hashweave.jit import Kernel
 
 NUMPY_TYPES = {
     torch.int32: np.int32,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, int64, uint64
+from numba import carray, int64, njit, uint64
 from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
@@ -18,7 +18,6 @@ from hashweave.backends.cpu.bags import (
     shape_of,
     share_samples,
 )
-from hashweave.backends.cpu.jit import Kernel, helper
 from hashweave.backends.cpu.pointers import pointer_like
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import lone_kernel, run
@@ -33,6 +32,7 @@ from hashweave.backends.cpu.vectors import (
 )
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, empty_results, slot_count, sum_dtype
 from hashweave.backends.mixed import groups_of
+from hashweave.jit import Kernel, helper
 from hashweave.pages import allocate
 
 # A larger output skips the cache. At 16 MiB, its reader lost more by that than the forward gained.
@@ -55,13 +55,30 @@ def _keep_maxima(
         winners[winner] = np.int32(position) if beats else winners[winner]
 
 
-def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
+# Inlined before types are inferred, so that `chunk` stays a constant.
+@njit(inline="always")
+def _sum_stages(
+    vector: np.ndarray, memory: np.ndarray, codes: np.ndarray, first: int, stride: int, stages: int,
+    chunks: int, chunk: int, one: Any,
+) -> None:  # fmt: skip
+    """Add up a vector of codes, which are `stride` apart from the first on."""
+    for index in range(chunks):
+        address = (codes[uint64(first + index * stride)] >> 1) * chunk
+        copy_scaled(vector, index * chunk, memory, address, one, chunk, chunk, False)
+        for stage in range(1, stages):
+            address = (codes[uint64(first + (stage * chunks + index) * stride)] >> 1) * chunk
+            add_scaled(vector, index * chunk, memory, address, one, chunk, chunk, False)
+
+
+def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kernel:
     """Build the gather kernel. Features lie `unit` apart in the output."""
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
     is_mean = mode == "mean"
     is_max = mode == "max"
     last_chunk = dim - (chunks - 1) * chunk
     is_table = scheme == "table"
+    is_staged = stages > 1
+    code_count = stages * chunks
 
     def gather_kernel(
         part: int, parts: int, memory: np.ndarray, output: np.ndarray, slots: int, winners: np.ndarray,
@@ -69,8 +86,11 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
         constants: np.ndarray, batch: int, length: int, padding: int, scale: Any,
     ) -> None:  # fmt: skip
         fields = len(field_features)
-        keys, codes = run_scratch(chunks)
+        keys, codes = run_scratch(code_count)
         pooled = np.empty(dim, weights.dtype)
+        vector = np.empty(dim if is_staged else 0, weights.dtype)
+        stage_codes = np.empty(code_count if is_staged else 0, np.int64)
+        one = type(scale)(1)
         factors = np.array([scale, -scale])  # by a code's sign bit
         first, last = share_samples(part, parts, batch, offsets, fields)
         for item in range((last - first + RUN - 1) // RUN * fields):
@@ -81,13 +101,20 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
             if feature < 0:
                 continue
             if not (is_max or weighted) and locate_singles(
-                scheme, chunks, ragged, padded, keys, codes, slots, ids, offsets, constants, batch, length,
-                padding, fields, field, feature, first_sample, count,
+                scheme, code_count, ragged, padded, keys, codes, slots, ids, offsets, constants, batch,
+                length, padding, fields, field, feature, first_sample, count,
             ):  # fmt: skip
                 for bag in range(count):
                     row = ((first_sample + bag) * features + feature) * unit
                     if not streamed:
                         prefetch_row(output, row + dim, dim)
+                    if is_staged:
+                        _sum_stages(vector, memory, codes, bag, RUN, stages, chunks, chunk, one)
+                        if streamed:
+                            stream_scaled(output, row, vector, 0, scale, dim, dim, False)
+                        else:
+                            copy_scaled(output, row, vector, 0, scale, dim, dim, False)
+                        continue
                     for index in range(chunks):
                         prefetch_chunk(memory, codes, index * RUN + bag, align, chunk)
                         code = codes[uint64(index * RUN + bag)]
@@ -116,6 +143,17 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
                     if padded and ids[position] == padding:
                         continue
                     key = key_of(scheme, ids[position], feature, constants)
+                    counted += 1
+                    if is_staged:
+                        for index in range(code_count):
+                            stage_codes[index] = code_of(scheme, key, index, constants, slots)
+                        _sum_stages(vector, memory, stage_codes, 0, 1, stages, chunks, chunk, one)
+                        if is_max:
+                            _keep_maxima(pooled, winners, row, 0, vector, 0, scale, dim, position)
+                        else:
+                            factor = scale * weights[position] if weighted else scale
+                            add_scaled(pooled, 0, vector, 0, factor, dim, dim, False)
+                        continue
                     for index in range(chunks):
                         code = code_of(scheme, key, index, constants, slots)
                         is_last = index == chunks - 1
@@ -131,7 +169,6 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int) -> Kernel:
                             add_scaled(
                                 pooled, index * chunk, memory, address, factor, chunk, last_chunk, is_last
                             )
-                    counted += 1
                 factor = type(scale)(1 / max(counted, 1) if is_mean else 1)
                 copy_scaled(output, row, pooled, 0, factor, dim, dim, False)
         if streamed:
@@ -147,11 +184,12 @@ def _is_streamed(output: Tensor, bags: Bags, lookup: Lookup) -> bool:
     return not any(edge % LINE_BYTES for edge in edges)
 
 
-def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape, bool, int], int]:
+def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape, bool, int, int], int]:
     """Return the arguments that `run` takes before those of the kernel."""
     unit = output.shape[-1]
-    settings = shape_of(bags, lookup), unit == lookup.dim and _is_streamed(output, bags, lookup), unit
-    return _gather_kernel, settings, max(output.numel(), bags.ids.numel() * lookup.dim)
+    streamed = unit == lookup.dim and _is_streamed(output, bags, lookup)
+    settings = shape_of(bags, lookup), streamed, unit, lookup.stages
+    return _gather_kernel, settings, max(output.numel(), bags.ids.numel() * lookup.dim * lookup.stages)
 
 
 def _sizes_and_winners(memory: Tensor, winners: Tensor | None, lookup: Lookup) -> tuple[int, np.ndarray, int]:

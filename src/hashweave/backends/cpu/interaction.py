@@ -9,12 +9,12 @@ from numba import uint64
 from torch import Tensor
 
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel, helper
 from hashweave.backends.cpu.registers import LANES, SQUARE, load, multiply_add, splat, store, transpose_square
 from hashweave.backends.cpu.runs import add_run, copy_run
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import LINE_BYTES, prefetch_row
 from hashweave.backends.interaction import interaction_width
+from hashweave.jit import Kernel, helper
 from hashweave.pages import allocate
 
 _ROWS = 4  # of a block; with two registers a row, that hides the latency of AVX2's multiply-add

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import prefetch_row
 from hashweave.backends.lazy import BETA, EPS, WARMUP_POWER, LazyRule, LazyState, average_decay
 from hashweave.backends.rows import RowGradient
+from hashweave.jit import Kernel
 
 _ROWS_AHEAD = 12
 

@@ -22,11 +22,11 @@ from hashweave.backends.cpu.bags import (
     share_samples,
 )
 from hashweave.backends.cpu.entries import NUMPY_TYPES, Entries
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import add_scaled, copy_scaled, prefetch_row
 from hashweave.backends.lookup import code_dtype, slot_count
 from hashweave.backends.rows import Contribution
+from hashweave.jit import Kernel
 from hashweave.pages import allocate
 from hashweave.schemes.hashing import GOLDEN
 

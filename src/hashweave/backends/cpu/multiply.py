@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.panels import accumulate, expand, tiling
 from hashweave.backends.cpu.registers import LANES, load, multiply_add, splat, store, sum_lanes
 from hashweave.backends.cpu.runs import add_run
@@ -17,6 +16,7 @@ from hashweave.backends.cpu.vectors import read_scaled
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.matrix import Matrix, outputs_and_depth
 from hashweave.backends.panels import add_product_by_panels, multiply_by_panels
+from hashweave.jit import Kernel
 
 _MAX_FUSED_SAMPLES = 16
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.runs import add_run, copy_run
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.matrix import Corner, Matrix, tile_slots
+from hashweave.jit import Kernel
 
 
 def tiling(memory: Tensor, constants: Tensor, matrix: Matrix) -> tuple[Any, ...]:

@@ -5,8 +5,8 @@ from numba import int64, uint64
 
 from hashweave.backends.cpu.addresses import count_ones
 from hashweave.backends.cpu.bags import share
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
+from hashweave.jit import Kernel
 from hashweave.schemes.hashing import GOLDEN
 
 _WORDS_PER_CODE = 4  # past this, a hash set of the codes costs less than a bit for every row

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hashweave.backends.cpu.jit import helper
 from hashweave.backends.cpu.registers import LANES
 from hashweave.backends.cpu.vectors import add_scaled, copy_scaled
+from hashweave.jit import helper
 
 
 @helper

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from hashweave.backends.cpu.bags import flat, flat_winners, share
 from hashweave.backends.cpu.entries import Entries, list_entries
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.merge import merged_entries
 from hashweave.backends.cpu.renumber import renumber_rows
 from hashweave.backends.cpu.scatter_copies import scatter_in_copies
@@ -21,6 +20,7 @@ from hashweave.backends.cpu.threads import is_small, run
 from hashweave.backends.cpu.vectors import CACHE_LINE, add_scaled, prefetch_near, read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, sum_dtype
 from hashweave.backends.rows import Contribution, RowGradient, in_rows, widest_row
+from hashweave.jit import Kernel
 from hashweave.pages import allocate
 
 _CACHED_BYTES = 16 * 2**20  # copies of a larger memory push each other out of the cache

@@ -18,11 +18,11 @@ from hashweave.backends.cpu.bags import (
     share,
     share_samples,
 )
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.singles import RUN, locate_singles, prefetch_chunk, run_scratch
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import add_scaled, prefetch_row
 from hashweave.backends.lookup import Bags, Lookup, slot_count
+from hashweave.jit import Kernel
 from hashweave.pages import allocate
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from hashweave._compat import foreach_add_
 from hashweave.backends import rule as at
 from hashweave.backends.cpu.bags import flat, share
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.pointers import pointer_like, read, read_weight, write_weight
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import prefetch_row
 from hashweave.backends.lookup import sum_dtype
 from hashweave.backends.rule import Rule, Scaling, Trained, addresses, rowwise_width
+from hashweave.jit import Kernel
 
 _BLOCK = 4096
 # The arithmetic leaves a core too few loads in flight, so each piece of a span asks for a later one.

@@ -12,7 +12,7 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 
 import hashweave.forks  # noqa: F401  (the threads that start here are torch's too)
-from hashweave.backends.cpu.jit import Kernel, compile_kernel
+from hashweave.jit import Kernel, compile_kernel
 
 # Waking a thread takes about as long as moving this many elements.
 _ELEMENTS_PER_PART = 2**15

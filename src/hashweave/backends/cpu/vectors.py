@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hashweave.backends.cpu.floats import Lanes, stored_type
-from hashweave.backends.cpu.jit import helper
+from hashweave.jit import helper
 
 LINE_BYTES = 64
 CACHE_LINE = LINE_BYTES // 4  # float32 elements

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from hashweave.backends.cpu.bags import flat, share
 from hashweave.backends.cpu.entries import list_entries
-from hashweave.backends.cpu.jit import Kernel
 from hashweave.backends.cpu.threads import run
 from hashweave.backends.cpu.vectors import read_scaled
 from hashweave.backends.lookup import Bags, Lookup, chunk_count, sum_dtype
+from hashweave.jit import Kernel
 
 
 def _dots_kernel(dim: int, chunk: int, chunks: int, align: int, sign_bit: int) -> Kernel:

@@ -8,7 +8,7 @@ import triton.language as tl
 from hashweave.backends import value_checks
 from hashweave.backends.cuda.launch import TRITON_DTYPES, ceil_div
 from hashweave.backends.lookup import Lookup, code_dtype, slot_count
-from hashweave.schemes import admission, hashing, lma, uma
+from hashweave.schemes import admission, codes, hashing, lma, packed_codes, static_function, uma
 
 GOLDEN = tl.constexpr(hashing.GOLDEN)
 MIX_FIRST = tl.constexpr(hashing.MIX_FIRST)
@@ -25,6 +25,18 @@ LMA_FIRST_STEP, LMA_HEADER = map(tl.constexpr, (lma.FIRST_STEP, lma.HEADER))
 UMA_ID_OFFSET, UMA_KEY_BITS, UMA_FIELDS = map(tl.constexpr, (uma.ID_OFFSET, uma.KEY_BITS, uma.FIELDS))
 UMA_SIGNATURES_AT, UMA_HEADER = map(tl.constexpr, (uma.SIGNATURES_AT, uma.HEADER))
 SIGN_FACTOR, SIGN_TERM, SIGN_MODULUS = map(tl.constexpr, (uma.SIGN_FACTOR, uma.SIGN_TERM, uma.SIGN_MODULUS))
+ROW_BITS, ROW_CHUNKS = map(tl.constexpr, (packed_codes.BITS, packed_codes.CHUNKS))
+MIN_STAGES, STAGES_STEP = map(tl.constexpr, (packed_codes.MIN_STAGES, packed_codes.STEP))
+SUM_BITS, SUMS_AT = map(tl.constexpr, (packed_codes.SUM_BITS, packed_codes.SUMS_AT))
+TIERS_AT, CODES_AT = map(tl.constexpr, (packed_codes.HEADER, packed_codes.CODES_AT))
+PAIRS, NIBBLES, BYTES = map(tl.constexpr, (packed_codes.PAIRS, packed_codes.NIBBLES, packed_codes.BYTES))
+COUNT_BITS, WIDTH_BITS = map(tl.constexpr, (packed_codes.COUNT_BITS, codes.WIDTH_BITS))
+CODES_PER_FEATURE, CODES_SALT = map(tl.constexpr, (codes.PER_FEATURE, codes.SALT))
+SHARDS, SHARDS_AT, CELLS_AT = map(tl.constexpr, (codes.SHARDS, codes.SHARDS_AT, codes.CELLS_AT))
+CELL_BITS, CODE_BITS = map(tl.constexpr, (codes.CELL_BITS, codes.CODE_BITS))
+KNOWN_KEY, UNKNOWN_KEY = map(tl.constexpr, (codes.KNOWN_KEY, codes.UNKNOWN_KEY))
+CELL_PROBES, PLACE_BITS = map(tl.constexpr, (static_function.PROBES, static_function.PLACE_BITS))
+SEED_BITS = tl.constexpr(static_function.SEED_BITS)
 MUST_NAME_A_ROW = tl.constexpr(f"hashweave: {value_checks.MUST_NAME_A_ROW}")
 
 
@@ -105,6 +117,79 @@ def lma_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slot
 
 
 @triton.jit
+def _low_bits(word: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return word - (word >> width << width)
+
+
+@triton.jit
+def _read_bits(constants: tl.tensor, at: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """The field that starts at a bit's place. Most lie within one word, and so take one load."""
+    shift = at & 63
+    low = tl.load(constants + (at >> 6)).to(tl.uint64) >> shift.to(tl.uint64)
+    high = tl.load(constants + (at >> 6) + 1, shift + width > 64, other=0) << 1 << (63 - shift)
+    return _low_bits(low.to(tl.int64) | high, width)
+
+
+@triton.jit
+def row_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    step = tl.load(constants + STAGES_STEP)
+    min_stages = tl.load(constants + MIN_STAGES)
+    sum_bits = tl.load(constants + SUM_BITS)
+    index = tl.where(step > 0, ids >> 5, 0)
+    tiers = tl.load(constants + TIERS_AT + index)
+    shift = 2 * (ids & 31)
+    before = _low_bits(tiers, shift)
+    before = (before & PAIRS) + (before >> 2 & PAIRS)
+    earlier = _read_bits(constants, tl.load(constants + SUMS_AT) + index * sum_bits, sum_bits)
+    earlier += ((before + (before >> 4)) & NIBBLES) * BYTES >> 56
+    chunks = tl.load(constants + ROW_CHUNKS)
+    codes_before = (min_stages * ids + step * earlier) * chunks
+    at = tl.load(constants + CODES_AT) + codes_before * tl.load(constants + ROW_BITS)
+    return at << COUNT_BITS | (min_stages + step * (tiers >> shift & 3)) * chunks
+
+
+@triton.jit
+def packed_code(keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    bits = tl.load(constants + ROW_BITS)
+    size = tl.full([], 1, tl.int64) << bits
+    has_code = chunk_index < _low_bits(keys, COUNT_BITS)
+    at = tl.where(has_code, (keys >> COUNT_BITS) + chunk_index * bits, 0)
+    return 2 * (chunk_index * (size + 1) + tl.where(has_code, _read_bits(constants, at, bits), size))
+
+
+@triton.jit
+def retrieved_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
+    header = constants + features * CODES_PER_FEATURE
+    hashed = robe_key(ids, features * CODES_PER_FEATURE + CODES_SALT, constants)
+    shard = ((hashed.to(tl.uint64) >> 32) * tl.load(header + SHARDS).to(tl.uint64) >> 32).to(tl.int64)
+    shard_at = constants + tl.load(header + SHARDS_AT) + shard
+    entry = tl.load(shard_at)
+    start = entry >> SEED_BITS
+    third = (tl.load(shard_at + 1) >> SEED_BITS) - start
+    seed = _low_bits(entry, SEED_BITS).to(tl.uint64)
+    word = ((hashed.to(tl.uint64) ^ (seed * GOLDEN)) * SLOT_MULTIPLIER).to(tl.int64)
+    cell_bits = tl.load(header + CELL_BITS)
+    code_bits = tl.load(header + CODE_BITS)
+    value = _low_bits(hashed << code_bits, cell_bits)
+    for probe in tl.static_range(CELL_PROBES):
+        draw = _low_bits(word >> (64 - PLACE_BITS * (probe + 1)), PLACE_BITS)
+        cell = start * CELL_PROBES + third * probe + (draw * third >> PLACE_BITS)
+        value ^= _read_bits(constants, tl.load(header + CELLS_AT) + cell * cell_bits, cell_bits)
+    known = value << 32 | tl.load(header + KNOWN_KEY)
+    return tl.where(value >> code_bits == 0, known, tl.load(header + UNKNOWN_KEY))
+
+
+@triton.jit
+def retrieved_code(
+    keys: tl.tensor, chunk_index: tl.tensor, constants: tl.tensor, slots: tl.tensor
+) -> tl.tensor:
+    bits = _low_bits(keys, WIDTH_BITS)
+    first = _low_bits(keys, 32) >> WIDTH_BITS
+    code = _low_bits(keys >> (32 + chunk_index * bits), bits)
+    return 2 * (first + (chunk_index.to(tl.int64) << bits) + chunk_index + code)
+
+
+@triton.jit
 def uma_key(ids: tl.tensor, features: tl.tensor, constants: tl.tensor) -> tl.tensor:
     return ids + tl.load(constants + UMA_ID_OFFSET)
 
@@ -156,6 +241,8 @@ SCHEMES = {
     "table": Scheme(identity_key, table_code),
     "ranked table": Scheme(identity_key, ranked_code),
     "lma": Scheme(lma_key, lma_code),
+    "row codes": Scheme(row_key, packed_code),
+    "id codes": Scheme(retrieved_key, retrieved_code),
     "uma": Scheme(uma_key, uma_code),
     "uma signs": Scheme(uma_key, uma_sign_code),
     "uma lma": Scheme(uma_signature, uma_code),
@@ -229,9 +316,9 @@ def row_code(
 
 
 @triton.jit
-def with_sign(values: tl.tensor, codes: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+def with_sign(values: tl.tensor, code: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     if SIGNED:
-        values = values * (1 - 2 * (codes & 1)).to(values.dtype)
+        values = values * (1 - 2 * (code & 1)).to(values.dtype)
     return values
 
 

@@ -133,6 +133,7 @@ def gather_kernel(
     RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     OPEN_ENDED: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """With `outer_offsets`, the bags are blocks, and those that no outer bag holds whole are skipped."""
     # Bags are taken RUN samples of one field at a time: neighbours in `offsets`, and close in the output.
@@ -205,6 +206,11 @@ def gather_kernel(
         readable = (code >= 0) & exists[:, None, :]
         vectors = tl.load(memory + ((code >> 1) * ALIGN + within[:, None, :]), readable, other=0).to(SUM)
         vectors = with_sign(vectors, code, SIGNED)
+        if STAGES > 1:
+            for stage in range(1, STAGES):
+                index = stage * (DIM // CHUNK) + piece // CHUNK_PIECES
+                slot = CODE_OF(keys, index[:, None], constants, slots).to(CODE)[:, :, None] >> 1
+                vectors += tl.load(memory + (slot * ALIGN + within[:, None, :]), readable, other=0).to(SUM)
         if weights is not None:
             vectors *= tl.load(weights + position, present, other=0).to(SUM)[:, :, None]
         if MODE == "max":
@@ -282,6 +288,7 @@ def _launcher(
         RUN=_RUN,
         BLOCK=BLOCK,
         OPEN_ENDED=in_blocks and not lookup.include_last_offset,
+        STAGES=lookup.stages,
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hashweave.backends.lookup import Lookup, chunk_count, slot_count
-from hashweave.schemes import admission, lma, uma
+from hashweave.backends.lookup import Lookup, chunk_count, side_by_side, slot_count
+from hashweave.schemes import admission, codes, lma, packed_codes, static_function, uma
 from hashweave.schemes.hashing import GOLDEN, SLOT_MULTIPLIER, as_int64, mix_tensor, shift_right
 
 _LOW_HALF = 2**32 - 1
@@ -77,6 +77,75 @@ def lma_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -
     return robe_code(words, chunk_index, constants, slots)
 
 
+def _read_bits(constants: Tensor, at: Tensor, width: Tensor) -> Tensor:
+    """The field that starts at a bit's place. A mask undoes the sign that a shift brings in."""
+    shift = at & 63
+    low = (constants[at >> 6] >> shift) & ~(_power_of_two(63 - shift) * -2)
+    high = constants[(at >> 6) + 1] * _power_of_two(63 - shift) * 2
+    return (low | high) & (_power_of_two(width) - 1)
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    return torch.ones_like(exponent) << exponent
+
+
+def _sum_of_tiers(word: Tensor) -> Tensor:
+    word = (word & packed_codes.PAIRS) + ((word >> 2) & packed_codes.PAIRS)
+    return ((word + (word >> 4)) & packed_codes.NIBBLES) * packed_codes.BYTES >> 56
+
+
+def row_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    step = constants[packed_codes.STEP]
+    min_stages = constants[packed_codes.MIN_STAGES]
+    sum_bits = constants[packed_codes.SUM_BITS]
+    index = (ids >> 5) * (step > 0)
+    tiers = constants[packed_codes.HEADER + index]
+    shift = 2 * (ids & 31)
+    earlier = _read_bits(constants, constants[packed_codes.SUMS_AT] + index * sum_bits, sum_bits)
+    earlier = earlier + _sum_of_tiers(tiers & (_power_of_two(shift) - 1))
+    chunks = constants[packed_codes.CHUNKS]
+    codes_before = (min_stages * ids + step * earlier) * chunks
+    at = constants[packed_codes.CODES_AT] + codes_before * constants[packed_codes.BITS]
+    return at * 2**packed_codes.COUNT_BITS + (min_stages + step * ((tiers >> shift) & 3)) * chunks
+
+
+def packed_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
+    bits = constants[packed_codes.BITS]
+    size = _power_of_two(bits)
+    has_code = chunk_index < (keys & (2**packed_codes.COUNT_BITS - 1))
+    at = ((keys >> packed_codes.COUNT_BITS) + chunk_index * bits) * has_code
+    return 2 * (chunk_index * (size + 1) + torch.where(has_code, _read_bits(constants, at, bits), size))
+
+
+def retrieved_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
+    feature_at = features * codes.PER_FEATURE
+    hashed = robe_key(ids, feature_at + codes.SALT, constants)
+    shard = shift_right(shift_right(hashed, 32) * constants[feature_at + codes.SHARDS], 32)
+    shard_at = constants[feature_at + codes.SHARDS_AT] + shard
+    start = constants[shard_at] >> static_function.SEED_BITS
+    third = (constants[shard_at + 1] >> static_function.SEED_BITS) - start
+    seed = constants[shard_at] & (2**static_function.SEED_BITS - 1)
+    word = (hashed ^ (seed * as_int64(GOLDEN))) * as_int64(SLOT_MULTIPLIER)
+    cell_bits = constants[feature_at + codes.CELL_BITS]
+    value = torch.zeros_like(hashed)
+    for probe in range(static_function.PROBES):
+        draw = (word >> 64 - static_function.PLACE_BITS * (probe + 1)) & (2**static_function.PLACE_BITS - 1)
+        cell = static_function.PROBES * start + probe * third + (draw * third >> static_function.PLACE_BITS)
+        at = constants[feature_at + codes.CELLS_AT] + cell * cell_bits
+        value = value ^ _read_bits(constants, at, cell_bits)
+    code_bits = constants[feature_at + codes.CODE_BITS]
+    value = value ^ (hashed * _power_of_two(code_bits) & (_power_of_two(cell_bits) - 1))
+    known = value * 2**32 + constants[feature_at + codes.KNOWN_KEY]
+    return torch.where(value >> code_bits == 0, known, constants[feature_at + codes.UNKNOWN_KEY])
+
+
+def retrieved_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
+    bits = keys & (2**codes.WIDTH_BITS - 1)
+    size = _power_of_two(bits)
+    first = (keys & _LOW_HALF) >> codes.WIDTH_BITS
+    return 2 * (first + chunk_index * (size + 1) + ((keys >> 32 + chunk_index * bits) & (size - 1)))
+
+
 def uma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     return ids + constants[uma.ID_OFFSET]
 
@@ -114,6 +183,8 @@ SCHEMES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "admitted robe": (admitted_key, robe_code),
     "table": (identity_key, table_code),
     "lma": (lma_key, lma_code),
+    "row codes": (row_key, packed_code),
+    "id codes": (retrieved_key, retrieved_code),
     "uma": (uma_key, uma_code),
     "uma signs": (uma_key, uma_sign_code),
     "uma lma": (uma_signature, uma_code),
@@ -124,14 +195,15 @@ SCHEMES: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 def locate(
     ids: Tensor, features: Tensor, constants: Tensor | None, lookup: Lookup, numel: int
 ) -> tuple[Tensor, Tensor]:
-    """The address of every element of the ids' vectors, and its sign. Both are int64 [..., dim]."""
+    """The address of every element of the ids' vectors, and its sign. Both are int64 [..., stages * dim]."""
+    lookup = side_by_side(lookup)
     chunk_index = torch.arange(chunk_count(lookup), device=ids.device)
     key_of, code_of = SCHEMES[lookup.scheme]
     ids = ids.long()
     if lookup.rows is not None:
         ids = (ids - lookup.first_id).clamp(0, lookup.rows - 1)  # the callers check those that count
     keys = key_of(ids, features, constants)
-    codes = code_of(keys[..., None], chunk_index, constants, slot_count(lookup, numel))
+    found = code_of(keys[..., None], chunk_index, constants, slot_count(lookup, numel))
     column = torch.arange(lookup.dim, device=ids.device)
-    codes = codes[..., column // lookup.chunk]
-    return (codes >> 1) * lookup.align + column % lookup.chunk, 1 - 2 * (codes & int(lookup.signed))
+    found = found[..., column // lookup.chunk]
+    return (found >> 1) * lookup.align + column % lookup.chunk, 1 - 2 * (found & int(lookup.signed))

@@ -44,6 +44,8 @@ def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tu
         return _gather_groups(memory, bags, lookup).to(dtype), None
     entries = list_entries(bags, lookup, memory.numel())
     vectors = read_vectors(memory, entries, lookup.scale)
+    if lookup.stages > 1:
+        vectors = vectors.unflatten(1, (lookup.stages, lookup.dim)).sum(1)
     shape = (batch_size(bags, lookup), lookup.features, lookup.dim)
     if lookup.mode == "max":
         winners = _first_maxima(vectors.detach(), entries)[:-1]

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import uint64
 
-from hashweave.backends.cpu.jit import compile_kernel, helper
 from hashweave.config import DEFAULT_LABEL
 from hashweave.data.chunks import MAX_IDS_IN_A_ROW, Chunk, Fault, copy_column
 from hashweave.data.names import KEYS, WEIGHT
@@ -20,6 +19,7 @@ from hashweave.data.sources.table import PendingChunk, Table
 from hashweave.data.values.labels import class_name
 from hashweave.data.values.numbers import NUMBER
 from hashweave.errors import InputError
+from hashweave.jit import compile_kernel, helper
 
 _SUFFIXES = (".svm", ".libsvm", ".svmlight", ".ffm", ".libffm")
 _SPACE, _TAB, _COLON, _HASH, _ZERO, _Q, _I, _D = b" \t:#0qid"

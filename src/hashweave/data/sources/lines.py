@@ -20,10 +20,10 @@ import numpy as np
 import pyarrow as pa
 from numba import int32, uint8, uint64
 
-from hashweave.backends.cpu.jit import compile_kernel
 from hashweave.data.names import fold
 from hashweave.data.prefetch import BufferPool, prefetch_map
 from hashweave.errors import InputError, setting
+from hashweave.jit import compile_kernel
 from hashweave.sizes import format_size
 
 BLOCK_BYTES = 2**22

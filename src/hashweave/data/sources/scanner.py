@@ -8,11 +8,11 @@ from numba import int64, types, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from hashweave.backends.cpu.jit import helper
 from hashweave.backends.cpu.vectors import element_pointer
 from hashweave.data.chunks import text_kernel
 from hashweave.data.sources.lines import NEWLINE, QUOTE, RETURN, Block
 from hashweave.data.values.ids import is_ascii, is_bare
+from hashweave.jit import helper
 
 _SPACE, _COMMA, _TAB, _BACKSLASH = b" ,\t\\"
 _ZERO, _NINE, _A, _Z = b"09az"

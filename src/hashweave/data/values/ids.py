@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import int8, uint8, uint64
 
-from hashweave.backends.cpu.jit import compile_kernel, helper
 from hashweave.data.chunks import Column, plain
 from hashweave.data.values.numbers import PER_SECOND
 from hashweave.data.values.text import SPACES, as_text, distinct_texts
+from hashweave.jit import compile_kernel, helper
 
 _PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)

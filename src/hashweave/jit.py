@@ -1,4 +1,4 @@
-"""Compiles a kernel once for each set of settings and types, and keeps it on disk where it can."""
+"""Compiles a Numba kernel once for each set of settings and types, and keeps it on disk where it can."""
 
 import functools
 import hashlib
@@ -19,9 +19,8 @@ helper = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=Tr
 @functools.cache
 def _source_digest() -> str:
     """Hash the sources for the cache's key. Numba notices no edit to a helper in another file."""
-    backends = Path(__file__).parent.parent
-    folders = (backends / "cpu", backends, backends.parent / "schemes")
-    paths = [path for folder in folders for path in sorted(folder.glob("*.py"))]
+    folders = (Path(__file__).parent / name for name in ("backends/cpu", "backends", "schemes"))
+    paths = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
