@@ -24,11 +24,16 @@ def _draw_speed(axes: Any, table: dict[str, Any]) -> None:
 def _draw_quality(axes: Any, table: dict[str, Any]) -> None:
     budgets = [title.removeprefix("Books, ") for title in table["rows"][0] if title.startswith("Books")]
     sizes = list(map(parse_size, budgets))
-    for index, row in enumerate(table["rows"]):
+    by_kind: dict[str, list[list[float]]] = {}
+    for row in table["rows"]:
         aucs = [float(row[f"Books, {budget}"].split()[0]) for budget in budgets]
-        axes.plot(sizes, aucs, ".--" if index else "o-", label=row["Method"])
-    title = "AUC for the bytes, on Book-Crossing\nFull tables take 16.9 MB"
-    axes.set(title=title, xscale="log", xlabel="embedding bytes", ylabel="validation AUC")
+        by_kind.setdefault(row["Method"].rsplit(", ", 1)[0], []).append(aucs)
+    for index, (kind, by_bits) in enumerate(by_kind.items()):
+        axes.plot(sizes, list(map(max, zip(*by_bits, strict=True))), ".--" if index else "o-", label=kind)
+    title = "AUC for the bytes, on Book-Crossing\nBaselines at the best of 32, 8 and 4 bits"
+    axes.set(
+        title=title, xscale="log", xlabel="embedding bytes; full tables take 16.9 MB", ylabel="validation AUC"
+    )
     axes.set_xticks(sizes, budgets)
     axes.minorticks_off()
     axes.legend(frameon=False, fontsize="small")

@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import hashweave as hw
+from hashweave.data.schema import Schema
+from hashweave.models.hashed import Architecture
 from hashweave.training import sweep
-from hashweave.training.baselines import FrequentRows
+from hashweave.training.baselines import Baseline, FrequentRows
 from tests.cli.support import write_log
 
 
@@ -61,10 +63,10 @@ def test_the_calibration_curve_is_of_the_weighted_validation_rows(hashweave):
 
 def test_sweep(hashweave, real_device):
     write_log("log.csv", 3000, 0)
-    options = f"log.csv --epochs 8 --drop request --device {real_device}"
+    options = f"log.csv --epochs 4 --drop request --device {real_device}"
     printed = hashweave(f"sweep {options} --budgets 10kB,300 --seeds 2 --out s")
     results = rows_of("s/sweep.csv")
-    assert len({(row["method"], row["budget"], row["seed"]) for row in results}) == len(results) == 5 * 2 * 2
+    assert len({(row["method"], row["budget"], row["seed"]) for row in results}) == len(results) == 13 * 2 * 2
     assert all(int(row["embedding_bytes"]) <= int(row["budget"]) for row in results)
 
     def aucs(method, budget):
@@ -72,11 +74,13 @@ def test_sweep(hashweave, real_device):
             float(row["auc"]) for row in results if (row["method"], int(row["budget"])) == (method, budget)
         ]
 
-    for method in (
-        "hashing trick, dim 16",
-        "frequency cut-off, dim 16",
-    ):  # 300 bytes hold 4 rows for 40 users
-        assert max(aucs(method, 300)) + 0.03 < min(aucs(method, 10_000))
+    for kind in (
+        "hashing trick",
+        "frequency cut-off",
+    ):  # for 40 users, 300 bytes hold 4 rows, or 36 in 4 bits
+        crowded = max(aucs(f"{kind}, dim 16, 32 bits", 300))
+        assert crowded + 0.03 < min(aucs(f"{kind}, dim 16, 32 bits", 10_000))
+        assert crowded + 0.03 < min(aucs(f"{kind}, dim 16, 4 bits", 300))
     (line,) = (line for line in printed.splitlines() if line.startswith("hashweave"))
     assert line.split()[1::2] == [f"{statistics.mean(aucs('hashweave', size)):.4f}" for size in (300, 10_000)]
     assert_is_drawn("s/sweep.png")
@@ -85,6 +89,18 @@ def test_sweep(hashweave, real_device):
     trained = json.loads(Path("m/model.json").read_text())["training"]["validation"]["auc"]
     assert trained == pytest.approx(aucs("hashweave", 300)[1], abs=0 if real_device == "cpu" else 0.01)
     assert "already exists" in hashweave(f"sweep {options} --budgets 1kB --out s", fails=True)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.01), (4, 0.12)])
+def test_a_baseline_keeps_no_more_values_than_its_bits_hold(bits, error):
+    schema = Schema("label", (), ("item",))
+    model = Baseline(schema, Architecture("dcn", {}, 16, 16, 640, "float32"))
+    model.bits = bits
+    trained = model.embedding_weight.detach().clone()
+    model.load_stored_state(model.stored_state())
+    assert max(len(block.unique()) for block in model.embedding_weight.split(64)) <= 2**bits
+    assert 0 < (model.embedding_weight - trained).norm() < error * trained.norm()
+    assert model.embedding_bytes == 80 * bits + 10
 
 
 def test_an_interrupted_sweep_keeps_its_finished_runs(hashweave, monkeypatch):

@@ -28,7 +28,7 @@ from hashweave.schemes import Robe
 from hashweave.schemes.admission import Admission, FullFilterWarning
 from hashweave.sizes import format_size
 
-_MEMORY = "embeddings.memory.weight"
+MEMORY = "embeddings.memory.weight"
 _EXPONENTS = "embeddings.memory.exponents"
 # On four logs, some other dims from 4 to 32 and shorter chunks validated better on one, but none on all.
 _DIM = 16
@@ -40,7 +40,7 @@ _GROWN_HEADROOM = 32
 _WEIGHTS_PER_ELEMENT = 4  # more than this for each element of an admitted id's vector gains nothing
 _SPARE_IDS = 100
 _MIN_GROWTH = 1.5
-_MAX_INT8_WEIGHTS = 2**24  # they train in float32, which would multiply a large budget's RAM by four
+MAX_INT8_WEIGHTS = 2**24  # they train in float32, which would multiply a large budget's RAM by four
 # A column whose ids are all frequent would never train its default vector, and a new id would get any score.
 # On a log with new customers, this took the log loss from 0.53 to 0.48, and four other logs lost no AUC.
 ID_DROPOUT = 0.02
@@ -49,7 +49,7 @@ _CPU_SLICE = 1024
 
 
 def _max_weights(size: int) -> int:
-    return max(size // 4, min(max_int8_weights(size), _MAX_INT8_WEIGHTS))
+    return max(size // 4, min(max_int8_weights(size), MAX_INT8_WEIGHTS))
 
 
 def _wanted_weights(dim: int, ids: int) -> int:
@@ -293,13 +293,13 @@ class HashedModel(Model):
     def stored_state(self) -> dict[str, Tensor]:
         state = super().stored_state()
         if self.architecture.precision == "int8":
-            state[_MEMORY], state[_EXPONENTS] = to_int8(state[_MEMORY])
+            state[MEMORY], state[_EXPONENTS] = to_int8(state[MEMORY])
         return state
 
     def load_stored_state(self, stored: dict[str, Tensor]) -> None:
         state = dict(stored)
         if self.architecture.precision == "int8":
-            state[_MEMORY] = from_int8(state[_MEMORY], state.pop(_EXPONENTS))
+            state[MEMORY] = from_int8(state[MEMORY], state.pop(_EXPONENTS))
         super().load_stored_state(state)
 
     def vectors(self, ids: Tensor, bags: Bags | None) -> Tensor:

@@ -16,7 +16,7 @@ def max_int8_weights(size: int) -> int:
     return size - -(-size // (BLOCK + 1))
 
 
-def _in_blocks(values: Tensor) -> Tensor:
+def in_blocks(values: Tensor) -> Tensor:
     return torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
 
 
@@ -30,7 +30,7 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 
 def to_int8(weights: Tensor) -> tuple[Tensor, Tensor]:
     """The whole numbers and the exponents. Weights that came from `from_int8` lose nothing."""
-    blocks = _in_blocks(weights.detach())
+    blocks = in_blocks(weights.detach())
     fractions, exponents = torch.frexp(blocks.abs().amax(1))
     exponents = (exponents - 7 + (fractions * 128 > _LARGEST).int()).clamp(min=MIN_EXPONENT)
     numbers = (blocks / powers_of_two(exponents)[:, None]).round_().view(-1)[: len(weights)]
@@ -44,4 +44,4 @@ def from_int8(numbers: Tensor, exponents: Tensor) -> Tensor:
         (-(-len(numbers) // BLOCK),),
     ):
         raise ValueError(f"an int8 memory needs an int8 exponent for each {BLOCK} weights")
-    return (_in_blocks(numbers) * powers_of_two(exponents)[:, None]).view(-1)[: len(numbers)].clone()
+    return (in_blocks(numbers) * powers_of_two(exponents)[:, None]).view(-1)[: len(numbers)].clone()

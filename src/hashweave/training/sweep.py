@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _TABLE = "sweep.csv"
 _PLOT = "sweep.png"
+_LINES = {"32 bits": ".:", "8 bits": ".--", "4 bits": ".-."}
 
 
 class Result(NamedTuple):
@@ -58,15 +59,19 @@ def as_table(results: list[Result]) -> str:
 
 def draw(results: list[Result], figure: Any) -> None:
     axes = figure.subplots()
-    for index, (method, by_budget) in enumerate(_aucs(results).items()):
+    aucs = _aucs(results)
+    kinds = list(dict.fromkeys(method.rsplit(", ", 1)[0] for method in aucs))
+    for method, by_budget in aucs.items():
+        kind, *bits = method.rsplit(", ", 1)
+        colour = f"C{kinds.index(kind)}"
         means, lows, highs = (list(map(how, by_budget.values())) for how in (statistics.mean, min, max))
-        axes.plot(list(by_budget), means, "o-" if index == 0 else ".--", label=method, color=f"C{index}")
-        axes.vlines(list(by_budget), lows, highs, f"C{index}")
+        axes.plot(list(by_budget), means, _LINES[bits[0]] if bits else "o-", label=method, color=colour)
+        axes.vlines(list(by_budget), lows, highs, colour)
     budgets = sorted({result.budget for result in results})
     axes.set(xscale="log", xlabel="budget for the embeddings", ylabel="validation AUC, with the seeds' range")
     axes.set_xticks(budgets, list(map(format_size, budgets)))
     axes.minorticks_off()
-    axes.legend()
+    axes.legend(fontsize="x-small")
 
 
 def run_sweep(job: Job, budgets: Sequence[int], seeds: int, out: Path, overwrite: bool) -> list[Result]:
