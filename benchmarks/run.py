@@ -9,6 +9,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
 
 import budget
+import codes
 import dense
 import embedding_step
 import files
@@ -48,6 +49,8 @@ FIGURES = {
     "pipeline": (pipeline.figures, "cpu cuda"),
     "host": (host.figures, "cpu cuda"),
     "latency": (latency.figures, "cpu cuda"),
+    "codes": (codes.lookups, "cpu cuda"),
+    "static-function": (lambda _: codes.building(), "cpu"),
     "traffic": (lambda _: traffic.figures(), "cpu"),
     "reading": (lambda _: files.reading(), "cpu"),
     "json-lines": (lambda _: files.json_lines(), "cpu"),

@@ -21,7 +21,7 @@ RANKS = [
     {"config", "distributed", "resources", "paths"},
     {"errors"},
     {"compat", "compression", "optim"},
-    {"nn", "functional"},
+    {"nn", "functional", "quantization"},
     {"ops"},
     {"backends"},
     {"schemes"},

@@ -23,6 +23,7 @@ if TYPE_CHECKING or not _is_the_command_line():
     from hashweave import compat, functional, nn, optim, schemes
     from hashweave.backends import backend
     from hashweave.compression.hugging_face import from_pretrained
+    from hashweave.compression.quantize import quantize
     from hashweave.compression.rewrite import compress
     from hashweave.memory import Memory
     from hashweave.schemes.admission import Admission
@@ -40,6 +41,7 @@ _HOMES = {
     "backend": "backends",
     "compress": "compression.rewrite",
     "from_pretrained": "compression.hugging_face",
+    "quantize": "compression.quantize",
 }
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "load",
     "nn",
     "optim",
+    "quantize",
     "schemes",
 ]
 

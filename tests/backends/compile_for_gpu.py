@@ -57,6 +57,14 @@ def run_admission():
     layer(torch.ones(4, 1, dtype=torch.int64)).sum().backward()
 
 
+def run_codes():
+    codes = torch.ones(9, 3, 2, dtype=torch.int64)
+    ids = torch.arange(9)
+    for scheme in (hw.schemes.Codes(codes, 5, stages=ids % 4), hw.schemes.Codes.for_ids((ids, codes), 5)):
+        layer = hw.nn.HashedEmbeddingBag(scheme.new_memory(16), 16, scheme=scheme)
+        layer(ids[:, None]).sum().backward()
+
+
 def run_dense_layers():
     for dtype, scheme, batch in ((torch.bfloat16, None, 3), (torch.float32, hw.schemes.Robe(32), 999)):
         layer = hw.nn.HashedLinear(hw.Memory("1MB", dtype=dtype), 2048, 64, scheme=scheme)
@@ -166,6 +174,7 @@ def run_every_kernel(settings):
     torch.use_deterministic_algorithms(False)
     run_other_layers()
     run_admission()
+    run_codes()
     run_dense_layers()
     run_networks()
     run_touched_rows()

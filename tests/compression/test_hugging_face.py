@@ -29,6 +29,11 @@ def compressed(model, **settings):
     return model.eval()
 
 
+def quantized(model):
+    hw.quantize(model, "8kB")
+    return model.eval()
+
+
 def tied_tables_stay():
     return compressed(gpt2(), exclude="lm_head")
 
@@ -64,6 +69,22 @@ def test_a_saved_model_loads_with_the_same_outputs(tmp_path, build, shard):
     assert all(parameter.requires_grad for parameter in loaded.parameters())
 
 
+def test_a_quantised_model_stores_its_codes_once_and_keeps_its_head_tied(tmp_path):
+    model = gpt2().eval()
+    report = hw.quantize(model, "8kB", data=[{"input_ids": IDS}])
+    model.save_pretrained(tmp_path / "first")
+    hw.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    loaded = hw.from_pretrained(tmp_path / "second")
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+    assert loaded.lm_head.memory is loaded.transformer.wte.memory
+    assert loaded.lm_head.scheme is loaded.transformer.wte.scheme
+    stored = safetensors.torch.load_file(tmp_path / "second/model.safetensors")
+    assert sum(tensor.nbytes for tensor in stored.values()) < report.bytes_after + 200
+    assert loaded.generate(IDS[:1, :2], max_new_tokens=2, min_new_tokens=2).shape == (1, 4)
+    with pytest.raises(ValueError, match=r"hashweave\.from_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+
+
 def test_other_ways_to_load_fail(tmp_path):
     model = compressed(gpt2())
     model.save_pretrained(tmp_path)
@@ -88,7 +109,8 @@ def test_an_uncompressed_model_with_the_same_config_saves_as_ever(tmp_path):
         hw.from_pretrained(tmp_path)
 
 
-def test_trainer_resumes_and_keeps_the_best_model(tmp_path):
+@pytest.mark.parametrize("shrunk", [compressed, quantized])
+def test_trainer_resumes_and_keeps_the_best_model(tmp_path, shrunk):
     pytest.importorskip("accelerate")
     rows = [{"input_ids": ids, "labels": ids} for ids in IDS]
 
@@ -106,7 +128,7 @@ def test_trainer_resumes_and_keeps_the_best_model(tmp_path):
             disable_tqdm=True,
             **settings,
         )
-        trainer = transformers.Trainer(compressed(gpt2()), arguments, train_dataset=rows, eval_dataset=rows)
+        trainer = transformers.Trainer(shrunk(gpt2()), arguments, train_dataset=rows, eval_dataset=rows)
         trainer.train(resume_from_checkpoint=checkpoint)
         return trainer.model.eval()(IDS).logits
 
@@ -127,15 +149,16 @@ class Custom(torch.nn.Module, huggingface_hub.PyTorchModelHubMixin):
         return {"loss": self.net(ids).square().mean()}
 
 
-def test_a_model_of_no_class_of_transformers(tmp_path):
+@pytest.mark.parametrize("shrunk", [compressed, quantized])
+def test_a_model_of_no_class_of_transformers(tmp_path, shrunk):
     pytest.importorskip("accelerate")
-    model = compressed(Custom())
+    model = shrunk(Custom())
     arguments = transformers.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True, report_to="none")
     transformers.Trainer(model, arguments, train_dataset=[{"ids": ids} for ids in some_ids()]).train()
     model.save_pretrained(tmp_path / "mixin")
-    from_trainer = compressed(Custom())
+    from_trainer = shrunk(Custom())
     from_trainer.load_state_dict(safetensors.torch.load_file(tmp_path / "checkpoint-1/model.safetensors"))
-    from_mixin = compressed(Custom())
+    from_mixin = shrunk(Custom())
     safetensors.torch.load_model(from_mixin, tmp_path / "mixin/model.safetensors")
     for loaded in (from_trainer, from_mixin):
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -200,6 +200,25 @@ def test_a_compiled_layer_gives_the_same_gradient():
     assert torch.equal(*grads)
 
 
+@pytest.mark.parametrize("kind", ["rows", "ids"])
+def test_onnx_gives_the_same_vectors(kind):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    ids = torch.arange(900) if kind == "rows" else distinct_ids(900)
+    codes = torch.randint(32, (900, 3, 2))
+    scheme = Codes(codes, 5, stages=ids % 4) if kind == "rows" else Codes.for_ids((ids[:800], codes[:800]), 5)
+    layer = embedding(scheme, 8).eval()
+    with hw.backend("reference"):
+        program = torch.onnx.export(
+            layer, (ids[:5],), dynamic_shapes=({0: "ids"},), dynamo=True, verbose=False
+        )
+        expected = layer(ids)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    assert_matches(torch.from_numpy(session.run(None, {"input": ids.numpy()})[0]), expected)
+    for outside in (-1, 900) if kind == "rows" else ():
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, {"input": torch.tensor([outside]).numpy()})
+
+
 def test_the_function_takes_a_layers_scheme():
     layer = embedding(Codes(torch.randint(4, (5, 3, 2)), 2), 6)
     ids = torch.arange(5)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hashweave._compat import gradient_hooks
+from hashweave._compat import gradient_hooks, is_fsdp_managed
 from hashweave.arguments import FLOAT_DTYPES
 from hashweave.memory import Memory
 from hashweave.nn import Embedding, EmbeddingBag, LinearReLU
@@ -21,6 +21,7 @@ from hashweave.nn import Embedding, EmbeddingBag, LinearReLU
 Patterns = str | type | Iterable[str | type] | None
 
 _MIN_WEIGHTS = 1024
+_MIN_ROWS = 32  # of a table that becomes codes, whose codebooks have at least three
 _SHARE_FOR_SMALL_LAYERS = 0.01  # of the budget
 _KINDS: dict[type, str] = {
     nn.Linear: "Linear",
@@ -159,8 +160,6 @@ def _obstacle(weight: Weight, included: set[nn.Module], excluded: set[nn.Module]
         return "its weight is no plain matrix of floats"
     if gradient_hooks(parameter):
         return "its weight has gradient hooks, which would be lost"
-    if not parameter.requires_grad:
-        return "frozen, and the shared memory would train it"
     return "too small to gain" if parameter.numel() < _MIN_WEIGHTS else None
 
 
@@ -170,12 +169,18 @@ def _place(parameter: nn.Parameter) -> object:
     return parameter.untyped_storage(), parameter.storage_offset()
 
 
-def _skip_incompatible(weights: list[Weight], device: torch.device) -> None:
-    """Skip views of one another, and weights of another dtype or device than the memory's."""
+def _skip_views(weights: list[Weight]) -> None:
     places = Counter(_place(weight.parameter) for weight in weights)
     for weight in weights:
         if weight.reason is None and places[_place(weight.parameter)] > 1:
             weight.reason = "another parameter is a view of the same values"
+
+
+def _skip_incompatible(weights: list[Weight], device: torch.device) -> None:
+    """Skip frozen weights, and those of another dtype or device than the memory's."""
+    for weight in weights:
+        if weight.reason is None and not weight.parameter.requires_grad:
+            weight.reason = "frozen, and the shared memory would train it"
 
     def form(weight: Weight) -> str:
         return (
@@ -206,10 +211,8 @@ def _skip_smallest(weights: list[Weight], budget: int) -> None:
             weight.reason = "too small to gain"
 
 
-def find_weights(
-    model: nn.Module, budget: int, include: Patterns, exclude: Patterns, device: torch.device
-) -> list[Weight]:
-    """Return every parameter once, with any reason to skip it. Meta tensors will go to `device`."""
+def _all_weights(model: nn.Module, include: Patterns, exclude: Patterns) -> list[Weight]:
+    """Return every parameter once, with any reason why no layer could take its place."""
     included = set(model.modules()) if include is None else _matching(model, "include", include)
     excluded = _matching(model, "exclude", exclude)
     by_identity: dict[int, Weight] = {}
@@ -224,8 +227,60 @@ def find_weights(
     weights = list(by_identity.values())
     for weight in weights:
         weight.reason = _obstacle(weight, included, excluded)
+    _skip_views(weights)
+    return weights
+
+
+def find_weights(
+    model: nn.Module, budget: int, include: Patterns, exclude: Patterns, device: torch.device
+) -> list[Weight]:
+    """Return every parameter once, with any reason not to hash it. Meta tensors will go to `device`."""
+    weights = _all_weights(model, include, exclude)
     if all(weight.reason == LEFT_OUT for weight in weights):
         raise ValueError("there are no parameters to compress, or include and exclude leave none")
     _skip_incompatible(weights, device)
     _skip_smallest(weights, budget)
     return weights
+
+
+def find_tables(model: nn.Module, budget: int, include: Patterns, exclude: Patterns) -> list[Weight]:
+    """Return every table's weight once, with any reason not to quantise it."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    # A parametrized table keeps its weight in a module inside it.
+    of_tables = {inner for table in tables for inner in table.modules()}
+    weights = _all_weights(model, include, exclude)
+    found = [weight for weight in weights if any(holder.module in of_tables for holder in weight.holders)]
+    if all(weight.reason == LEFT_OUT for weight in found):
+        raise ValueError(
+            "the model has no plain Embedding or EmbeddingBag, or include and exclude leave none"
+        )
+    for weight in found:
+        for holder in weight.holders:
+            if weight.reason is None and not holder.is_table and holder.kind != "Linear":
+                weight.reason = f"tied to {holder.name}, and a {holder.kind} cannot read codes"
+        if weight.reason is None and len(weight.parameter) < _MIN_ROWS:
+            weight.reason = "too small to gain"
+    _skip_smallest(found, budget)
+    return found
+
+
+def check_unwrapped(model: nn.Module, verb: str) -> None:
+    """Raise unless it is a module whose parameters can still be replaced."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{verb} takes a torch.nn.Module, not {type(model).__name__}")
+    wrappers = (nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+    if any(isinstance(module, wrappers) for module in model.modules()):
+        holders = "DistributedDataParallel or TorchScript"
+        raise TypeError(f"{verb} a model before {holders} takes hold of its parameters")
+    if any(map(is_fsdp_managed, model.modules())):
+        raise TypeError(f"{verb} a model before FSDP2's fully_shard takes hold of its parameters")
+
+
+def skipped(weights: list[Weight], otherwise: str | None) -> dict[str, str]:
+    """Return the reason for each skipped matrix. No one expects a bias or a norm's gain to be hashed."""
+    reasons: dict[str, str] = {}
+    for weight in weights:
+        reason = weight.reason or otherwise
+        if reason and weight.parameter.dim() > 1:
+            reasons |= {holder.name: reason for holder in weight.holders}
+    return reasons

@@ -20,10 +20,12 @@ import torch
 from torch import Tensor, nn
 
 from hashweave.compression.choose import Holder, Weight
+from hashweave.compression.coded_layers import build_coded_layers, saved_scheme
 from hashweave.compression.layers import Compressed, placeholder
 from hashweave.compression.meta import adopt
 from hashweave.compression.replace import build_layers, install
 from hashweave.memory import Memory
+from hashweave.nn.addressing_state import holds_codes
 
 _FORMAT = 1
 # transformers quotes this in its error, and drops it from a config that it saves.
@@ -39,12 +41,18 @@ def _names_by_memory(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
+def _has_codes(state: dict[str, Tensor], name: str) -> bool:
+    return holds_codes(state[f"{name}._extra_state"])
+
+
 def _stored_state(state: dict[str, Tensor], memories: list[list[str]]) -> dict[str, Tensor]:
     stored = dict(state)
     for first, *others in memories:
         stored[f"{first}.weight"] = placeholder(has_memory=True)
         for name in others:
             stored.pop(f"{name}.memory.weight", None)
+            if f"{name}._extra_state" in state and _has_codes(state, name):
+                del stored[f"{name}._extra_state"]
             stored[f"{name}.weight"] = placeholder(has_memory=False)
     return stored
 
@@ -118,6 +126,7 @@ def _install_layers(model: nn.Module, names: list[str], state: dict[str, Tensor]
     """Replace the named layers by hashed ones. Their schemes and scales come later, with the state."""
     values = state[f"{names[0]}.memory.weight"]
     memory = Memory(numel=values.numel(), dtype=values.dtype, device="meta")
+    codes = saved_scheme(state[f"{names[0]}._extra_state"]) if _has_codes(state, names[0]) else None
     for name in names:
         path, _, last = name.rpartition(".")
         parent = model.get_submodule(path)
@@ -128,7 +137,10 @@ def _install_layers(model: nn.Module, names: list[str], state: dict[str, Tensor]
         else:
             holder = Holder(name, parent.get_submodule(last), "weight")
         weight = Weight(getattr(holder.module, holder.attribute), [holder])
-        install(holder, build_layers(weight, memory, 1.0)[0])
+        layers = (
+            build_layers(weight, memory, 1.0) if codes is None else build_coded_layers(weight, memory, codes)
+        )
+        install(holder, layers[0])
 
 
 def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
@@ -148,7 +160,7 @@ def _load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def from_pretrained(folder: str | os.PathLike[str], model_class: Any = None, **settings: Any) -> Any:
-    """Load a compressed model that Hugging Face's `save_pretrained` or `Trainer` saved.
+    """Load a compressed or quantised model that Hugging Face's `save_pretrained` or `Trainer` saved.
 
     The uncompressed matrices are never initialised.
 

@@ -1,5 +1,6 @@
 """Hashed layers that also answer what a parent asks of the layers that they replace."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -18,18 +19,20 @@ from hashweave.ops.matrix import linear, materialize
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.robe import Robe
 
+_MIN_STATE_WORDS = 10  # a hashed layer's nine, and whether the padding row is read
+
 
 def placeholder(has_memory: bool) -> Tensor:
     """Stands for a replaced matrix in a saved state, and says whether the memory is stored with its layer."""
     return torch.tensor([float(has_memory)], device="cpu")
 
 
-def _is_alias(value: Any, memory: Tensor) -> bool:
+def is_alias(value: Any, memory: Tensor) -> bool:
     return isinstance(value, Tensor) and value.untyped_storage() is memory.untyped_storage()
 
 
 class Compressed(AddressedLayer):
-    """A layer that `compress` made."""
+    """A layer that `compress` or `quantize` made."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from hashweave.compression.hugging_face import extend_save_pretrained  # which imports this module
@@ -42,11 +45,10 @@ class Compressed(AddressedLayer):
         state = super().state_dict(*arguments, **settings)
         prefix = settings.get("prefix", "")
         if caller_variables("transformers.trainer", "_save") is not None:  # it refuses shared tensors
-            key = f"{prefix}memory.weight"
-            first = next(name for name, value in state.items() if _is_alias(value, state[key]))
-            if first != key:
-                del state[key]
-            state[f"{prefix}weight"] = placeholder(has_memory=first == key)
+            for key in (f"{prefix}_extra_state", f"{prefix}memory.weight"):
+                if next(name for name, value in state.items() if is_alias(value, state[key])) != key:
+                    del state[key]
+            state[f"{prefix}weight"] = placeholder(has_memory=f"{prefix}memory.weight" in state)
         elif caller_variables("huggingface_hub.hub_mixin", "_save_pretrained") is not None:
             state[f"{prefix}weight"] = placeholder(has_memory=True)
         return state
@@ -98,8 +100,8 @@ class CompressedAttention(torch.nn.MultiheadAttention):
         return self.in_proj.weight
 
 
-class CompressedTable(Compressed, HashedTables):
-    """A hashed embedding that `compress` made. Ids past the replaced table's rows stay an error."""
+class ReplacedTable(Compressed, HashedTables):
+    """An embedding in place of a plain one. Ids past the replaced table's rows stay an error."""
 
     def __init__(self, memory: Memory, rows: int, dim: int, reads_padding: bool, **settings: Any) -> None:
         vars(self).update(num_embeddings=rows, _reads_padding=reads_padding)
@@ -108,20 +110,29 @@ class CompressedTable(Compressed, HashedTables):
     num_embeddings: int
     _reads_padding: bool
 
+    @abstractmethod
+    def _check_scheme(self, scheme: Scheme) -> None: ...
+
+    @abstractmethod
+    def _dense_weight(self, memory: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _times_weight(self, memory: Tensor, input: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def _check(self, scheme: Scheme, lookup: Lookup) -> None:
+        self._check_scheme(scheme)
+        super()._check(scheme, lookup)
+
     def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
-        if not isinstance(scheme, Robe):
-            raise ValueError(f"a compressed embedding's scheme is Robe, but the saved one is {scheme}")
         reads_padding = self._reads_padding and isinstance(self, HashedEmbedding)
         super()._configure(scheme, lookup._replace(rows=self.num_embeddings, reads_padding=reads_padding))
-        tiling = (1, lookup.chunk, lookup.align, lookup.signed, lookup.scale)
-        self._matrix = Matrix("robe", self.num_embeddings, lookup.dim, *tiling)
 
     def get_extra_state(self) -> Tensor:
         state = super().get_extra_state()
         return torch.cat([state, state.new_tensor([self._reads_padding])])
 
     def set_extra_state(self, state: Any) -> None:
-        if not isinstance(state, Tensor) or state.shape != self.get_extra_state().shape:
+        if not isinstance(state, Tensor) or state.dim() != 1 or len(state) < _MIN_STATE_WORDS:
             raise ValueError(f"this _extra_state is not a compressed embedding's: {state!r}")
         before = self._reads_padding
         self._reads_padding = bool(state[-1])
@@ -142,6 +153,20 @@ class CompressedTable(Compressed, HashedTables):
     def _weight_shape(self) -> tuple[int, int]:
         return self.num_embeddings, self.embedding_dim
 
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {super().extra_repr()}"
+
+
+class CompressedTable(ReplacedTable):
+    def _check_scheme(self, scheme: Scheme) -> None:
+        if not isinstance(scheme, Robe):
+            raise ValueError(f"a compressed embedding's scheme is Robe, but the saved one is {scheme}")
+
+    def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
+        super()._configure(scheme, lookup)
+        tiling = (1, lookup.chunk, lookup.align, lookup.signed, lookup.scale)
+        self._matrix = Matrix("robe", self.num_embeddings, lookup.dim, *tiling)
+
     def _dense_weight(self, memory: Tensor) -> Tensor:
         dense = materialize(memory, self._constants_beside(memory), self._matrix)
         if self._zero_row is not None:
@@ -152,9 +177,6 @@ class CompressedTable(Compressed, HashedTables):
         if self._zero_row is not None:
             return torch.nn.functional.linear(input, self._dense_weight(memory), bias)
         return linear(input, memory, bias, self._constants_beside(memory), self._matrix, False)
-
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {super().extra_repr()}"
 
 
 class CompressedEmbedding(CompressedTable, HashedEmbedding):

@@ -36,6 +36,17 @@ def _reads_padding(weight: Weight) -> bool:
     return is_read and bool(weight.as_matrix[paddings.pop()].any())
 
 
+def build_table(
+    kind: type, weight: Weight, holder: Holder, memory: Memory, scheme: Any, scale: float = 1.0
+) -> Any:
+    """Build an embedding of this class, with the holder's settings."""
+    old = holder.module
+    settings = {"scheme": scheme, "scale": scale, "padding_idx": _padding_of(holder)}
+    if holder.kind == "EmbeddingBag":
+        settings |= {"mode": old.mode, "include_last_offset": old.include_last_offset}
+    return kind(memory, *weight.as_matrix.shape, _reads_padding(weight), **settings)
+
+
 def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = None) -> list[Any]:
     """Build a hashed layer for each holder of a weight, all with one matrix."""
     rows, columns = weight.as_matrix.shape
@@ -43,19 +54,11 @@ def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = Non
     if scheme is None:
         scheme = Robe() if any(holder.is_table for holder in weight.holders) else Tiles()
     for holder in weight.holders:
-        old = holder.module
         kind = _CLASSES[holder.kind]
-        settings = {"scheme": scheme, "scale": scale}
-        if holder.kind == "EmbeddingBag":
-            settings |= {"mode": old.mode, "include_last_offset": old.include_last_offset}
         if holder.is_table:
-            built.append(
-                kind(
-                    memory, rows, columns, _reads_padding(weight), padding_idx=_padding_of(holder), **settings
-                )
-            )
+            built.append(build_table(kind, weight, holder, memory, scheme, scale))
         else:
-            built.append(kind(memory, columns, rows, bias=False, **settings))
+            built.append(kind(memory, columns, rows, bias=False, scheme=scheme, scale=scale))
         scheme = built[-1].scheme
     return built
 

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from hashweave._compat import is_fsdp_managed
-from hashweave.compression.choose import LEFT_OUT, Patterns, Weight, find_weights
+from hashweave.compression.choose import LEFT_OUT, Patterns, Weight, check_unwrapped, find_weights, skipped
 from hashweave.compression.fit import Target, fit, fit_error, root_mean_square
 from hashweave.compression.hugging_face import extend_save_pretrained
 from hashweave.compression.meta import InitialValues, adopt, first_values
 from hashweave.compression.replace import build_layers, install
-from hashweave.compression.report import Replaced, Report
+from hashweave.compression.report import LOADING_NOTE, Replaced, Report, has_save_pretrained
 from hashweave.compression.torchrec import find_collections, install_collection, schemes_for
 from hashweave.memory import INITIAL_STD, Memory
 from hashweave.nn.linear import default_std
@@ -64,16 +63,6 @@ def _target_std(weight: Weight, start: InitialValues) -> float:
     return std or default_std(weight.as_matrix.shape[1])  # with scale 0, a layer could never learn
 
 
-def _skipped(weights: list[Weight], otherwise: str | None) -> dict[str, str]:
-    """Return the reason for each skipped matrix. No one expects a bias or a norm's gain to be hashed."""
-    skipped: dict[str, str] = {}
-    for weight in weights:
-        reason = weight.reason or otherwise
-        if reason and weight.parameter.dim() > 1:
-            skipped |= {holder.name: reason for holder in weight.holders}
-    return skipped
-
-
 def _names(weights: list[Weight]) -> str:
     more = f" and {len(weights) - _NAMES_IN_A_NOTE} more" if len(weights) > _NAMES_IN_A_NOTE else ""
     return ", ".join(weight.holders[0].name for weight in weights[:_NAMES_IN_A_NOTE]) + more
@@ -102,9 +91,7 @@ def _notes(model: nn.Module, hashed: list[Weight]) -> list[str]:
     notes = ["The model needs training now. Build its optimizer after this call."]
     if any(getattr(holder.module, "sparse", False) for weight in hashed for holder in weight.holders):
         notes.append("Embeddings that had sparse=True now give the memory a dense gradient.")
-    if hasattr(model, "save_pretrained") and hasattr(model, "config_class"):
-        notes.append("Load what save_pretrained writes with hashweave.from_pretrained.")
-    return notes
+    return notes + [LOADING_NOTE] * has_save_pretrained(model)
 
 
 def _fitted(memory: Memory, built: dict[Weight, list[Any]]) -> dict[str, Replaced]:
@@ -127,7 +114,8 @@ def compress(
 ) -> Report:
     """Turn a model's embeddings and linear layers into hashed ones on one memory, in place.
 
-    The memory starts as the least-squares fit to the weights. The model needs training afterwards.
+    The memory starts as the least-squares fit to the weights. The model needs training afterwards. For a
+    model that is trained already, use `quantize`.
 
     Args:
         model: Any module. It may be on the meta device, wholly or in part, and then gets first values.
@@ -151,17 +139,7 @@ def compress(
         >>> model(torch.tensor([1, 999])).shape
         torch.Size([2, 1])
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    if any(
-        isinstance(module, nn.parallel.DistributedDataParallel | torch.jit.ScriptModule)
-        for module in model.modules()
-    ):
-        raise TypeError(
-            "compress a model before DistributedDataParallel or TorchScript takes hold of its parameters"
-        )
-    if any(map(is_fsdp_managed, model.modules())):
-        raise TypeError("compress a model before FSDP2's fully_shard takes hold of its parameters")
+    check_unwrapped(model, "compress")
     limit = parse_size(budget)
     target_device = _target_device(model)
     weights = find_weights(model, limit, include, exclude, target_device)
@@ -173,7 +151,7 @@ def compress(
             *_notes_on_meta(weights, start),
         )
         adopt(model, start.values, target_device)
-        return Report({}, _skipped(weights, "the budget has room for it"), before, before, None, notes)
+        return Report({}, skipped(weights, "the budget has room for it"), before, before, None, notes)
 
     size = _memory_bytes(weights, limit)
     hashed = [weight for weight in weights if weight.reason is None]
@@ -188,7 +166,7 @@ def compress(
     }
     after = before - sum(weight.nbytes for weight in hashed) + memory.weight.nbytes
     notes = (*_notes(model, hashed), *_notes_on_meta(weights, start))
-    report = Report(_fitted(memory, built), _skipped(weights, None), before, after, memory, notes)
+    report = Report(_fitted(memory, built), skipped(weights, None), before, after, memory, notes)
 
     for weight in hashed:
         for holder, layer in zip(weight.holders, built[weight], strict=True):

@@ -83,6 +83,10 @@ def pack_matrix_state(scheme: Any, out_features: int, in_features: int, scale: f
     )
 
 
+def holds_codes(state: Tensor) -> bool:
+    return int(state[1]) == _NUMBERS[Codes]
+
+
 class _Reader:
     def __init__(self, state: object) -> None:
         if not isinstance(state, Tensor) or state.dtype != torch.int64 or state.dim() != 1:

@@ -220,14 +220,14 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
     def _hashed_tables(self) -> list[AddressedLayer]:
         return [table for table in self.embedding_bags.values() if isinstance(table, AddressedLayer)]
 
-    def _set_constants(self, constants: Tensor, *, copies: bool = True) -> None:
+    def _set_constants(self, constants: Tensor) -> None:
         if any(table._swaps for table in self._hashed_tables()):
             self._set_aside = self._set_aside or (self._constants, self._host_constants)
             del self._constants
         elif self._set_aside is not None:
             self._constants, self._host_constants = self._set_aside
             self._set_aside = None
-        super()._set_constants(constants, copies=copies)
+        super()._set_constants(constants)
 
     def _plan(self) -> None:
         """Puts every feature that it can into the one launch. Others, as of plain tables, are read alone."""

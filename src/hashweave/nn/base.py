@@ -67,7 +67,8 @@ class HashedTables(AddressedLayer):
             self._fix_memory_like(self._fixed_memory)
         else:
             self.memory._layouts[self._place_in_memory] = (lookup.chunk, lookup.align)
-        self._set_constants(scheme._constants(lookup.dim, self._tables), copies=not scheme._keeps_constants)
+        self._copies_constants = not isinstance(scheme, Codes)  # whose constants are most of a model
+        self._set_constants(scheme._constants(lookup.dim, self._tables))
 
     def _fix_memory_like(self, like: Tensor) -> None:
         fixed = lasting_copy(self._scheme._fixed_memory(), like.device, like.dtype)

@@ -18,16 +18,20 @@ class HashedLayer(torch.nn.Module, ABC):
 
     _constants: Tensor
     _host_constants: Tensor
+    _copies_constants = True  # on a CPU too. Otherwise they may be another layer's, and are never written
 
     @abstractmethod
     def _weight(self) -> Tensor: ...
 
-    def _set_constants(self, constants: Tensor, *, copies: bool = True) -> None:
+    def _placed(self, constants: Tensor, device: torch.device) -> Tensor:
+        if self._copies_constants or device.type != "cpu" or constants.is_inference():
+            return lasting_copy(constants, device)
+        return constants
+
+    def _set_constants(self, constants: Tensor) -> None:
         old = vars(self).get("_constants")
-        if not copies and self._weight().is_cpu and not constants.is_inference():
-            self._constants = constants
-        elif old is None or old.shape != constants.shape or old is self._host_constants:
-            self._constants = lasting_copy(constants, self._weight().device)
+        if old is None or old.shape != constants.shape or old is self._host_constants:
+            self._constants = self._placed(constants, self._weight().device)
         elif not constants.equal(self._host_constants):  # a write would fail a backward that is still to come
             old.copy_(constants)  # a CUDA graph may point here
         self._host_constants = constants
@@ -37,7 +41,7 @@ class HashedLayer(torch.nn.Module, ABC):
             return self._constants
         if is_traced():
             return self._host_constants.to(weight.device)
-        self._constants = lasting_copy(self._host_constants, weight.device)
+        self._constants = self._placed(self._host_constants, weight.device)
         return self._constants
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -70,8 +74,8 @@ class AddressedLayer(HashedLayer):
         super().__setstate__(state)
         register_layer(self)
 
-    def _set_constants(self, constants: Tensor, *, copies: bool = True) -> None:
-        super()._set_constants(constants, copies=copies)
+    def _set_constants(self, constants: Tensor) -> None:
+        super()._set_constants(constants)
         self._digest = None
 
     def _addressing_digest(self) -> str:

@@ -36,11 +36,6 @@ class Scheme(ABC):
     def _learns(self) -> bool:
         return True
 
-    @property
-    def _keeps_constants(self) -> bool:
-        """Whether a layer on the CPU reads the constants where they are, since a copy would be large."""
-        return False
-
     def _fixed_memory(self) -> Tensor:
         """What a scheme that learns nothing reads in place of a memory."""
         raise NotImplementedError

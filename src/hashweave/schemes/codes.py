@@ -324,10 +324,6 @@ class Codes(Scheme):
         spare = header.new_zeros(1)  # for reads that overhang
         return torch.cat([header, *(self._by_table[name].words for name in headers), spare])
 
-    @property
-    def _keeps_constants(self) -> bool:
-        return True
-
     def __repr__(self) -> str:
         kind = "ids" if self._packed is None else f"{int(self._packed[packed_codes.ROWS]):,} rows"
         return f"Codes({kind}, stages={self._stages}, chunks={self._chunks}, in {format_size(self.nbytes)})"

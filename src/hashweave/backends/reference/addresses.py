@@ -80,13 +80,13 @@ def lma_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -
 def _read_bits(constants: Tensor, at: Tensor, width: Tensor) -> Tensor:
     """The field that starts at a bit's place. A mask undoes the sign that a shift brings in."""
     shift = at & 63
-    low = (constants[at >> 6] >> shift) & ~(_power_of_two(63 - shift) * -2)
+    low = torch.bitwise_right_shift(constants[at >> 6], shift) & ~(_power_of_two(63 - shift) * -2)
     high = constants[(at >> 6) + 1] * _power_of_two(63 - shift) * 2
     return (low | high) & (_power_of_two(width) - 1)
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
-    return torch.ones_like(exponent) << exponent
+    return torch.bitwise_left_shift(torch.ones_like(exponent), exponent)  # ONNX has no `<<` of two tensors
 
 
 def _sum_of_tiers(word: Tensor) -> Tensor:
@@ -106,7 +106,8 @@ def row_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     chunks = constants[packed_codes.CHUNKS]
     codes_before = (min_stages * ids + step * earlier) * chunks
     at = constants[packed_codes.CODES_AT] + codes_before * constants[packed_codes.BITS]
-    return at * 2**packed_codes.COUNT_BITS + (min_stages + step * ((tiers >> shift) & 3)) * chunks
+    stages = min_stages + step * (torch.bitwise_right_shift(tiers, shift) & 3)
+    return at * 2**packed_codes.COUNT_BITS + stages * chunks
 
 
 def packed_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
@@ -136,14 +137,15 @@ def retrieved_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     code_bits = constants[feature_at + codes.CODE_BITS]
     value = value ^ (hashed * _power_of_two(code_bits) & (_power_of_two(cell_bits) - 1))
     known = value * 2**32 + constants[feature_at + codes.KNOWN_KEY]
-    return torch.where(value >> code_bits == 0, known, constants[feature_at + codes.UNKNOWN_KEY])
+    return torch.where(value < _power_of_two(code_bits), known, constants[feature_at + codes.UNKNOWN_KEY])
 
 
 def retrieved_code(keys: Tensor, chunk_index: Tensor, constants: Tensor, slots: int) -> Tensor:
     bits = keys & (2**codes.WIDTH_BITS - 1)
     size = _power_of_two(bits)
     first = (keys & _LOW_HALF) >> codes.WIDTH_BITS
-    return 2 * (first + chunk_index * (size + 1) + ((keys >> 32 + chunk_index * bits) & (size - 1)))
+    code = torch.bitwise_right_shift(keys, 32 + chunk_index * bits) & (size - 1)
+    return 2 * (first + chunk_index * (size + 1) + code)
 
 
 def uma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:

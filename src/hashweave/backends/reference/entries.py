@@ -41,7 +41,11 @@ def list_entries(bags: Bags, lookup: Lookup, numel: int) -> Entries:
     spare_row = batch_size(bags, lookup) * lookup.features
     rows = _output_rows(bags, lookup, spare_row)
     if lookup.rows is not None:
-        check_ids(torch.where(rows < spare_row, ids, lookup.first_id), lookup.rows, lookup.first_id)
+        counted = torch.where(rows < spare_row, ids, lookup.first_id)
+        check_ids(counted, lookup.rows, lookup.first_id)
+        if torch.compiler.is_exporting():  # ONNX drops the check, but refuses an index that is out of range
+            is_outside = (counted < lookup.first_id) | (counted >= lookup.first_id + lookup.rows)
+            ids = ids + ids.new_zeros(1).index_select(0, is_outside.long())
     if lookup.padding_idx is not None:
         rows = torch.where(ids == lookup.padding_idx, spare_row, rows)
     counts = rows.new_zeros(spare_row + 1).index_add(0, rows, torch.ones_like(rows))

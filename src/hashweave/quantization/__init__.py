@@ -1,0 +1,1 @@
+"""Learns codes for trained tables."""
