@@ -88,6 +88,7 @@ def test_huge_dense_layers():
         assert_matches(actual, torch.autograd.grad(tail, inputs[-1], grad[-3:])[0][-3:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_order", [False, True])
 def test_huge_output(request, roomy_device, in_order):
     if in_order:
@@ -105,7 +106,7 @@ def test_huge_output(request, roomy_device, in_order):
     assert torch.equal(actual, torch.autograd.grad(tail, layer.memory.weight, grad[-3:].clone())[0])
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_huge_table_and_its_step(roomy_device, sparse):
     rows = HUGE // 256
     table = torch.zeros(rows, 256, dtype=torch.bfloat16, device=roomy_device)

@@ -88,7 +88,10 @@ def test_failures(hashweave, rows, flags, cause):
 
 
 @needs_shared
-@pytest.mark.parametrize(("name", "metric", "least"), [("rcv1", "auc", 0.94), ("news20", "accuracy", 0.78)])
+@pytest.mark.parametrize(
+    ("name", "metric", "least"),
+    [("rcv1", "auc", 0.94), pytest.param("news20", "accuracy", 0.78, marks=pytest.mark.slow)],
+)
 def test_real_text(hashweave, real_device, name, metric, least):
     Path("data").symlink_to(SHARED)
     hashweave(f"train data/{name}_train.svm.gz --out m --device {real_device}")

@@ -96,6 +96,7 @@ def test_two_ranks_match_one_process(hashweave, monkeypatch):
     assert two > 0.75
 
 
+@pytest.mark.slow
 def test_three_ranks_stop_together_and_resume_bit_for_bit(hashweave):
     write_log("log", 6000, 0)
     Path("mixed").write_text("label,a\n" + "0,a\n1,b\n" * 511 + "-1,a\n1,b\n" * 300)

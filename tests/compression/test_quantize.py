@@ -116,6 +116,41 @@ def test_a_tied_table_gets_the_gradient_of_both_its_uses(mixed):
         assert_matches(actual.grad, expected.grad, roundings=30)
 
 
+def test_a_tied_head_compiles_and_exports():
+    model = nn.Sequential(nn.Embedding(200, 8), nn.Linear(8, 200))
+    model[1].weight = model[0].weight
+    hw.quantize(model, 400)
+    ids = torch.arange(9)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(ids), model(ids))
+    assert torch.equal(torch.export.export(model, (ids,)).module()(ids), model(ids))
+    model.to("meta")  # as a GPU would, it takes a copy of the codes
+    assert model[0]._constants is model[1]._constants
+
+
+def test_a_padding_row_with_values_counts_as_it_is_read(on_the_reference):
+    values = torch.randn(200, 8)
+    ids = torch.randint(1, 20, (200, 4)) * torch.tensor([1, 1, 0, 0])
+    padded, plain = (embedding(values, padding_idx=padding_idx) for padding_idx in (0, None))
+    for table in (padded, plain):
+        hw.quantize(table, 900, data=[ids])
+    assert torch.equal(padded(ids), plain(ids))
+    assert padded.padding_idx == 0
+
+
+def test_torchs_default_dtype_and_device_change_nothing(on_the_reference):
+    values = low_rank(200, 8)
+    ids = torch.arange(200)
+    usual, other = (embedding(values) for _ in range(2))
+    hw.quantize(usual, 600, data=[ids])
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            hw.quantize(other, 600, data=[ids])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(other(ids), usual(ids))
+
+
 def test_training_the_codebooks_lowers_the_loss(on_the_reference):
     table = embedding(low_rank(500, 8))
     hw.quantize(table, 2000)
@@ -197,7 +232,9 @@ def test_a_state_loads_into_a_model_that_was_quantised_otherwise(mixed, tmp_path
     blank.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
     other = Mixed().eval()
     hw.quantize(other, "5kB")
-    safetensors.torch.load_model(other, tmp_path / "model.safetensors")
+    with torch.inference_mode():
+        safetensors.torch.load_model(other, tmp_path / "model.safetensors")
+    assert torch.autograd.grad(other(some_ids()).sum(), other.words.memory.weight)[0].any()
     for loaded in (blank, other, pickle.loads(pickle.dumps(model))):
         assert torch.equal(loaded(some_ids()), model(some_ids()))
         assert stored_bytes(loaded) == stored_bytes(model)
@@ -252,12 +289,13 @@ def with_nan():
     ("build", "settings", "cause"),
     [
         (Mixed, {"budget": 900}, "too small: with one bit for each row"),
-        (lambda: nn.Embedding(500, 8, max_norm=1), {}, "max_norm"),
+        (lambda: nn.Embedding(500, 8, max_norm=1), {}, "no table can be quantised.*max_norm"),
         (with_nan, {}, "NaN"),
         (lambda: nn.Linear(99, 99), {}, "no plain Embedding"),
         (Mixed, {"include": "wrods"}, "matches none"),
         (Mixed, {"data": []}, "no batches"),
         (Mixed, {"data": some_ids()}, r"pass \[batch\]"),
+        (Mixed, {"data": [(some_ids(), torch.ones(2))]}, "with no labels"),
         (Mixed, {"data": [some_ids(), torch.tensor([[999]])]}, "out of range"),
         (
             lambda: nn.Sequential(nn.Embedding(500, 8), nn.Threshold(99, 0)),

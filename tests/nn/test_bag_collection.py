@@ -54,7 +54,8 @@ BAG_SIZES = {"short": (5, 3), "empty": (0, 0), "long": (3, 400)}  # the batch, a
     quick=[
         ("reference", list(COLLECTIONS), "short"),
         ("reference", "mixed", "empty"),
-        ("numba", ["mixed", "sparse", "weighted"], "long"),
+        ("numba", "mixed", "long"),
+        ("numba", ["sparse", "weighted"], "short"),
         ("numba", ["alike", "sharing"], ["short", "empty"]),
         ("triton", ["sparse", "weighted", "sharing"], "short"),
         ("triton", "mixed", ["short", "empty"]),

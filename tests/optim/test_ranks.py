@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tes
     ("ranks", "backend", "device"),
     [
         (2, "gloo", "cpu"),
-        (3, "gloo", "cpu"),
+        pytest.param(3, "gloo", "cpu", marks=pytest.mark.slow),
         pytest.param(1, "nccl", "cuda", marks=pytest.mark.gpu),
         pytest.param(3, "gloo", "cuda", marks=pytest.mark.gpu),
     ],

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hashweave.backends.lookup import Lookup
 from hashweave.compression.choose import Weight
 from hashweave.compression.layers import ReplacedTable, is_alias
 from hashweave.compression.replace import build_table
@@ -34,11 +35,25 @@ class CodedTable(ReplacedTable):
         if rows != self.num_embeddings:
             raise ValueError(f"this table has codes for {self.num_embeddings} rows, the saved one {scheme}")
 
+    def _configure(self, scheme: Scheme, lookup: Lookup) -> None:
+        super()._configure(scheme, lookup)
+        settings: dict[str, Any] = {"padding_idx": self._zero_row, "scale": lookup.scale, "sparse": False}
+        self._row_lookup = make_lookup(scheme, lookup.dim, **settings)
+
+    def _tied_layers(self) -> list["CodedTable"]:
+        layers = layers_reading(self.memory.weight)
+        return [layer for layer in layers if isinstance(layer, CodedTable) and layer is not self]
+
+    def _placed(self, constants: Tensor, device: torch.device) -> Tensor:
+        """Tied layers hold one copy of their codes on a GPU too."""
+        for layer in self._tied_layers():
+            if layer._host_constants is constants and layer._constants.device == device:
+                return layer._constants
+        return super()._placed(constants, device)
+
     def _rows(self, memory: Tensor, rows: Tensor) -> Tensor:
-        settings: dict[str, Any] = {"padding_idx": self._zero_row, "scale": self.scale, "sparse": False}
-        lookup = make_lookup(self._scheme, self.embedding_dim, **settings)
         bags = single_ids(rows, self._constants_beside(memory))
-        return look_up(memory, bags, lookup, memory.dtype, squeezes=True)
+        return look_up(memory, bags, self._row_lookup, memory.dtype, squeezes=True)
 
     def _dense_weight(self, memory: Tensor) -> Tensor:
         return self._rows(memory, torch.arange(self.num_embeddings, device=memory.device))
@@ -65,7 +80,8 @@ class CodedTable(ReplacedTable):
             raise ValueError(f"the saved table has {saved}, which do not suit its codes and this layer")
         weight = self.memory.weight
         if weight.shape != codebooks.shape:
-            weight.data = weight.new_empty(codebooks.shape)
+            with torch.inference_mode(False):  # its tensors could never be trained
+                weight.data = weight.new_empty(codebooks.shape)
             weight.grad = None
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any, **settings: Any) -> None:
@@ -75,10 +91,9 @@ class CodedTable(ReplacedTable):
         elif prefix + _STATE in state_dict or prefix + _MEMORY in state_dict:
             self._resize_for(state_dict.get(prefix + _STATE), state_dict.get(prefix + _MEMORY))
         super()._load_from_state_dict(state_dict, prefix, *others, **settings)
-        for layer in layers_reading(self.memory.weight):
-            if isinstance(layer, CodedTable) and layer is not self:
-                layer._reads_padding = self._reads_padding
-                layer._configure(self._scheme, layer._lookup_for(self._scheme, self.scale))
+        for layer in self._tied_layers():
+            layer._reads_padding = self._reads_padding
+            layer._configure(self._scheme, layer._lookup_for(self._scheme, self.scale))
 
 
 class CodedEmbedding(CodedTable, HashedEmbedding):

@@ -1,7 +1,8 @@
 """`quantize`: learns codes for a model's tables, and only then changes the model."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from hashweave.compression.choose import LEFT_OUT, Patterns, Weight, check_unwrapped, find_tables, skipped
 from hashweave.compression.coded_layers import build_coded_layers
 from hashweave.compression.hugging_face import extend_save_pretrained
-from hashweave.compression.replace import install
+from hashweave.compression.replace import install, reads_padding
 from hashweave.compression.report import LOADING_NOTE, Quantized, Report, has_save_pretrained
 from hashweave.memory import Memory
 from hashweave.quantization import sensitivity
@@ -27,12 +28,12 @@ def _budget_for_codes(tables: list[Weight], budget: int) -> int:
     if needed > budget:
         largest = sorted(kept, key=lambda table: -table.nbytes)[:3]
         named = (f"{each.holders[0].name}, {format_size(each.nbytes)} ({each.reason})" for each in largest)
-        raise ValueError(
-            f"a budget of {format_size(budget)} is too small: with one bit for each row, the tables take "
-            f"{needed:,} bytes. Raise it, or choose the tables that it is for with include= or exclude=."
-            + f" The largest that stay as they are: {'; '.join(named)}"
-            * bool(kept)
-        )
+        cause = f"with one bit for each row, the tables take {needed:,} bytes"
+        if len(kept) == len(tables):
+            cause = f"no table can be quantised, and they take {needed:,} bytes"
+        hint = "Raise it, or choose the tables that it is for with include= or exclude="
+        staying = f". The largest that stay as they are: {'; '.join(named)}" if kept else ""
+        raise ValueError(f"a budget of {format_size(budget)} is too small: {cause}. {hint}{staying}")
     return budget - kept_bytes
 
 
@@ -49,18 +50,33 @@ def _blocks(matrix: Tensor) -> tuple[Tensor, ...]:
     return matrix.split(rows_at_once(matrix.shape[1]))
 
 
+@contextlib.contextmanager
+def _padding_with_gradients(tables: list[Weight]) -> Iterator[None]:
+    """A padding row that holds values is read like any other, though torch gives it no gradient."""
+    holders = (holder for table in tables if reads_padding(table) for holder in table.holders)
+    paddings = {holder.module: holder.module.padding_idx for holder in holders if holder.kind == "Embedding"}
+    try:
+        for module in paddings:
+            module.padding_idx = None
+        yield
+    finally:
+        for module, padding_idx in paddings.items():
+            module.padding_idx = padding_idx
+
+
 def _learn(model: nn.Module, tables: list[Weight], budget: int, data: Iterable[Any] | None) -> list[Coded]:
     if all(table.parameter.is_meta for table in tables):
         zeros = torch.zeros((), dtype=torch.uint8, device="cpu")
         schemes = [Codes(zeros.expand(len(table.parameter)), 1) for table in tables]
         return [Coded(scheme, torch.empty(())) for scheme in schemes]
     _check_values(tables)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator("cpu").manual_seed(0)
     values = [table.as_matrix for table in tables]
     if data is None:
         sensitivities = list(map(sensitivity.assumed, values))
     else:
-        sensitivities = sensitivity.measured(model, [table.parameter for table in tables], data, generator)
+        with _padding_with_gradients(tables):
+            sensitivities = sensitivity.measured(model, [each.parameter for each in tables], data, generator)
     with torch.autocast(values[0].device.type, enabled=False):
         return code_tables(values, sensitivities, budget, generator)
 

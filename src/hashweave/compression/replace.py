@@ -25,7 +25,7 @@ def _padding_of(holder: Holder) -> int | None:
     return None if padding_idx is None else padding_idx % len(holder.module.weight)
 
 
-def _reads_padding(weight: Weight) -> bool:
+def reads_padding(weight: Weight) -> bool:
     """The padding row is kept at zero, unless a tied layer reads it or an Embedding has learned one."""
     paddings = set(map(_padding_of, weight.holders))
     if len(paddings) > 1:
@@ -44,7 +44,7 @@ def build_table(
     settings = {"scheme": scheme, "scale": scale, "padding_idx": _padding_of(holder)}
     if holder.kind == "EmbeddingBag":
         settings |= {"mode": old.mode, "include_last_offset": old.include_last_offset}
-    return kind(memory, *weight.as_matrix.shape, _reads_padding(weight), **settings)
+    return kind(memory, *weight.as_matrix.shape, reads_padding(weight), **settings)
 
 
 def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = None) -> list[Any]:

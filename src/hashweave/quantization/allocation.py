@@ -111,8 +111,8 @@ class _Table:
         total = self.errors.sum(dtype=torch.float64)
         shares = (self.errors / total if total > 0 else self.errors).add(1 / len(self.errors)) / 2
         chances = (size * shares).clamp(max=1) if len(shares) > size else torch.ones_like(shares)
-        draws = torch.rand(len(chances), generator=self._generator).to(chances.device)
-        rows = (draws < chances).nonzero()[:, 0]
+        draws = torch.empty_like(chances, device="cpu").uniform_(generator=self._generator)
+        rows = (draws.to(chances.device) < chances).nonzero()[:, 0]
         return _Sample(rows, 1 / chances[rows])
 
     def ideal_bits(self, rows: Tensor, price: float) -> Tensor:
@@ -173,7 +173,7 @@ class _Table:
         """Fit each stage mostly to the rows that are likely to have it."""
         stages = self.ideal_bits(sample.rows, price) / shape.stage_bits
         has_stage = stages > torch.arange(shape.stages, device=stages.device)[:, None]
-        weights = self.weights[sample.rows] * sample.counts * (has_stage + _ABSENT_WEIGHT)
+        weights = self.weights[sample.rows] * sample.counts * (has_stage.float() + _ABSENT_WEIGHT)
         quantizer = ResidualQuantizer(shape, self.metric, self.values.dtype)
         quantizer.fit(self.centred(sample.rows), weights, self._generator)
         return quantizer
@@ -236,7 +236,7 @@ class _Encoded:
         self._levels = levels
         sample = table.draw(_sample_size(shape))
         self._quantizer = table.fitted(self._shape, sample, price)
-        self._codes = torch.empty(len(table.values), *self._shape[:2], dtype=torch.uint8)
+        self._codes = torch.empty(len(table.values), *self._shape[:2], dtype=torch.uint8, device="cpu")
         self._errors = table.weights.new_empty(len(table.values), len(levels))
         for block in table.blocks:
             codes, errors = self._quantizer.encode(table.centred(block))
@@ -245,7 +245,7 @@ class _Encoded:
 
     def _stages(self, price: float) -> Tensor:
         levels = torch.tensor(self._levels, device=self._errors.device, dtype=torch.uint8)
-        prices = price * self._shape.stage_bits / 8 * (levels - levels[0])
+        prices = price * self._shape.stage_bits / 8 * (levels - levels[0]).float()
         return torch.cat([levels[(self._errors[block] + prices).argmin(1)] for block in self._table.blocks])
 
     def size(self, price: float) -> int:

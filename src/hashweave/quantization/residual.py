@@ -36,7 +36,7 @@ def _jump(centroids: Tensor, masses: Tensor, targets: Tensor, gains: Tensor) -> 
 def kmeans(points: Tensor, weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Return `count` centroids of weighted points, by Lloyd's iterations."""
     # The largest of weights over these are a draw by the weights, without replacement.
-    times = torch.empty(len(points)).exponential_(generator=generator).to(points.device)
+    times = points.new_empty(len(points), device="cpu").exponential_(generator=generator).to(points.device)
     drawn = (weights / times).topk(min(count, len(points))).indices
     centroids = points[drawn.repeat(-(-count // len(drawn)))[:count]]
     weighted = torch.cat([points * weights[:, None], weights[:, None]], 1).T.contiguous()

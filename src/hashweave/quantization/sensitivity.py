@@ -41,12 +41,14 @@ def _variance(table: Tensor) -> float:
 def assumed(table: Tensor) -> Sensitivity:
     """Without inputs, each table counts as much, by its error over its variance."""
     rows, dim = table.shape
-    weights = torch.full((rows,), 1 / (rows * dim * _variance(table)), device=table.device)
+    weights = torch.full(
+        (rows,), 1 / (rows * dim * _variance(table)), dtype=torch.float32, device=table.device
+    )
     return Sensitivity(weights, torch.eye(dim, device=table.device, dtype=torch.float64))
 
 
 def _signs_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    signs = torch.empty(tensor.shape, dtype=torch.int8).random_(2, generator=generator)
+    signs = torch.empty(tensor.shape, dtype=torch.int8, device="cpu").random_(2, generator=generator)
     return signs.to(tensor.device).mul_(2).sub_(1).to(tensor.dtype)
 
 
@@ -70,9 +72,17 @@ def _probe(output: Any, generator: torch.Generator) -> tuple[list[Tensor], list[
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    try:
+        if isinstance(batch, Mapping):
+            return model(**batch)
+        return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    except Exception as error:
+        error.add_note(
+            "This came from the model, on an item of data. Each must be a batch of its inputs alone, with no "
+            "labels unless it takes them, and made outside inference mode: a tuple or a list of its "
+            "arguments, a dict of its keywords, or its one argument."
+        )
+        raise
 
 
 @contextlib.contextmanager

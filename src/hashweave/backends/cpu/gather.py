@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, int64, njit, uint64
+from numba import carray, int64, uint64
 from torch import Tensor
 
 from hashweave.backends.cpu.addresses import code_of, key_of
@@ -24,11 +24,14 @@ from hashweave.backends.cpu.threads import lone_kernel, run
 from hashweave.backends.cpu.vectors import (
     LINE_BYTES,
     add_scaled,
+    add_sum,
     copy_scaled,
+    copy_sum,
     finish_streams,
     prefetch_row,
     read_scaled,
     stream_scaled,
+    stream_sum,
 )
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, empty_results, slot_count, sum_dtype
 from hashweave.backends.mixed import groups_of
@@ -55,21 +58,6 @@ def _keep_maxima(
         winners[winner] = np.int32(position) if beats else winners[winner]
 
 
-# Inlined before types are inferred, so that `chunk` stays a constant.
-@njit(inline="always")
-def _sum_stages(
-    vector: np.ndarray, memory: np.ndarray, codes: np.ndarray, first: int, stride: int, stages: int,
-    chunks: int, chunk: int, one: Any,
-) -> None:  # fmt: skip
-    """Add up a vector of codes, which are `stride` apart from the first on."""
-    for index in range(chunks):
-        address = (codes[uint64(first + index * stride)] >> 1) * chunk
-        copy_scaled(vector, index * chunk, memory, address, one, chunk, chunk, False)
-        for stage in range(1, stages):
-            address = (codes[uint64(first + (stage * chunks + index) * stride)] >> 1) * chunk
-            add_scaled(vector, index * chunk, memory, address, one, chunk, chunk, False)
-
-
 def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kernel:
     """Build the gather kernel. Features lie `unit` apart in the output."""
     scheme, dim, chunk, chunks, align, sign_bit, mode, ragged, weighted, padded = shape
@@ -88,9 +76,10 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kern
         fields = len(field_features)
         keys, codes = run_scratch(code_count)
         pooled = np.empty(dim, weights.dtype)
-        vector = np.empty(dim if is_staged else 0, weights.dtype)
-        stage_codes = np.empty(code_count if is_staged else 0, np.int64)
-        one = type(scale)(1)
+        if is_staged:
+            codes_of_id = np.empty(code_count, np.int64)
+            vector = np.empty(chunk, weights.dtype)
+            one = type(scale)(1)
         factors = np.array([scale, -scale])  # by a code's sign bit
         first, last = share_samples(part, parts, batch, offsets, fields)
         for item in range((last - first + RUN - 1) // RUN * fields):
@@ -109,11 +98,13 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kern
                     if not streamed:
                         prefetch_row(output, row + dim, dim)
                     if is_staged:
-                        _sum_stages(vector, memory, codes, bag, RUN, stages, chunks, chunk, one)
-                        if streamed:
-                            stream_scaled(output, row, vector, 0, scale, dim, dim, False)
-                        else:
-                            copy_scaled(output, row, vector, 0, scale, dim, dim, False)
+                        for index in range(chunks):
+                            to = row + index * chunk
+                            at = index * RUN + bag
+                            if streamed:
+                                stream_sum(output, to, memory, codes, at, chunks * RUN, stages, scale, chunk)
+                            else:
+                                copy_sum(output, to, memory, codes, at, chunks * RUN, stages, scale, chunk)
                         continue
                     for index in range(chunks):
                         prefetch_chunk(memory, codes, index * RUN + bag, align, chunk)
@@ -146,13 +137,15 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kern
                     counted += 1
                     if is_staged:
                         for index in range(code_count):
-                            stage_codes[index] = code_of(scheme, key, index, constants, slots)
-                        _sum_stages(vector, memory, stage_codes, 0, 1, stages, chunks, chunk, one)
-                        if is_max:
-                            _keep_maxima(pooled, winners, row, 0, vector, 0, scale, dim, position)
-                        else:
-                            factor = scale * weights[position] if weighted else scale
-                            add_scaled(pooled, 0, vector, 0, factor, dim, dim, False)
+                            codes_of_id[index] = code_of(scheme, key, index, constants, slots)
+                        factor = scale * weights[position] if weighted else scale
+                        for index in range(chunks):
+                            to = index * chunk
+                            if is_max:
+                                copy_sum(vector, 0, memory, codes_of_id, index, chunks, stages, factor, chunk)
+                                _keep_maxima(pooled, winners, row, to, vector, 0, one, chunk, position)
+                            else:
+                                add_sum(pooled, to, memory, codes_of_id, index, chunks, stages, factor, chunk)
                         continue
                     for index in range(chunks):
                         code = code_of(scheme, key, index, constants, slots)

@@ -51,6 +51,17 @@ def _for_each_vector(builder: Any, count: int, emit: Callable[[Lanes, Any], None
         emit(Lanes(builder, rest), cgutils.intp_t(count - rest))
 
 
+def _store_scaled(
+    lanes: Lanes, values: Any, scalar: Any, pointer: Any, dtype: Any, add: bool, streamed: bool
+) -> None:
+    values = lanes.builder.fmul(values, lanes.splat(scalar), flags=["contract"])
+    if add:
+        values = lanes.builder.fadd(
+            load_vector(lanes, pointer, dtype, scalar.type), values, flags=["contract"]
+        )
+    store_vector(lanes, values, pointer, dtype, streamed)
+
+
 def _scaled_move(
     target: Any, source: Any, factor: Any, lengths: tuple[Any, Any], add: bool, streamed: bool
 ) -> Any:
@@ -65,13 +76,8 @@ def _scaled_move(
         is_last = arguments[7]
 
         def emit(lanes: Lanes, offset: Any) -> None:
-            destination = builder.gep(to, [offset])
             values = load_vector(lanes, builder.gep(start, [offset]), source.dtype, scalar.type)
-            values = builder.fmul(values, lanes.splat(scalar), flags=["contract"])
-            if add:
-                present = load_vector(lanes, destination, target.dtype, scalar.type)
-                values = builder.fadd(present, values, flags=["contract"])
-            store_vector(lanes, values, destination, target.dtype, streamed)
+            _store_scaled(lanes, values, scalar, builder.gep(to, [offset]), target.dtype, add, streamed)
 
         with builder.if_else(is_last if short != usual else cgutils.false_bit) as branches:
             for branch, length in zip(branches, (short, usual), strict=True):
@@ -96,6 +102,47 @@ def _mover(*, add: bool = False, streamed: bool = False) -> Any:
 copy_scaled = _mover()
 add_scaled = _mover(add=True)  # += for =
 stream_scaled = _mover(streamed=True)  # past the cache; the run must be whole, aligned lines
+
+
+def _summer(*, add: bool = False, streamed: bool = False) -> Any:
+    @intrinsic(prefer_literal=True)
+    def move_sum(
+        _: Any, target: Any, to: Any, source: Any, codes: Any, first: Any, stride: Any, count: Any,
+        factor: Any, length: Any,
+    ) -> Any:  # fmt: skip
+        """As a move, of the sum of `count` runs. Run i is at the slot of codes[first + i * stride]."""
+        if not isinstance(length, types.IntegerLiteral):
+            return None
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            destination = element_pointer(context, builder, target, *arguments[0:2])
+            first, stride, count, scalar = arguments[4:8]
+
+            def run_of(stage: Any, lanes: Lanes, offset: Any) -> Any:
+                at = builder.add(first, builder.mul(stage, stride))
+                code = builder.load(element_pointer(context, builder, codes, arguments[3], at))
+                slot = builder.lshr(context.cast(builder, code, codes.dtype, types.intp), cgutils.intp_t(1))
+                start = builder.add(builder.mul(slot, cgutils.intp_t(length.literal_value)), offset)
+                pointer = element_pointer(context, builder, source, arguments[2], start)
+                return load_vector(lanes, pointer, source.dtype, scalar.type)
+
+            def emit(lanes: Lanes, offset: Any) -> None:
+                total = cgutils.alloca_once_value(builder, run_of(cgutils.intp_t(0), lanes, offset))
+                with cgutils.for_range(builder, count, start=cgutils.intp_t(1)) as loop:
+                    builder.store(builder.fadd(builder.load(total), run_of(loop.index, lanes, offset)), total)
+                pointer = builder.gep(destination, [offset])
+                _store_scaled(lanes, builder.load(total), scalar, pointer, target.dtype, add, streamed)
+
+            _for_each_vector(builder, length.literal_value, emit)
+
+        return types.void(target, types.intp, source, codes, *[types.intp] * 3, factor, length), generate
+
+    return move_sum
+
+
+copy_sum = _summer()
+add_sum = _summer(add=True)
+stream_sum = _summer(streamed=True)
 
 
 @intrinsic
