@@ -167,7 +167,12 @@ def test_ragged_bags_of_rows_match_the_oracle(device, mode, shape):
 def test_long_bags_and_large_outputs_match_the_oracle(real_device):
     scheme = Codes(torch.randint(8, (70, 2)), 3)
     layer = hw.nn.HashedEmbeddingBag(scheme.new_memory(64, device=real_device), 64, scheme=scheme)
-    assert_matches_oracle(layer, torch.randint(70, (3000,)), torch.tensor([0, 5, 2900]))
+    ids = torch.randint(70, (3000,), device=real_device)
+    layer.memory.weight.data.random_(-99, 99)  # whole numbers, so that a long float32 sum is exact
+    expected = torch.stack([bag.sum(0) for bag in layer.materialize(70)[ids].tensor_split([5, 2900])])
+    assert torch.equal(layer(ids, torch.tensor([0, 5, 2900], device=real_device)), expected)
+    assert_matches_oracle(layer.double(), ids.cpu(), torch.tensor([0, 5, 2900]))
+    layer.float()
     ids = torch.randint(70, (100_000, 1), device=real_device)
     assert torch.equal(layer(ids), layer.materialize(70)[ids[:, 0]])
 

@@ -217,7 +217,7 @@ class _Trial:
 
     def best(self, price: float) -> _Choice:
         stages = torch.arange(len(self._errors), device=self._errors.device)
-        costs = self._errors + price * self.shape.stage_bits / 8 * stages[:, None]
+        costs = self._errors + price * self.shape.stage_bits / 8 * stages[:, None].float()
         totals = (costs[self._levels].amin(1) @ self._counts).double() + price * self._fixed_sizes
         index = int(totals.argmin())
         levels = self._levels[index]

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import int64, types, uint32, uint64
+from numba import int64, types, uint64
 from numba.extending import intrinsic, overload
 
+from hashweave.backends.cpu.vectors import prefetch_near
 from hashweave.jit import helper
 from hashweave.schemes import admission, codes, lma, packed_codes, static_function, uma
 from hashweave.schemes.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, SLOT_MULTIPLIER
@@ -132,6 +133,7 @@ def row_key(id_: int, feature: int, constants: np.ndarray) -> int:
     chunks = constants[packed_codes.CHUNKS]
     codes_before = (min_stages * id_ + step * earlier) * chunks
     at = constants[packed_codes.CODES_AT] + codes_before * constants[packed_codes.BITS]
+    prefetch_near(constants, at >> 6)
     return at << packed_codes.COUNT_BITS | (min_stages + step * (tiers >> shift & 3)) * chunks
 
 
@@ -146,28 +148,55 @@ def packed_code(key: int, chunk_index: int, constants: np.ndarray, slots: int) -
 
 
 @helper
-def retrieved_key(id_: int, feature: int, constants: np.ndarray) -> int:
-    feature_at = uint64(feature * codes.PER_FEATURE)
-    hashed = uint64(robe_key(id_, feature * codes.PER_FEATURE + codes.SALT, constants))
-    shard = (hashed >> uint64(32)) * uint64(uint32(constants[feature_at + uint64(codes.SHARDS)])) >> uint64(
-        32
-    )
-    shard_at = uint64(constants[feature_at + uint64(codes.SHARDS_AT)]) + shard
+def _cell_places(hashed: int, feature: int, constants: np.ndarray) -> tuple[int, int, int]:
+    """The bits at which a key's three cells start."""
+    header = feature * codes.PER_FEATURE
+    shard = (uint64(hashed) >> uint64(32)) * uint64(constants[uint64(header + codes.SHARDS)]) >> uint64(32)
+    shard_at = uint64(constants[uint64(header + codes.SHARDS_AT)]) + shard
     start = constants[shard_at] >> static_function.SEED_BITS
     third = (constants[shard_at + uint64(1)] >> static_function.SEED_BITS) - start
     seed = uint64(constants[shard_at] & 2**static_function.SEED_BITS - 1)
-    word = int64((hashed ^ seed * uint64(GOLDEN)) * uint64(SLOT_MULTIPLIER))
-    cell_bits = constants[feature_at + uint64(codes.CELL_BITS)]
-    code_bits = constants[feature_at + uint64(codes.CODE_BITS)]
-    value = int64(hashed << uint64(code_bits))
-    for probe in range(static_function.PROBES):
-        draw = word >> 64 - static_function.PLACE_BITS * (probe + 1) & 2**static_function.PLACE_BITS - 1
-        cell = static_function.PROBES * start + probe * third + (draw * third >> static_function.PLACE_BITS)
-        value ^= _bits_from(constants, constants[feature_at + uint64(codes.CELLS_AT)] + cell * cell_bits)
-    value &= (1 << cell_bits) - 1
-    known = value << 32 | constants[feature_at + uint64(codes.KNOWN_KEY)]
-    unknown = constants[feature_at + uint64(codes.UNKNOWN_KEY)]
+    word = int64((uint64(hashed) ^ seed * uint64(GOLDEN)) * uint64(SLOT_MULTIPLIER))
+    cell_bits = constants[uint64(header + codes.CELL_BITS)]
+    first = constants[uint64(header + codes.CELLS_AT)] + static_function.PROBES * start * cell_bits
+    return (
+        first + _cell_in_third(word, 0, third) * cell_bits,
+        first + _cell_in_third(word, 1, third) * cell_bits,
+        first + _cell_in_third(word, 2, third) * cell_bits,
+    )
+
+
+@helper
+def _cell_in_third(word: int, probe: int, third: int) -> int:
+    draw = word >> 64 - static_function.PLACE_BITS * (probe + 1) & 2**static_function.PLACE_BITS - 1
+    return probe * third + (draw * third >> static_function.PLACE_BITS)
+
+
+@helper
+def retrieved_key(id_: int, feature: int, constants: np.ndarray) -> int:
+    header = feature * codes.PER_FEATURE
+    hashed = robe_key(id_, header + codes.SALT, constants)
+    code_bits = constants[uint64(header + codes.CODE_BITS)]
+    value = hashed << code_bits
+    for at in _cell_places(hashed, feature, constants):
+        value ^= _bits_from(constants, at)
+    value &= (1 << constants[uint64(header + codes.CELL_BITS)]) - 1
+    known = value << 32 | constants[uint64(header + codes.KNOWN_KEY)]
+    unknown = constants[uint64(header + codes.UNKNOWN_KEY)]
     return unknown if value >> code_bits else known
+
+
+@helper
+def _prefetch_cells(id_: int, feature: int, constants: np.ndarray) -> None:
+    hashed = robe_key(id_, feature * codes.PER_FEATURE + codes.SALT, constants)
+    for at in _cell_places(hashed, feature, constants):
+        prefetch_near(constants, at >> 6)
+
+
+@helper
+def _prefetch_row_codes(id_: int, feature: int, constants: np.ndarray) -> None:
+    if 0 <= id_ < constants[packed_codes.ROWS]:  # one past the last offset was not checked
+        row_key(id_, feature, constants)
 
 
 @helper
@@ -231,6 +260,13 @@ SCHEMES = {
     "uma lma signs": (uma_signature, uma_sign_code),
 }
 
+# For schemes whose keys and codes are read from large constants.
+PREFETCHERS = {"row codes": _prefetch_row_codes, "id codes": _prefetch_cells}
+
+
+def prefetch_codes(scheme: str, id_: int, feature: int, constants: np.ndarray) -> None:
+    """Ask for what `key_of` and `code_of` will read for an id."""
+
 
 def key_of(scheme: str, id_: int, feature: int, constants: np.ndarray) -> int:
     return SCHEMES[scheme][0](id_, feature, constants)
@@ -251,3 +287,11 @@ def _bind_key_of(scheme: Any, id_: Any, feature: Any, constants: Any) -> Any:
 def _bind_code_of(scheme: Any, key: Any, chunk_index: Any, constants: Any, slots: Any) -> Any:
     function = SCHEMES[scheme.literal_value][1]
     return lambda scheme, key, chunk_index, constants, slots: function(key, chunk_index, constants, slots)
+
+
+@overload(prefetch_codes, prefer_literal=True, strict=False, jit_options={"forceinline": True})
+def _bind_prefetch_codes(scheme: Any, id_: Any, feature: Any, constants: Any) -> Any:
+    function = PREFETCHERS.get(scheme.literal_value)
+    if function is None:
+        return lambda scheme, id_, feature, constants: None
+    return lambda scheme, id_, feature, constants: function(id_, feature, constants)

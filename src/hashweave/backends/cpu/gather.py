@@ -7,7 +7,7 @@ import torch
 from numba import carray, int64, uint64
 from torch import Tensor
 
-from hashweave.backends.cpu.addresses import code_of, key_of
+from hashweave.backends.cpu.addresses import PREFETCHERS, code_of, key_of, prefetch_codes
 from hashweave.backends.cpu.bags import (
     Shape,
     are_sound,
@@ -65,6 +65,7 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kern
     is_max = mode == "max"
     last_chunk = dim - (chunks - 1) * chunk
     is_table = scheme == "table"
+    has_codes = scheme in PREFETCHERS
     is_staged = stages > 1
     code_count = stages * chunks
 
@@ -131,6 +132,8 @@ def _gather_kernel(shape: Shape, streamed: bool, unit: int, stages: int) -> Kern
                 for position in range(uint64(start), uint64(end)):
                     if is_table and position + _ROWS_AHEAD < len(ids):
                         prefetch_row(memory, ids[position + _ROWS_AHEAD] * dim, dim)
+                    if has_codes and position + _ROWS_AHEAD < len(ids):
+                        prefetch_codes(scheme, ids[position + _ROWS_AHEAD], feature, constants)
                     if padded and ids[position] == padding:
                         continue
                     key = key_of(scheme, ids[position], feature, constants)

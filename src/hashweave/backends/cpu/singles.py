@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit, uint64
 
-from hashweave.backends.cpu.addresses import code_of, key_of
+from hashweave.backends.cpu.addresses import code_of, key_of, prefetch_codes
 from hashweave.backends.cpu.bags import bag_bounds
 from hashweave.backends.cpu.vectors import CACHE_LINE, prefetch_near
 
@@ -28,6 +28,9 @@ def locate_singles(
         first_bag = field * batch + first_sample
         step = 1 if ragged else fields
         for bag in range(count):
+            if scheme == "id codes":  # whose key waits for its cells, where a row's codes are read later
+                ahead = min(bag + 2 * _AHEAD, count - 1)
+                prefetch_codes(scheme, ids[uint64(start + ahead * step)], feature, constants)
             id_ = ids[uint64(start + bag * step)]
             keys[uint64(bag)] = key_of(scheme, id_, feature, constants)
             if ragged:
