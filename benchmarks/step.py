@@ -15,8 +15,9 @@ from hashweave.config import TrainConfig
 from hashweave.data.batch import Batch
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
-from hashweave.models.hashed import Architecture, HashedModel
+from hashweave.models.hashed import HashedModel
 from hashweave.models.networks import default_sizes
+from hashweave.models.neural import Architecture
 from hashweave.training.optimizers import Optimizer
 from hashweave.training.step import TrainStep
 
@@ -105,7 +106,7 @@ def ours(setting: Setting, examples: list[Example]) -> list[Contender]:
     if setting.network == "dlrm":
         sizes["bottom"] = list(setting.bottom)
     numel = ids.memory_numel // ids.chunk * ids.chunk
-    architecture = Architecture(setting.network, sizes, ids.dim, ids.chunk, numel, "float32")
+    architecture = Architecture(setting.network, sizes, ids.dim, ids.chunk, numel, "float32", "robe")
     return [kind(HashedModel(schema, architecture).to(device), batches) for kind in (WithSgd, AsInTrain)]
 
 

@@ -13,7 +13,7 @@ import torch
 
 import hashweave as hw
 from hashweave.data.schema import Schema
-from hashweave.models.hashed import Architecture
+from hashweave.models.neural import Architecture
 from hashweave.training import sweep
 from hashweave.training.baselines import Baseline, FrequentRows
 from tests.cli.support import write_log
@@ -94,7 +94,7 @@ def test_sweep(hashweave, real_device):
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.01), (4, 0.12)])
 def test_a_baseline_keeps_no_more_values_than_its_bits_hold(bits, error):
     schema = Schema("label", (), ("item",))
-    model = Baseline(schema, Architecture("dcn", {}, 16, 16, 640, "float32"))
+    model = Baseline(schema, Architecture("dcn", {}, 16, 16, 640, "float32", "robe"))
     model.bits = bits
     trained = model.embedding_weight.detach().clone()
     model.load_stored_state(model.stored_state())

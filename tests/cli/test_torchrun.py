@@ -51,7 +51,7 @@ def write_inputs():
 
 
 def test_two_ranks_match_one_process(hashweave, monkeypatch):
-    monkeypatch.setattr("hashweave.models.hashed.ID_DROPOUT", 0)
+    monkeypatch.setattr("hashweave.models.neural.ID_DROPOUT", 0)
     write_inputs()
     steps = {
         "dcn": "one-batch --valid valid --batch-size 256 --epochs 1",

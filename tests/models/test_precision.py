@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hashweave.config import ModelConfig
-from hashweave.models.hashed import Architecture
+from hashweave.models.hashed import fitting_architecture
 from hashweave.models.precision import from_int8, max_int8_weights, stored_bytes, to_int8
 
 
@@ -29,5 +29,5 @@ def test_pinned_numbers():
 def test_a_memory_never_passes_its_bytes(size, ids):
     most = max_int8_weights(size)
     assert stored_bytes(most, "int8") <= size < stored_bytes(most + 1, "int8")
-    architecture = Architecture.fitting(ModelConfig(model="dcn"), size, ids)
+    architecture = fitting_architecture(ModelConfig(model="dcn"), size, ids)
     assert 0 < stored_bytes(architecture.memory_numel, architecture.precision) <= size

@@ -8,8 +8,9 @@ import hashweave as hw
 from hashweave.data.schema import Schema
 from hashweave.data.values.ids import hash_ids
 from hashweave.io.model_folder import save_model
-from hashweave.models.hashed import Architecture, HashedModel
+from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearArchitecture, LinearModel
+from hashweave.models.neural import Architecture
 from hashweave.models.numbers import NumberTransform
 from hashweave.tasks import task_for
 from tests.support import fit
@@ -38,7 +39,9 @@ def save_random_model(folder, network, kind="full"):
             model.centred_keys[:], model.centres[:] = torch.tensor([-2, 0, 3, 4, 9]), torch.rand(5)
             model.exponents.random_(-3, 3)
     else:
-        model = HashedModel(schema, Architecture(network, _SIZES[network], 8, 4, 10_000, "float32"), seed=3)
+        model = HashedModel(
+            schema, Architecture(network, _SIZES[network], 8, 4, 10_000, "float32", "robe"), seed=3
+        )
         if schema.id_tables:
             frequent = hash_ids(pa.array(map(str, range(0, 40, 2))))
             model.embeddings.admission = hw.Admission(

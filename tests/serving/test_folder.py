@@ -9,7 +9,7 @@ from hashweave.config import ModelConfig
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
 from hashweave.io.model_folder import load_model, save_model
-from hashweave.models.hashed import Architecture, HashedModel
+from hashweave.models.hashed import HashedModel, fitting_architecture
 from tests.data.support import read
 from tests.support import ROOT, fit
 
@@ -20,7 +20,7 @@ INPUTS = torch.tensor([[1.5], [torch.nan]]), torch.tensor([[1, 2], [3, 4]])
 def new_model(network="dcn", seed=0, size=100_000):
     model = HashedModel(
         Schema("y", ("price",), ("user", "item")),
-        Architecture.fitting(ModelConfig(model=network), size, 0),
+        fitting_architecture(ModelConfig(model=network), size, 0),
         seed=seed,
     )
     fit(model.numbers, torch.rand(9, 1))

@@ -9,12 +9,12 @@ import hashweave as hw
 from hashweave.config import ModelConfig, TrainConfig
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
-from hashweave.models.hashed import Architecture, HashedModel
+from hashweave.models.hashed import HashedModel, fitting_architecture
 from hashweave.training.step import TrainStep
 
 
 def new_model(schema, network="dcn"):
-    return HashedModel(schema, Architecture.fitting(ModelConfig(model=network), 4000, 100))
+    return HashedModel(schema, fitting_architecture(ModelConfig(model=network), 4000, 100))
 
 
 def new_step(model, batch_size, rows=1000, mean_weight=1.0, **settings):

@@ -54,10 +54,13 @@ def train(
     metrics = trained.record["validation"]
     calibration = f", calibration {metrics['calibration']:.3f}" if metrics.get("calibration") else ""
     where = place if ranks.size == 1 else f"{ranks.size} ranks ({place.type})"
+    listed = sum(tensor.nbytes for tensor in trained.training_state.values())
+    ids = f" They are learned codes, and {format_size(listed)} more list their ids for --init-from alone."
     print(
         f"Saved {out}: {format_size(trained.embedding_bytes)} of embeddings, "
-        f"{format_size(trained.model_bytes)} in all.\n"
+        f"{format_size(trained.model_bytes)} in all.{ids if listed else ''}\n"
         f"Validation at epoch {trained.record['best_epoch']:.2f} of {result.history[-1]['epoch']:.2f}: "
         f"{task_for(trained.schema).summary(metrics)}{calibration}.\n"
-        f"{result.samples_per_second:,.0f} samples/s on {where}."
+        f"{result.samples_per_second:,.0f} samples/s on {where}. "
+        f"Training took {format_size(trained.record['training_bytes'])} of memory for the embeddings."
     )

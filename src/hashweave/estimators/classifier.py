@@ -444,7 +444,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Raises:
             ValueError: the folder holds no whole model of a known format.
         """
-        model = model_folder.load_model(as_path(folder), resolve_device(device))
+        model = model_folder.load_model(as_path(folder), resolve_device(device), for_training=True)
         settings = model.record.get("settings", {})
         if model.record.get("is_extended") or model.record.get("init_from"):  # with what it inherited
             settings = settings | settings_of(vars(model.architecture)) | {"budget": model.record["budget"]}

@@ -1,7 +1,8 @@
-"""A model on disk: model.json, and the safetensors file that it names. See docs/formats.md."""
+"""A model on disk: model.json, and the safetensors files that it names. See docs/formats.md."""
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import re
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError, setting
 from hashweave.io.files import replacing
-from hashweave.models import model_class, settings_of
+from hashweave.models import saved_class, settings_of
 from hashweave.models.base import Model
 from hashweave.tasks import task_for
 from hashweave.version import __version__
@@ -24,7 +25,11 @@ DESCRIPTION = "model.json"
 CHECKPOINT = "checkpoint.safetensors"
 _FORMAT = "hashweave model"
 _FIRST_VERSION = 3  # that was released
-_WEIGHTS_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+# The star is the start of the file's checksum. Both are safetensors, and serving needs only the first.
+TENSOR_FILES = {"weights": "weights-*.safetensors", "training": "training-*.state"}
+_TENSOR_FILE = re.compile(
+    "|".join(re.escape(name).replace(r"\*", "[0-9a-f]{16}") for name in TENSOR_FILES.values())
+)
 # Version 3's names for sizes and settings, and its defaults.
 _RENAMED = {
     "layers": "cross_layers",
@@ -48,7 +53,7 @@ def upgraded_description(old: dict[str, Any]) -> dict[str, Any]:
     """Bring the description of a model of version 3, or of its checkpoint, to today's form."""
     architecture = dict(old["architecture"])
     if "sizes" in architecture:
-        architecture["sizes"] = _renamed(architecture["sizes"])
+        architecture |= {"sizes": _renamed(architecture["sizes"]), "scheme": "robe"}
     training = _renamed(old["training"])
     values = training | settings_of(architecture)
     defaults = _OLD_DEFAULTS | ({} if training.get("init_from") else _OLD_DEFAULT_SIZES)
@@ -69,7 +74,7 @@ def outline_of(model: Model) -> dict[str, Any]:
 def from_outline(outline: dict[str, Any]) -> Model:
     """Build a model on the meta device."""
     schema = Schema.from_json(outline["schema"])
-    kind = model_class(outline["architecture"]["network"])
+    kind = saved_class(outline["architecture"])
     with torch.device("meta"):
         return kind(schema, kind.architecture_class(**outline["architecture"]), task_for(schema).outputs)
 
@@ -78,48 +83,58 @@ def _checksum_of(outline: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps([outline["schema"], outline["architecture"]]).encode()).hexdigest()
 
 
-def _weights_name(description: dict[str, Any]) -> str:
-    return f"weights-{description['weights_sha256'][:16]}.safetensors"
+def _file_names(description: dict[str, Any]) -> dict[str, str]:
+    parts = (part for part in TENSOR_FILES if part == "weights" or f"{part}_sha256" in description)
+    return {part: TENSOR_FILES[part].replace("*", description[f"{part}_sha256"][:16]) for part in parts}
 
 
-def serialize(model: Model) -> tuple[dict[str, Any], bytes]:
-    """Return the content of a model's two files."""
-    weights = safetensors.torch.save({name: tensor.cpu() for name, tensor in model.stored_state().items()})
+def serialize(model: Model) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return a model's description, and the content of each file of tensors."""
+    parts = zip(TENSOR_FILES, (model.stored_state(), model.training_state), strict=True)
+    contents = {
+        part: safetensors.torch.save({name: tensor.cpu() for name, tensor in tensors.items()})
+        for part, tensors in parts
+        if tensors
+    }
     outline = outline_of(model)
     description = {
         "format": _FORMAT,
         "format_version": FORMAT_VERSION,
         "written_by": __version__,
-        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        **{f"{part}_sha256": hashlib.sha256(content).hexdigest() for part, content in contents.items()},
         "outline_sha256": _checksum_of(outline),
         **outline,
         "training": model.record,
     }
-    return description, weights
+    return description, contents
 
 
-def deserialize(description: dict[str, Any], weights: bytes) -> Model:
+def deserialize(description: dict[str, Any], contents: dict[str, bytes]) -> Model:
     model = from_outline(description)
-    model.load_stored_state(upgraded_tensors(safetensors.torch.load(weights)))
+    model.load_stored_state(upgraded_tensors(safetensors.torch.load(contents["weights"])))
+    if "training" in contents:
+        model.training_state = safetensors.torch.load(contents["training"])
     model.record = description["training"]
     return model.eval()
 
 
 def model_files(folder: Path) -> list[Path]:
     names = (DESCRIPTION, CHECKPOINT)
-    return [path for path in folder.iterdir() if path.name in names or _WEIGHTS_NAME.fullmatch(path.name)]
+    return [path for path in folder.iterdir() if path.name in names or _TENSOR_FILE.fullmatch(path.name)]
 
 
 def save_model(model: Model, folder: Path) -> None:
-    """The weights go first, under a new name. So replacing model.json swaps the whole model at once."""
-    description, weights = serialize(model)
+    """The tensors go first, under new names. So replacing model.json swaps the whole model at once."""
+    description, contents = serialize(model)
+    names = _file_names(description)
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / _weights_name(description)) as file:
-        file.write(weights)
+    for part, content in contents.items():
+        with replacing(folder / names[part]) as file:
+            file.write(content)
     with replacing(folder / DESCRIPTION) as file:
         file.write(json.dumps(description, indent=2).encode() + b"\n")
     for path in model_files(folder):
-        if path.name not in (DESCRIPTION, CHECKPOINT, _weights_name(description)):
+        if path.name not in (DESCRIPTION, CHECKPOINT, *names.values()):
             path.unlink()
 
 
@@ -143,8 +158,9 @@ def read_description(folder: Path) -> dict[str, Any]:
             raise InputError(f"the model in {folder} has format version {version!r}, and {known}. {remedy}")
         if description.get("outline_sha256") not in (None, _checksum_of(description)):
             raise ValueError("its schema or architecture has been changed")
-        if not _WEIGHTS_NAME.fullmatch(_weights_name(description)):
-            raise ValueError(f"weights_sha256 is {description['weights_sha256']!r:.70}")
+        for part, name in _file_names(description).items():
+            if not _TENSOR_FILE.fullmatch(name):
+                raise ValueError(f"{part}_sha256 is {description[f'{part}_sha256']!r:.70}")
         description["training"] = dict(description["training"])
         return upgraded_description(description) if version < FORMAT_VERSION else description
     except InputError:
@@ -153,19 +169,23 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}. Restore it, or delete it to train anew") from error
 
 
-def load_model(folder: Path, device: torch.device | str = "cpu") -> Model:
+def load_model(folder: Path, device: torch.device | str = "cpu", *, for_training: bool = False) -> Model:
+    """`for_training` also loads the model's training state, if the folder still has it."""
     description = read_description(folder)
-    name = _weights_name(description)
+    contents = {}
+    for part, name in itertools.islice(_file_names(description).items(), None if for_training else 1):
+        try:
+            contents[part] = (folder / name).read_bytes()
+        except FileNotFoundError:
+            if read_description(folder) != description:  # a training has just replaced the model
+                return load_model(folder, device, for_training=for_training)
+            if part == "training":
+                break
+            raise InputError(f"the model in {folder} is damaged: {name} is missing") from None
+        if hashlib.sha256(contents[part]).hexdigest() != description[f"{part}_sha256"]:
+            raise InputError(f"the model in {folder} is damaged: {name} does not match its checksum")
     try:
-        weights = (folder / name).read_bytes()
-    except FileNotFoundError:
-        if read_description(folder) != description:  # a training has just replaced the model
-            return load_model(folder, device)
-        raise InputError(f"the model in {folder} is damaged: {name} is missing") from None
-    if hashlib.sha256(weights).hexdigest() != description["weights_sha256"]:
-        raise InputError(f"the model in {folder} is damaged: {name} does not match its checksum")
-    try:
-        model = deserialize(description, weights)
+        model = deserialize(description, contents)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{folder / DESCRIPTION} does not fit its weights: {error!r}") from error
     return model.to(device)

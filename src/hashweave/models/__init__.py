@@ -1,13 +1,17 @@
-"""The models: a network on hashed embeddings, or a sparse linear model."""
+"""The models: a network on hashed or coded embeddings, or a sparse linear model."""
 
 from typing import Any
 
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError, setting
 from hashweave.models.base import Model
+from hashweave.models.coded import CodedModel
 from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearModel
 from hashweave.models.networks import network_names
+from hashweave.models.table import TableModel
+
+_BY_SCHEME: dict[str, type[Model]] = {"robe": HashedModel, "codes": CodedModel, "table": TableModel}
 
 
 def model_class(name: str) -> type[Model]:
@@ -15,6 +19,11 @@ def model_class(name: str) -> type[Model]:
     if name not in names:
         raise InputError(f"{setting('model')} must be one of {', '.join(names)}, not {name!r}")
     return LinearModel if name == "linear" else HashedModel
+
+
+def saved_class(architecture: dict[str, Any]) -> type[Model]:
+    kind = model_class(architecture["network"])
+    return _BY_SCHEME[architecture["scheme"]] if kind is HashedModel else kind
 
 
 def default_model(schema: Schema) -> str:

@@ -43,13 +43,17 @@ class SeededInit(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | seeded)
 
 
+class CapacityError(InputError):
+    """A device cannot hold a training."""
+
+
 def check_capacity(numel: int, device: torch.device) -> None:
     """Raise unless the device can hold what training needs for so many weights."""
     is_gpu = device.type == "cuda"
     capacity = torch.cuda.get_device_properties(device).total_memory if is_gpu else memory_limit()
     if capacity is not None and TRAINING_COPIES * 4 * numel > capacity:
         needed = f"training holds {TRAINING_COPIES} copies of {format_size(4 * numel)} of weights"
-        raise InputError(f"{needed}, and {device} has {format_size(capacity)}. Lower {setting('budget')}")
+        raise CapacityError(f"{needed}, and {device} has {format_size(capacity)}. Lower {setting('budget')}")
 
 
 def places_among(old: Iterable[str], new: Iterable[str], blocks: int = 1) -> Tensor:
@@ -76,6 +80,7 @@ class Model(torch.nn.Module, abc.ABC):
         self.architecture = architecture
         self.outputs = outputs
         self.record: dict[str, Any] = {}  # of its training
+        self.training_state: dict[str, Tensor] = {}  # what only further training needs, on the CPU
 
     @classmethod
     @abc.abstractmethod
@@ -83,18 +88,18 @@ class Model(torch.nn.Module, abc.ABC):
         """Raise if the settings do not suit the model or the columns."""
 
     @classmethod
-    @abc.abstractmethod
     def build(cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int) -> "Model":
         """Return a new model on the CPU, sized to the data and the budget."""
+        raise NotImplementedError
 
     @classmethod
     @abc.abstractmethod
     def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
         """Return fields of TrainConfig, given a row's list entries and the steps between evaluations."""
 
-    @abc.abstractmethod
     def extend(self, budget: int, stats: DatasetStats, seed: int) -> "Model":
         """Return this model, grown for the new columns and ids as far as the budget allows."""
+        raise NotImplementedError
 
     def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
         """Make room for the ids of the held-out rows, before those are learned."""

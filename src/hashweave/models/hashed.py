@@ -3,33 +3,29 @@
 import math
 import warnings
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hashweave import backends
 from hashweave.config import ModelConfig
-from hashweave.data.batch import Bags, Batch, Inputs
+from hashweave.data.batch import Batch
 from hashweave.data.loader import batches_in_order
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting, using_temp_files
 from hashweave.memory import Memory
-from hashweave.models.base import Backward, Model, SeededInit, check_capacity, logger, places_among
-from hashweave.models.networks import default_sizes, network_class
+from hashweave.models.base import check_capacity, logger
+from hashweave.models.networks import default_sizes
+from hashweave.models.neural import Architecture, NeuralModel
 from hashweave.models.numbers import NumberTransform, fit_transforms
-from hashweave.models.precision import from_int8, max_int8_weights, stored_bytes, to_int8
-from hashweave.nn import HashedEmbeddingCollection
+from hashweave.models.precision import max_int8_weights, stored_bytes
 from hashweave.schemes import Robe
 from hashweave.schemes.admission import Admission, FullFilterWarning
 from hashweave.sizes import format_size
 
-MEMORY = "embeddings.memory.weight"
-_EXPONENTS = "embeddings.memory.exponents"
 # On four logs, some other dims from 4 to 32 and shorter chunks validated better on one, but none on all.
 _DIM = 16
 _FILTER_SHARE = 0.3
@@ -40,12 +36,8 @@ _GROWN_HEADROOM = 32
 _WEIGHTS_PER_ELEMENT = 4  # more than this for each element of an admitted id's vector gains nothing
 _SPARE_IDS = 100
 _MIN_GROWTH = 1.5
+_MIN_IDS_FOR_CODES = 500  # fewer would not pay for their codebooks
 MAX_INT8_WEIGHTS = 2**24  # they train in float32, which would multiply a large budget's RAM by four
-# A column whose ids are all frequent would never train its default vector, and a new id would get any score.
-# On a log with new customers, this took the log loss from 0.53 to 0.48, and four other logs lost no AUC.
-ID_DROPOUT = 0.02
-# More data gets larger batches, whose activations would take a CPU's memory and outgrow its cache.
-_CPU_SLICE = 1024
 
 
 def _max_weights(size: int) -> int:
@@ -56,28 +48,17 @@ def _wanted_weights(dim: int, ids: int) -> int:
     return _WEIGHTS_PER_ELEMENT * dim * (ids + _SPARE_IDS)
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """No field has a default, since defaults may change."""
-
-    network: str
-    sizes: dict[str, Any]
-    dim: int
-    chunk: int
-    memory_numel: int
-    precision: str  # in which the memory is stored: "float32" or "int8"
-
-    @classmethod
-    def fitting(cls, config: ModelConfig, size: int, ids: int) -> "Architecture":
-        """Choose a memory of at most `size` bytes that serves so many ids."""
-        sizes = default_sizes(str(config.model)) | config.sizes()
-        dim = sizes.pop("dim", _DIM)
-        chunk = Robe()._layout(dim).chunk
-        numel = min(_wanted_weights(dim, ids), _max_weights(size)) // chunk * chunk
-        if not numel:
-            problem = f"the budget leaves {size} bytes for the memory"
-            raise InputError(f"{problem}, which is too little for {setting('dim', dim)}")
-        return cls(str(config.model), sizes, dim, chunk, numel, "float32" if 4 * numel <= size else "int8")
+def fitting_architecture(config: ModelConfig, size: int, ids: int) -> Architecture:
+    """Choose a memory of at most `size` bytes that serves so many ids."""
+    sizes = default_sizes(str(config.model)) | config.sizes()
+    dim = sizes.pop("dim", _DIM)
+    chunk = Robe()._layout(dim).chunk
+    numel = min(_wanted_weights(dim, ids), _max_weights(size)) // chunk * chunk
+    if not numel:
+        problem = f"the budget leaves {size} bytes for the memory"
+        raise InputError(f"{problem}, which is too little for {setting('dim', dim)}")
+    precision = "float32" if 4 * numel <= size else "int8"
+    return Architecture(str(config.model), sizes, dim, chunk, numel, precision, "robe")
 
 
 def _admission(
@@ -88,46 +69,7 @@ def _admission(
         return Admission(ids, size, bits_per_id=_BITS_PER_ID, most_room=headroom, **settings)
 
 
-class HashedModel(Model):
-    architecture: Architecture
-    architecture_class = Architecture
-    min_batch_size = 256
-    max_numbered_classes = 100
-    overfits_quickly = True
-
-    def __init__(self, schema: Schema, architecture: Architecture, outputs: int = 1, seed: int = 0) -> None:
-        super().__init__(schema, architecture, outputs)
-        self.numbers = NumberTransform(len(schema.number_inputs))
-        with SeededInit(seed):
-            memory = Memory(numel=architecture.memory_numel)
-            self.embeddings = self.collection(memory, Robe(architecture.chunk, seed=seed))
-            with torch.device("cpu"):  # since a buffer that is not saved cannot stay on meta
-                self.network = self._new_network()
-
-    def collection(self, memory: Memory, scheme: Robe) -> HashedEmbeddingCollection:
-        """Return embeddings for the schema's ids. Without any, all rows read one learned vector."""
-        tables = self.schema.id_tables or [""]
-        mode = "mean" if self.schema.lists else "sum"
-        dim = self.architecture.dim
-        return HashedEmbeddingCollection(memory, tables, dim, scheme=scheme, mode=mode, sparse=True)
-
-    def _new_network(self) -> Any:
-        shape = (2 * len(self.schema.number_inputs), len(self.embeddings.features), self.architecture.dim)
-        network = network_class(self.architecture.network)(*shape, **self.architecture.sizes)
-        network.head = torch.nn.Linear(network.width, self.outputs)
-        return network
-
-    @classmethod
-    def check(cls, config: ModelConfig, schema: Schema) -> None:
-        model = setting("model", config.model)
-        if schema.sparse:
-            raise InputError(f"{model} needs named columns. Sparse rows train {setting('model', 'linear')}")
-        for name in config.sizes().keys() - {"dim", *default_sizes(str(config.model))}:
-            raise InputError(f"{setting(name)} does not apply to {model}, which has no such layers")
-        if config.bottom is not None and not schema.number_inputs:
-            problem = "sets the layers that read the numbers, and the input has no numeric column"
-            raise InputError(f"{setting('bottom')} {problem}")
-
+class HashedModel(NeuralModel):
     @classmethod
     def build(cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int) -> "HashedModel":
         numbers = NumberTransform(len(stats.schema.number_inputs))
@@ -138,7 +80,7 @@ class HashedModel(Model):
         else:
             fit_transforms(stats, numbers)
         count, size = (0, 0) if admission is None else (admission.count, admission.nbytes)
-        architecture = Architecture.fitting(config, config.budget - size, count)
+        architecture = fitting_architecture(config, config.budget - size, count)
         check_capacity(architecture.memory_numel, stats.device)
         model = cls(stats.schema, architecture, outputs, seed)
         model.numbers = numbers
@@ -148,11 +90,6 @@ class HashedModel(Model):
             weights = f"{architecture.memory_numel:,} {architecture.precision} weights"
             logger.info(f"{ids}, share {weights}. Others read a default")
         return model
-
-    @classmethod
-    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
-        rates = {"learning_rate": 2e-3, "embedding_learning_rate": 4e-3}
-        return rates | {"optimizer": "adam", "l2": 10.0, "ema_steps": steps, "id_dropout": ID_DROPOUT}
 
     def _replace_embeddings(self, weights: Tensor, scheme: Robe) -> None:
         with torch.device("meta"):
@@ -213,21 +150,6 @@ class HashedModel(Model):
         if architecture != self.architecture:
             self._grow(architecture)
 
-    @torch.no_grad()
-    def _add_columns(self, old: Schema, stats: DatasetStats, seed: int) -> None:
-        """The new ones count for nothing at first. The first id takes the place of the constant vector."""
-        numbers = NumberTransform(len(self.schema.number_inputs))
-        fit_transforms(stats, numbers)
-        numbers.take_over(self.numbers, places_among(old.number_inputs, self.schema.number_inputs))
-        self.numbers = numbers
-        self._replace_embeddings(self.embedding_weight.detach(), self.embeddings.scheme)
-        with SeededInit(seed):
-            network = self._new_network()
-        inputs = places_among(old.number_inputs, self.schema.number_inputs, blocks=2)
-        features = places_among(old.id_tables, self.schema.id_tables) if old.id_tables else torch.tensor([0])
-        network.take_over(self.network, inputs, features)
-        self.network = network
-
     def extend(self, budget: int, stats: DatasetStats, seed: int) -> "HashedModel":
         old = self.schema
         numel = self.architecture.memory_numel
@@ -236,6 +158,7 @@ class HashedModel(Model):
         self.schema = stats.schema
         if old.features != self.schema.features:
             self._add_columns(old, stats, seed)
+            self._replace_embeddings(self.embedding_weight.detach(), self.embeddings.scheme)
         if self.schema.id_tables:
             self._admit(budget, stats, stats.training, is_extended=True)
             assert self.embeddings.admission is not None
@@ -250,81 +173,22 @@ class HashedModel(Model):
             self._admit(budget, stats, stats.all_rows, is_extended=is_extended)
 
     @property
-    def embedding_weight(self) -> Tensor:
-        return self.embeddings.memory.weight
-
-    @property
-    def bias(self) -> Tensor:
-        return self.network.head.bias
-
-    @property
     def embedding_bytes(self) -> int:
         memory = stored_bytes(self.architecture.memory_numel, self.architecture.precision)
         return memory + (self.embeddings.admission.nbytes if self.embeddings.admission else 0)
-
-    @property
-    def widest_activation(self) -> int:
-        layers = (max(weight.shape, default=1) for weight in self.network.parameters())
-        return max(len(self.schema.id_tables) * self.architecture.dim, *layers)
-
-    @property
-    def is_capturable(self) -> bool:
-        """The reference backend waits for the GPU, as `sweep`'s baselines do."""
-        kernels = backends.kernels_beside(self.embedding_weight, backends.override.reference)
-        return isinstance(self.embeddings, HashedEmbeddingCollection) and kernels is not backends.reference
 
     @property
     def is_crowded(self) -> bool:
         ids = self.embeddings.admission.count if self.embeddings.admission else 0
         return self.architecture.memory_numel < self.architecture.dim * ids
 
+    @property
+    def may_gain_from_codes(self) -> bool:
+        admission = self.embeddings.admission
+        return self.is_crowded and admission.count >= _MIN_IDS_FOR_CODES
+
     def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
         if self.embeddings.admission is None:
             return torch.zeros(len(ids), dtype=torch.bool)
         tables = list(self.schema.id_tables.values())
         return ~torch.tensor(self.embeddings.admission._admits_each(ids.numpy(), tables, features.numpy()))
-
-    def training_precision(self) -> AbstractContextManager[None]:
-        """On a GPU with tensor cores for it, bfloat16 from the vectors on. The weights stay in float32."""
-        if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) < (8, 0):
-            return super().training_precision()
-        return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
-
-    def stored_state(self) -> dict[str, Tensor]:
-        state = super().stored_state()
-        if self.architecture.precision == "int8":
-            state[MEMORY], state[_EXPONENTS] = to_int8(state[MEMORY])
-        return state
-
-    def load_stored_state(self, stored: dict[str, Tensor]) -> None:
-        state = dict(stored)
-        if self.architecture.precision == "int8":
-            state[MEMORY] = from_int8(state[MEMORY], state.pop(_EXPONENTS))
-        super().load_stored_state(state)
-
-    def vectors(self, ids: Tensor, bags: Bags | None) -> Tensor:
-        """Look up [rows, features, dim]."""
-        if bags is None:
-            return self.embeddings(ids if ids.shape[1] else ids.new_zeros(len(ids), 1))
-        offsets = torch.cat([torch.arange(ids.numel(), device=ids.device), ids.numel() + bags.offsets])
-        return self.embeddings(torch.cat([ids.T.flatten(), bags.keys]), offsets)
-
-    def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
-        return self.network(self.numbers(numbers), self.vectors(ids, bags))
-
-    def backpropagate(self, inputs: Inputs, backward: Backward) -> Tensor:
-        if not inputs.ids.is_cpu or len(inputs.ids) <= _CPU_SLICE:
-            return super().backpropagate(inputs, backward)
-        # The embeddings take the batch whole, so that the ids that it repeats are summed once.
-        numbers = self.numbers(inputs.numbers)
-        vectors = self.vectors(inputs.ids, inputs.bags)
-        vectors_grad = torch.empty_like(vectors)
-        loss = vectors.new_zeros(())
-        for start in range(0, len(vectors), _CPU_SLICE):
-            part = slice(start, start + _CPU_SLICE)
-            leaf = vectors.detach()[part].requires_grad_()
-            loss += backward(self.network(numbers[part], leaf), part)
-            assert leaf.grad is not None
-            vectors_grad[part] = leaf.grad
-        vectors.backward(vectors_grad)
-        return loss

@@ -71,9 +71,19 @@ class _Choice(NamedTuple):
     levels: tuple[int, ...]  # the counts of stages that rows can have
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     rows: Tensor
     counts: Tensor  # how many of the table's rows each stands for
+
+
+def draw_sample(errors: Tensor, size: int, generator: torch.Generator) -> Sample:
+    """Draw about so many rows: half evenly, and half by their errors."""
+    total = errors.sum(dtype=torch.float64)
+    shares = (errors / total if total > 0 else errors).add(1 / len(errors)) / 2
+    chances = (size * shares).clamp(max=1) if len(shares) > size else torch.ones_like(shares)
+    draws = torch.empty_like(chances, device="cpu").uniform_(generator=generator)
+    rows = (draws.to(chances.device) < chances).nonzero()[:, 0]
+    return Sample(rows, 1 / chances[rows])
 
 
 class _Table:
@@ -106,14 +116,8 @@ class _Table:
     def centred(self, rows: slice | Tensor) -> Tensor:
         return self.values[rows].float() - self.mean.float()
 
-    def draw(self, size: int) -> _Sample:
-        """Draw about so many rows: half evenly, and half by their errors."""
-        total = self.errors.sum(dtype=torch.float64)
-        shares = (self.errors / total if total > 0 else self.errors).add(1 / len(self.errors)) / 2
-        chances = (size * shares).clamp(max=1) if len(shares) > size else torch.ones_like(shares)
-        draws = torch.empty_like(chances, device="cpu").uniform_(generator=self._generator)
-        rows = (draws.to(chances.device) < chances).nonzero()[:, 0]
-        return _Sample(rows, 1 / chances[rows])
+    def draw(self, size: int) -> Sample:
+        return draw_sample(self.errors, size, self._generator)
 
     def ideal_bits(self, rows: Tensor, price: float) -> Tensor:
         """Return the rows' bits by reverse water-filling: no direction keeps more error than `price`."""
@@ -169,7 +173,7 @@ class _Table:
             shapes += self._shapes_for(top_bits, width)
         return shapes
 
-    def fitted(self, shape: Shape, sample: _Sample, price: float) -> ResidualQuantizer:
+    def fitted(self, shape: Shape, sample: Sample, price: float) -> ResidualQuantizer:
         """Fit each stage mostly to the rows that are likely to have it."""
         stages = self.ideal_bits(sample.rows, price) / shape.stage_bits
         has_stage = stages > torch.arange(shape.stages, device=stages.device)[:, None]
@@ -205,9 +209,8 @@ class _Trial:
         self.shape = shape
         rows, counts = table.sample
         self._counts = counts * (len(table.values) / counts.sum())
-        errors = table.fitted(shape, table.draw(_sample_size(shape) // 4), price).encode(table.centred(rows))[
-            1
-        ]
+        quantizer = table.fitted(shape, table.draw(_sample_size(shape) // 4), price)
+        errors = quantizer.encode(table.centred(rows))[1]
         self._errors = (errors * table.weights[rows, None]).T.contiguous()
         self._ladders = _ladders(shape.stages)
         padded = [[*levels, *levels[-1:] * (TIERS - len(levels))] for levels in self._ladders]

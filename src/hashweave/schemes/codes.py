@@ -45,6 +45,11 @@ def _in_range(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
+def _width_for(table: str, name: str, widths: int | Mapping[str, int], low: int) -> int:
+    width = widths.get(table) if isinstance(widths, Mapping) else widths
+    return _in_range(f"the {name} of table {table!r}" if table else name, width, low, MAX_BITS)
+
+
 def _integers(name: str, values: Any) -> np.ndarray:
     array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
     if array.size and array.dtype.kind not in "iu":
@@ -137,7 +142,7 @@ class Codes(Scheme):
         tables: Batches | Mapping[str, Batches],
         bits: int | Mapping[str, int],
         *,
-        fingerprint_bits: int = 4,
+        fingerprint_bits: int | Mapping[str, int] = 4,
         seed: int = 0,
     ) -> Self:
         """Store codes for any 64-bit ids, without the ids. Each stored bit takes about 1.11.
@@ -150,7 +155,7 @@ class Codes(Scheme):
                 and sorted in a temporary file. For a collection, a dict of table to either. The codes are
                 shaped as for the constructor, and those of one id take at most 32 bits.
             bits: The width of a code, from 1 to 16, or a dict of table to that.
-            fingerprint_bits: Stored for each id beside its codes, from 0 to 16.
+            fingerprint_bits: Stored for each id beside its codes, from 0 to 16, or a dict of table to that.
             seed: The hash's seed.
 
         Returns:
@@ -166,18 +171,17 @@ class Codes(Scheme):
             >>> layer.addresses(torch.tensor([7, 10**15, 8])).tolist()  # row 4 is the default
             [[3], [0], [4]]
         """
-        fingerprint_bits = _in_range("fingerprint_bits", fingerprint_bits, 0, MAX_BITS)
         seed = int64("seed", seed)
         shapes: set[tuple[int, ...]] = set()
         by_table = {}
         for name, batches in tables.items() if isinstance(tables, Mapping) else [("", tables)]:
             if not isinstance(name, str):
                 raise TypeError(f"tables are named by strings, not by {name!r}")
-            width = bits.get(name) if isinstance(bits, Mapping) else bits
-            width = _in_range(f"the bits of table {name!r}" if name else "bits", width, 1, MAX_BITS)
+            width = _width_for(name, "bits", bits, 1)
+            fingerprint = _width_for(name, "fingerprint_bits", fingerprint_bits, 0)
             salt = table_salt(seed, name)
-            cells = _cell_values(batches, salt, width, fingerprint_bits, shapes)
-            by_table[name] = _id_table(name, salt, cells, width, fingerprint_bits, shapes)
+            cells = _cell_values(batches, salt, width, fingerprint, shapes)
+            by_table[name] = _id_table(name, salt, cells, width, fingerprint, shapes)
         if not shapes:
             raise ValueError("there are no tables")
         return cls._restore(*shapes.pop(), seed=seed, by_table=by_table)

@@ -19,7 +19,7 @@ PLACE_BITS = 16  # of the hash, for each probe
 SEED_BITS = 8
 MAX_CELL_BITS = 48
 _KEYS_IN_A_SHARD = 700
-_CELLS_FOR_A_KEY = 1.105
+CELLS_FOR_A_KEY = 1.105
 # `count_keys` sums a repeated key's values, in float64. With this bit above each value, the sum shows it.
 _ONCE = 2**MAX_CELL_BITS
 
@@ -36,7 +36,7 @@ def _shard_count(keys: int) -> int:
 def estimated_bytes(keys: int, cell_bits: int) -> int:
     """Return a size that `build` seldom passes. Each shard's own depends on the seeds that it must try."""
     shards = _shard_count(keys)
-    return 8 * (shards + 1 + word_count(int(_CELLS_FOR_A_KEY * keys + 9) * cell_bits))
+    return 8 * (shards + 1 + word_count(int(CELLS_FOR_A_KEY * keys + 9) * cell_bits))
 
 
 def _sorted_runs(batches: Iterable[tuple[np.ndarray, np.ndarray]], sizes: list[int]) -> Iterator[np.ndarray]:

@@ -11,8 +11,8 @@ from hashweave.data.convert import LARGEST
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.models.base import Model
-from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearModel
+from hashweave.models.neural import NeuralModel
 from hashweave.models.precision import BLOCK, from_int8, powers_of_two, to_int8
 from hashweave.tasks import task_for
 
@@ -80,16 +80,17 @@ class Graph(torch.nn.Module):
         self._task = task_for(model.schema)
         holder = _holder(model)
         self.weights = _Weights(holder.weight, int8)
-        if isinstance(model, HashedModel):
+        if isinstance(model, NeuralModel):
             self.register_buffer("constants", model.embeddings._constants.clone())
         holder.weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)  # or it would be saved twice
 
-    def _vectors(self, model: HashedModel, ids: Tensor, features: Tensor) -> Tensor:
+    def _vectors(self, model: NeuralModel, ids: Tensor, features: Tensor) -> Tensor:
         lookup = model.embeddings._lookup
         addresses, signs = locate(ids, features, self.constants, lookup, model.architecture.memory_numel)
-        return self.weights(addresses) * signs * lookup.scale
+        vectors = self.weights(addresses) * signs * lookup.scale
+        return vectors if lookup.stages == 1 else vectors.unflatten(-1, (lookup.stages, -1)).sum(-2)
 
-    def _hashed_logits(self, model: HashedModel, inputs: dict[str, Tensor]) -> Tensor:
+    def _neural_logits(self, model: NeuralModel, inputs: dict[str, Tensor]) -> Tensor:
         ids = inputs["ids"]
         features = torch.arange(len(model.embeddings.features))
         if not model.schema.id_tables:
@@ -128,5 +129,5 @@ class Graph(torch.nn.Module):
         inputs.setdefault("ids", torch.zeros(count, 0, dtype=torch.int64))
         numbers = inputs.get("numbers")
         inputs["numbers"] = torch.zeros(count, 0) if numbers is None else numbers.clamp(-LARGEST, LARGEST)
-        logits_of: Any = self._linear_logits if isinstance(self.model, LinearModel) else self._hashed_logits
+        logits_of: Any = self._linear_logits if isinstance(self.model, LinearModel) else self._neural_logits
         return self._task.link(logits_of(self.model, inputs)).float()

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from hashweave.errors import InputError, setting
 from hashweave.io.checkpoint import write_checkpoint
 from hashweave.io.model_folder import outline_of
@@ -107,12 +109,18 @@ class TensorBoard(Callback):
         if not isinstance(as_path(folder), Path):
             raise InputError(f"{setting('log_dir')} must be a local folder, and not a URL")
         self.writer = SummaryWriter(str(as_path(folder)))
+        self._step = 0
+        self._earlier_steps = 0  # of a first model, where a second one follows
+
+    def on_stage(self, name: str, rows: int | None) -> None:
+        self._earlier_steps = self._step
 
     def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
+        self._step = self._earlier_steps + trainer.step
         for name, value in result.items():
             if value is not None:
                 tag = name if name.startswith(("training_", "epoch")) else f"validation_{name}"
-                self.writer.add_scalar(tag.replace("_", "/", 1), value, trainer.step)
+                self.writer.add_scalar(tag.replace("_", "/", 1), value, self._step)
         self.writer.flush()
 
     def close(self) -> None:
@@ -128,7 +136,8 @@ class CheckpointManager(Callback):
 
     def __init__(self, path: Path, every: int | None, notes: dict[str, Any]) -> None:
         self.path = path
-        self.notes = notes  # which go into each checkpoint
+        self.notes = notes  # which go into each checkpoint, as do these tensors
+        self.groups: dict[str, dict[str, Tensor]] = {}
         self._every = every
         self._due = 0.0
 
@@ -141,7 +150,7 @@ class CheckpointManager(Callback):
         record = self.notes | {"training": trainer.model.record, "progress": progress}
         try:
             if trainer.data.ranks.is_first:
-                write_checkpoint(self.path, outline_of(trainer.model) | record, groups)
+                write_checkpoint(self.path, outline_of(trainer.model) | record, self.groups | dict(groups))
         except OSError as error:
             cause = error.strerror or error
             kept = "The last one is whole" if self.path.exists() else "There is no earlier one"

@@ -1,134 +1,37 @@
 """From datasets to a trained model. The estimators and the command line both come through here."""
 
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
-from hashweave.config import TrainConfig, configure
+from hashweave.config import configure
 from hashweave.data.sharding import serve_rows
 from hashweave.data.splits import DatasetStats, DataSplits
 from hashweave.errors import InputError, setting
 from hashweave.io.checkpoint import read_groups
-from hashweave.io.model_folder import from_outline
-from hashweave.models.base import Model
-from hashweave.models.unknown_ids import UnknownIds
-from hashweave.tasks.base import Scored, score
-from hashweave.training.callbacks import Callback, CheckpointManager, EarlyStopping, LogEvaluations
+from hashweave.io.model_folder import deserialize, from_outline, serialize
+from hashweave.models.base import CapacityError, Model
+from hashweave.models.coded import CodedModel
+from hashweave.models.hashed import HashedModel
+from hashweave.models.table import TableModel
+from hashweave.quantization.ids import Plan
+from hashweave.tasks import task_for
+from hashweave.training import coding
+from hashweave.training.callbacks import CheckpointManager, EarlyStopping, LogEvaluations
+from hashweave.training.conclusion import TrainResult, conclude, last_passes
 from hashweave.training.job import Job, new_model, open_datasets, read_splits, train_config_for
 from hashweave.training.trainer import Trainer
 from hashweave.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_ROWS_FOR_UNKNOWN_IDS = 20_000
-_CALIBRATION_GROUPS = 20
-# The held-out rows are learned at these shares of the rates. At the full ones, a model that sees only those
-# overfits them: on validation rows of five logs, four then lost up to 0.007 of AUC. With these, all gained.
-_LAST_RATE = 0.1
-_LAST_EMBEDDING_RATE = 0.5
-# Where ids share their weights, a step for one disturbs the others. At 0.5, two of six such models lost AUC.
-_LAST_CROWDED_RATE = 0.2
-_MIN_LAST_STEPS = 64
-_MAX_BATCH_PARTS = 10
-
-
-class TrainResult(NamedTuple):
-    model: Model  # whose `record` has its validation figures
-    history: list[dict[str, Any]]
-    samples_per_second: float
-
-
-def _built_on_first_rank(job: Job, data: DataSplits, build: Callable[[DatasetStats], Model]) -> Model:
-    """The first rank builds it from the rows of all, so it is the one that a lone process would build."""
-    job.announce("counting ids")
-    stats = data.stats(job.device)
-    model = None
-    if job.ranks.is_first:
-        model = build(stats)
-        job.ranks.broadcast_object(None)
-    else:
-        serve_rows([data.training, data.validation], job.ranks)
-    if job.ranks.size > 1:
-        model = job.ranks.broadcast_object(model and model.cpu())
-    assert model is not None
-    return model.to(job.device).train()
-
-
-def _validate(trainer: Trainer) -> dict[str, Any]:
-    """Return the metrics, and the mean predicted and observed values in groups of about one size."""
-    validation = trainer.data.validation
-    ranks = trainer.data.ranks
-    # Made at once: small arrays kept between the batches' large ones would fragment the heap.
-    table = torch.empty(validation.count, 3, device=trainer.model.device)
-
-    def tabled() -> Iterator[Scored]:
-        free = table
-        for scored in score(trainer.model, trainer.validation_batches()):
-            filled, free = free.tensor_split([len(scored.labels)])
-            filled.copy_(torch.stack([*trainer.task.predicted_and_observed(scored), scored.weights], 1))
-            yield scored
-
-    metrics = trainer.task.measure(tabled(), ranks)
-    predicted, observed, weights = ranks.concatenate(table.cpu().numpy()).T
-    edges = np.quantile(predicted, np.linspace(0, 1, _CALIBRATION_GROUPS + 1)[1:-1])
-    groups = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]  # ties stay together
-    sums = np.stack([np.bincount(groups, values * weights) for values in (predicted, observed, 1)])
-    unknown = UnknownIds(trainer.model)
-    for rows in validation.in_order():
-        unknown.add(rows, 1 + _ROWS_FOR_UNKNOWN_IDS * len(rows) // validation.count)
-    curve = (sums[:2] / sums[2]).round(6).tolist()
-    return {"validation": metrics, "calibration_curve": curve, "unknown_ids": unknown.shares(ranks)}
-
-
-def _conclude(trainer: Trainer) -> TrainResult:
-    """Record what the validation rows tell, before the model learns them."""
-    state = trainer.state
-    trainer.model.record |= {"best_epoch": state.best_epoch} | _validate(trainer)
-    for callback in trainer.callbacks:
-        callback.on_best_model(trainer)
-    if state.best_epoch == 0:
-        logger.warning("no evaluation beat the model that the training started from, so its weights are kept")
-    if state.best_epoch == trainer.config.epochs:
-        logger.info(f"the last evaluation was the best, so more {setting('epochs')} may gain")
-    if trainer.task.is_chance(trainer.model.record["validation"]):
-        logger.warning("on the validation rows, the model ranks no better than chance")
-    return TrainResult(trainer.model, state.history, state.rows_seen / state.seconds)
-
-
-def _last_passes(
-    model: Model, data: DataSplits, config: TrainConfig, callbacks: Sequence[Callback]
-) -> Trainer:
-    """Return a trainer that learns the held-out rows gently, and does not evaluate."""
-    assert config.batch_size and config.l2 is not None
-    rows = int(data.ranks.sum(data.validation.count))
-    # On a million ratings, three passes overfitted a network and lost 0.003 of AUC, where one gained 0.002.
-    passes = max(1, round(model.record["best_epoch"]))
-    if model.overfits_quickly:
-        passes = min(passes, math.ceil(_MIN_LAST_STEPS * config.batch_size / _MAX_BATCH_PARTS / rows))
-    # Adam moves a weight by the step, and not by the row. So few rows come in parts of the usual batch.
-    smallest = max(config.batch_size // _MAX_BATCH_PARTS, 1)
-    batch_size = min(config.batch_size, max(passes * rows // _MIN_LAST_STEPS, smallest))
-    batch_size += -batch_size % data.ranks.size
-    embedding_rate = _LAST_CROWDED_RATE if model.is_crowded else _LAST_EMBEDDING_RATE
-    changes = {
-        "epochs": passes,
-        "batch_size": batch_size,
-        "eval_every": None,
-        "learning_rate": _LAST_RATE * (config.learning_rate or 0),
-        "embedding_learning_rate": embedding_rate * (config.embedding_learning_rate or 0),
-        # The penalty is shared out over an epoch's rows, and is to weigh on a step as it did.
-        "l2": max(rows, batch_size) / max(data.rows, config.batch_size) * config.l2,
-        "ema_steps": min(config.ema_steps, passes * math.ceil(rows / batch_size)),
-    }
-    # A row's gradient stays as large as it was, since the optimizer remembers their size.
-    mean_weight = data.mean_weight * config.batch_size / batch_size
-    held_out = data._replace(training=data.validation, rows=rows)
-    return Trainer(model, held_out, config.model_copy(update=changes), callbacks, mean_weight)
+_T = TypeVar("_T")
+_MIN_GAIN = 1e-3  # of the hashed model's loss. A table that gains less leaves codes nothing to win
 
 
 def _environment(device: torch.device) -> dict[str, Any]:
@@ -137,80 +40,238 @@ def _environment(device: torch.device) -> dict[str, Any]:
     return {"device": str(device), "threads": torch.get_num_threads()} | versions
 
 
-def _first_trainer(job: Job, data: DataSplits, config: TrainConfig, callbacks: Sequence[Callback]) -> Trainer:
-    def build(stats: DatasetStats) -> Model:
+def _on_first_rank(job: Job, data: DataSplits, stage: str, work: Callable[[DatasetStats], _T]) -> _T:
+    """The first rank works on the rows of all, so the result is the one that a lone process would get."""
+    job.announce(stage)
+    stats = data.stats(job.device)
+    result: Any = None
+    if job.ranks.is_first:
+        result = work(stats)
+        job.ranks.broadcast_object(None)
+    else:
+        serve_rows([data.training, data.validation], job.ranks)
+    if job.ranks.size > 1:
+        result = job.ranks.broadcast_object(result.cpu() if isinstance(result, Model) else result)
+    return result.to(job.device).train() if isinstance(result, Model) else result  # type: ignore[return-value]
+
+
+class _Stages:
+    """Trains a hashed or a linear model. Where ids are crowded, a table follows, and is turned into codes.
+
+    The *rival* is the model that those codes must beat: the hashed one, or an earlier training's codes.
+    """
+
+    def __init__(
+        self, job: Job, data: DataSplits, checkpoints: CheckpointManager | None, learns_held_out: bool
+    ) -> None:
+        self._job = job
+        self._data = data
+        self._checkpoints = checkpoints
+        self._learns_held_out = learns_held_out and data.is_held_out
+        self._budget = job.config.model.budget
+        self._is_extended = "is_extended" in job.record
+        self._callbacks = [EarlyStopping(), LogEvaluations(), *job.callbacks, *filter(None, [checkpoints])]
+        self._rival: TrainResult | None = None
+        self._was_stopped = False  # by a callback of the user's
+        if job.checkpoint is None or checkpoints is None:
+            self._config = train_config_for(job.config, data)
+            self._start()
+        else:
+            saved = job.checkpoint["training"]
+            batch_size = saved["batch_size"] + -saved["batch_size"] % job.ranks.size
+            self._config = configure(
+                saved | {"epochs": job.config.train.epochs, "batch_size": batch_size}
+            ).train
+            self._resume(job.checkpoint, checkpoints.path)
+
+    def _on_first_rank(self, stage: str, work: Callable[[DatasetStats], _T]) -> _T:
+        return _on_first_rank(self._job, self._data, stage, work)
+
+    def _set_rival(self, rival: TrainResult) -> None:
+        self._rival = rival
+        rival.model.cpu()
+        if self._checkpoints is not None:
+            description, contents = serialize(rival.model)
+            self._checkpoints.notes["rival"] = [description, *rival[1:]]
+            tensors = {
+                part: torch.frombuffer(bytearray(each), dtype=torch.uint8) for part, each in contents.items()
+            }
+            self._checkpoints.groups["rival"] = tensors
+
+    def _start(self) -> None:
+        job = self._job
+
+        def build(stats: DatasetStats) -> Model:
+            if job.parent is None:
+                return new_model(job.config, stats)
+            return job.parent.extend(self._budget, stats, self._config.seed)
+
+        model = self._on_first_rank("counting ids", build)
+        model.record = {}
+        self._trainer = Trainer(model, self._data, self._config, self._callbacks)
         if job.parent is None:
-            return new_model(job.config, stats)
-        return job.parent.extend(job.config.model.budget, stats, config.seed)
-
-    trainer = Trainer(_built_on_first_rank(job, data, build), data, config, callbacks)
-    if job.parent is not None:
+            return
+        is_alike = job.parent.schema.features == model.schema.features
+        if isinstance(job.parent, CodedModel) and is_alike and not self._data.is_held_out:
+            self._set_rival(TrainResult(job.parent, [], 0))
         job.parent = None  # a linear model has been copied
-        trainer.evaluate()
-        trainer.optimizer.protect_trained_weights(data)
-    return trainer
+        self._trainer.evaluate()
+        self._trainer.optimizer.protect_trained_weights(self._data)
 
+    def _resume(self, checkpoint: dict[str, Any], path: Path) -> None:
+        job = self._job
+        saved = checkpoint["training"]
+        groups = job.ranks.broadcast_dict(read_groups(path) if job.ranks.is_first else {})
+        if "rival" in checkpoint:
+            description, *rest = checkpoint["rival"]
+            contents = {part: tensor.numpy().tobytes() for part, tensor in groups["rival"].items()}
+            self._set_rival(TrainResult(deserialize(description, contents), *rest))
+        model = from_outline(checkpoint)
+        model.load_state_dict(groups["model"], assign=True)
+        model.record = dict(saved)
+        model.to(job.device).train()
+        is_last = "validation" in saved
+        if is_last and self._config.epochs != saved["epochs"]:
+            hint = f"Pass {setting('epochs', saved['epochs'])}"
+            raise InputError(f"the training is past its epochs, and at its last passes. {hint}")
+        self._trainer = (last_passes if is_last else Trainer)(
+            model, self._data, self._config, self._callbacks
+        )
+        self._trainer.restore(checkpoint["progress"], groups)
+        logger.info(f"resuming after step {self._trainer.step:,}{' on the held-out rows' * is_last}")
+        for name, value in _environment(job.device).items():
+            if saved[name] != value:
+                logger.info(f"{name} was {saved[name]} and is now {value}, so the rounding may change")
 
-def _resumed_trainer(
-    job: Job, data: DataSplits, config: TrainConfig, callbacks: Sequence[Callback], path: Path
-) -> Trainer:
-    assert job.checkpoint is not None
-    saved = job.checkpoint["training"]
-    groups = job.ranks.broadcast_dict(read_groups(path) if job.ranks.is_first else {})
-    model = from_outline(job.checkpoint)
-    model.load_state_dict(groups["model"], assign=True)
-    model.record = dict(saved)
-    model.to(job.device).train()
-    is_last = "validation" in saved
-    if is_last and config.epochs != saved["epochs"]:
-        hint = f"Pass {setting('epochs', saved['epochs'])}"
-        raise InputError(f"the training is past its epochs, and at its last passes. {hint}")
-    trainer = (_last_passes if is_last else Trainer)(model, data, config, callbacks)
-    trainer.restore(job.checkpoint["progress"], groups)
-    logger.info(f"resuming after step {trainer.step:,}{' on the held-out rows' * is_last}")
-    for name, value in _environment(job.device).items():
-        if saved[name] != value:
-            logger.info(f"{name} was {saved[name]} and is now {value}, so the rounding may change")
-    return trainer
+    def _loss_of(self, model: Model) -> float:
+        return self._trainer.judging(model).measure()[self._trainer.task.loss_name]
 
+    def _best_codes(self, table: TableModel) -> Model | None:
+        """Return the coded model that validates best, or None if the hashed one is as good."""
+        to_beat = math.inf
+        if self._rival is not None and not self._is_extended:
+            to_beat = self._rival.model.record["validation"][self._trainer.task.loss_name]
+            if self._loss_of(table) > (1 - _MIN_GAIN) * to_beat:
+                return None
+        code = functools.partial(coding.candidates, table, budget=self._budget, seed=self._config.seed)
+        candidates = self._on_first_rank("learning codes", code)
+        if not candidates and self._is_extended:
+            raise InputError(f"the codebooks of so many columns need a larger {setting('budget')}")
+        if not candidates:
+            return None
+        plan, best = min(candidates, key=lambda candidate: self._loss_of(candidate[1]))
+        best = self._on_first_rank("tuning codes", functools.partial(coding.tuned, best, table))
+        table.record["code_plan"] = plan
+        loss = self._loss_of(best)
+        logger.info(f"as codes, its validation {self._trainer.task.loss_name} is {loss:.4f}")
+        if self._rival is not None and self._is_extended and self._loss_of(self._rival.model) <= loss:
+            self._trainer.state.best_epoch = 0
+            return self._rival.model
+        return best if loss < to_beat else None
 
-def fit_splits(job: Job, data: DataSplits, checkpoints: CheckpointManager | None = None) -> TrainResult:
-    """Train until validation stops improving, and then learn the held-out rows."""
-    callbacks = [EarlyStopping(), LogEvaluations(), *job.callbacks, *filter(None, [checkpoints])]
-    if job.checkpoint is None or checkpoints is None:
-        config = train_config_for(job.config, data)
-        trainer = _first_trainer(job, data, config, callbacks)
-        trainer.model.record = {}
-    else:
-        saved = job.checkpoint["training"]
-        batch_size = saved["batch_size"] + -saved["batch_size"] % job.ranks.size
-        config = configure(saved | {"epochs": job.config.train.epochs, "batch_size": batch_size}).train
-        trainer = _resumed_trainer(job, data, config, callbacks, checkpoints.path)
-    model = trainer.model
-    model.record |= config.model_dump() | {"budget": job.config.model.budget} | job.record
-    model.record |= data.record | _environment(job.device)
-    if "validation" in model.record:
-        assert job.checkpoint is not None
-        result = TrainResult(model, *job.checkpoint["result"])
-    else:
-        trainer.fit()
-        result = _conclude(trainer)
-        if not data.is_held_out:
-            return result
-        if checkpoints is not None:
-            checkpoints.notes["result"] = result[1:]
-        groups = trainer.optimizer.state_groups()
-        del trainer, groups["average"]  # with their copies of the memory, and the CUDA graph
+    def _start_last_passes(self) -> None:
+        model = self._trainer.model
+        groups = self._trainer.optimizer.state_groups()
+        del self._trainer, groups["average"]  # with their copies of the memory, and the CUDA graph
 
         def admit(stats: DatasetStats) -> Model:
-            model.admit_held_out(job.config.model.budget, stats, is_extended="is_extended" in job.record)
+            model.admit_held_out(self._budget, stats, is_extended=self._is_extended)
             return model
 
-        trainer = _last_passes(_built_on_first_rank(job, data, admit), data, config, callbacks)
-        trainer.optimizer.load_state_groups(groups, is_new_stage=True)
-        del groups
-    trainer.fit("learning the held-out rows")
-    return result._replace(model=trainer.model)
+        admitted = self._on_first_rank("counting ids", admit)
+        self._trainer = last_passes(admitted, self._data, self._config, self._callbacks)
+        self._trainer.optimizer.load_state_groups(groups, is_new_stage=True)
+
+    def _fit_epochs(self) -> TrainResult | None:
+        """Return the model that is to be reported, or None if that is the hashed rival."""
+        trainer = self._trainer
+        record = trainer.model.record
+        trainer.fit()
+        is_cut_short = trainer.state.rows_seen < self._config.epochs * self._data.rows
+        self._was_stopped = is_cut_short and trainer.state.stale_evals < self._config.patience
+        record["training_bytes"] = trainer.embedding_state_bytes()
+        if not isinstance(trainer.model, TableModel):
+            return conclude(trainer)
+        if self._rival is not None and not self._is_extended:
+            sizes = (each["training_bytes"] for each in (record, self._rival.model.record))
+            record["training_bytes"] = self._rival.model.record["training_bytes"] = max(sizes)
+        best = self._best_codes(trainer.model)
+        if best is None:
+            logger.info("codes do not validate better, so the hashed model is kept")
+            return None
+        best.record = record
+        return conclude(trainer.judging(best))
+
+    def _finish(self) -> TrainResult:
+        """Bring the trainer's model to its end."""
+        job = self._job
+        record = self._trainer.model.record
+        record |= self._config.model_dump() | {"budget": self._budget} | job.record
+        record |= self._data.record | _environment(job.device)
+        if "validation" in record:
+            assert job.checkpoint is not None
+            result = TrainResult(self._trainer.model, *job.checkpoint["result"])
+        else:
+            concluded = self._fit_epochs()
+            if concluded is None:
+                assert self._rival is not None
+                return self._rival
+            result = concluded
+            if not self._learns_held_out:
+                return result
+            if self._checkpoints is not None:
+                self._checkpoints.notes["result"] = result[1:]
+            self._start_last_passes()
+        self._trainer.fit("learning the held-out rows")
+        model = self._trainer.model
+        if isinstance(model, TableModel):
+            table = model
+            plan = Plan(*record["code_plan"])
+
+            def code(stats: DatasetStats) -> Model:
+                return coding.tuned(
+                    coding.coded(table, stats, self._budget, self._config.seed, plan), table, stats
+                )
+
+            model = self._on_first_rank("learning codes", code)
+            model.record = record
+        return result._replace(model=model)
+
+    def run(self) -> TrainResult:
+        result = self._finish()
+        model = result.model
+        is_first = self._rival is None and not self._is_extended  # a filter cannot name an earlier day's ids
+        if (
+            is_first
+            and not self._was_stopped
+            and isinstance(model, HashedModel)
+            and model.may_gain_from_codes
+        ):
+            del self._trainer
+            self._set_rival(result)
+            table = self._on_first_rank("counting ids", functools.partial(self._new_table, model))
+            if table is not None:
+                self._trainer = Trainer(table, self._data, self._config, self._callbacks)
+                result = self._finish()
+        result.model.record.pop("code_plan", None)
+        result.model.to(self._job.device)
+        return result
+
+    def _new_table(self, like: HashedModel, stats: DatasetStats) -> Model | None:
+        try:
+            table = TableModel.like(like, self._budget, stats, self._config.seed)
+        except CapacityError:
+            logger.info(f"codes are not tried, since {stats.device} lacks the memory to train their table")
+            return None
+        table.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
+        return table
+
+
+def fit_splits(
+    job: Job, data: DataSplits, checkpoints: CheckpointManager | None = None, *, learns_held_out: bool = True
+) -> TrainResult:
+    """Train until validation stops improving, and then learn the held-out rows."""
+    return _Stages(job, data, checkpoints, learns_held_out).run()
 
 
 def fit(job: Job) -> TrainResult:

@@ -26,6 +26,7 @@ from hashweave.distributed import ALONE, Ranks
 from hashweave.errors import InputError, setting
 from hashweave.models import default_model, model_class, settings_of
 from hashweave.models.base import Model
+from hashweave.models.coded import CodedModel
 from hashweave.sizes import format_size
 from hashweave.tasks import task_for
 from hashweave.training.callbacks import Callback
@@ -75,6 +76,9 @@ class Job:
         for key, value in inherited.items():
             if given.get(key, value) != value:
                 raise InputError(f"{name} has {setting(key, value)}, which cannot change")
+        if isinstance(parent, CodedModel) and not parent.training_state:
+            lack = "its file training-*.state, which lists the ids that have codes"
+            raise InputError(f"{name} cannot be trained further without {lack}. Restore it, or train anew")
         size = parent.embedding_bytes
         budget = given.get("budget", max(parent.record.get("budget", 0), size))
         if budget < size:

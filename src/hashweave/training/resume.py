@@ -18,12 +18,20 @@ from hashweave.errors import InputError, setting
 from hashweave.io import learning_curve
 from hashweave.io.checkpoint import read_record
 from hashweave.io.files import check_outputs, locked
-from hashweave.io.model_folder import CHECKPOINT, DESCRIPTION, load_model, read_description, save_model
+from hashweave.io.model_folder import (
+    CHECKPOINT,
+    DESCRIPTION,
+    TENSOR_FILES,
+    load_model,
+    read_description,
+    save_model,
+)
 from hashweave.models import settings_of
 from hashweave.models.base import Model
 from hashweave.paths import as_path
 from hashweave.training.callbacks import CheckpointManager
-from hashweave.training.fit import TrainResult, fit_splits
+from hashweave.training.conclusion import TrainResult
+from hashweave.training.fit import fit_splits
 from hashweave.training.job import Job, open_datasets, read_splits
 
 logger = logging.getLogger(__name__)
@@ -134,7 +142,7 @@ def _look_at(config: Config, out: Output) -> ResumeState:
     state = ResumeState(None, finished, _checksum_of_the_model(folder))  # which refuses another's model.json
     if out.init_from is None:
         return state
-    parent = load_model(out.init_from)
+    parent = load_model(out.init_from, for_training=True)
     return state._replace(parent=parent, parent_sha256=_checksum_of_the_model(out.init_from))
 
 
@@ -226,7 +234,7 @@ def _attempt(job: Job, out: Output, keeps_checkpoint: bool) -> TrainResult | Non
 def fit_in_folder(job: Job, out: Output) -> TrainResult | None:
     """Train with checkpoints, and save the model. Return None if this very training has finished before."""
     job.ranks.require_agreement("settings", [job.config.given(), out[1:]])
-    files = (CHECKPOINT, DESCRIPTION, "weights-*.safetensors", *_CURVES)
+    files = (CHECKPOINT, DESCRIPTION, *TENSOR_FILES.values(), *_CURVES)
     with locked(out.folder, files) if job.ranks.is_first else contextlib.nullcontext():
         try:
             # Only a plain overwrite deletes a checkpoint. A night's may hold a day that nothing has learned.

@@ -1,5 +1,6 @@
 """Trains `train`'s own model and the baselines on the same rows, at each budget and seed."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hashweave.config import Config, configure
-from hashweave.data.splits import DatasetStats
+from hashweave.data.splits import DatasetStats, DataSplits
 from hashweave.errors import InputError
 from hashweave.io.files import check_outputs, write_plot, write_table
 from hashweave.models.base import Model
@@ -17,7 +18,8 @@ from hashweave.sizes import format_size
 from hashweave.terminal import aligned
 from hashweave.training import baselines
 from hashweave.training.callbacks import EarlyStopping
-from hashweave.training.job import Job, new_model, open_datasets, read_splits, train_config_for
+from hashweave.training.fit import fit_splits
+from hashweave.training.job import Job, open_datasets, read_splits, train_config_for
 from hashweave.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -74,27 +76,35 @@ def draw(results: list[Result], figure: Any) -> None:
     axes.legend(fontsize="x-small")
 
 
+def _validated(job: Job, data: DataSplits, build: Callable[[Config, DatasetStats], Model] | None) -> Model:
+    """Train a baseline, or else `train`'s own model. Neither learns the held-out rows."""
+    if build is None:
+        return fit_splits(job, data, learns_held_out=False).model
+    model = build(job.config, data.stats(job.device)).to(job.device)
+    trainer = Trainer(model, data, train_config_for(job.config, data), [EarlyStopping(), *job.callbacks])
+    trainer.fit()
+    model.record["validation"] = trainer.measure()
+    return model
+
+
 def run_sweep(job: Job, budgets: Sequence[int], seeds: int, out: Path, overwrite: bool) -> list[Result]:
     dataset, valid, schema = open_datasets(job)
     check_outputs(out, (_TABLE, _PLOT), overwrite, dataset.paths + (valid.paths if valid else []))
     if not schema.id_tables and not schema.sparse:
         raise InputError("the input has no column of ids, so the budget makes no difference")
-    methods: dict[str, Callable[[Config, DatasetStats], Model]] = {"hashweave": new_model}
-    methods |= baselines.for_model(job.config, schema, min(budgets))
+    builders = baselines.for_model(job.config, schema, min(budgets))
     results = []
     with read_splits(job, dataset, valid, schema) as data:
         if data.schema.class_count > 2:
             raise InputError(f"sweep compares AUC, which needs two classes, not {data.schema.class_count}")
         out.mkdir(parents=True, exist_ok=True)
-        for seed, budget, method in itertools.product(range(seeds), budgets, methods):
+        for seed, budget, method in itertools.product(range(seeds), budgets, ["hashweave", *builders]):
             config = configure(job.config.given() | {"budget": budget, "seed": seed})
-            model = methods[method](config, data.stats(job.device)).to(job.device)
-            trainer = Trainer(model, data, train_config_for(config, data), [EarlyStopping(), *job.callbacks])
-            trainer.fit()
-            metrics = trainer.measure()
+            model = _validated(dataclasses.replace(job, config=config), data, builders.get(method))
+            metrics = model.record["validation"]
             auc = metrics["auc"]
             results.append(Result(method, budget, seed, model.embedding_bytes, auc, metrics["logloss"]))
-            del model, trainer  # before the next is built
+            del model  # before the next is built
             logger.info(f"{format_size(budget)}, seed {seed}, {method}: AUC {auc:.4f}")
             # After each run, so that an interruption loses little.
             (out / _PLOT).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """The training loop. It knows no network, task or flag."""
 
+import copy
 import dataclasses
 import itertools
 import logging
@@ -185,6 +186,21 @@ class Trainer:
             for callback in self.callbacks:
                 callback.on_evaluation(self, dict(result))
         return result
+
+    def judging(self, model: Model) -> "Trainer":
+        """Return a twin that measures another model. It must take no step."""
+        twin = copy.copy(self)
+        twin.model = model.to(self.model.device)
+        return twin
+
+    def embedding_state_bytes(self) -> int:
+        """Return the bytes of the embeddings, their average, their best copy and the optimizer's state."""
+        name = next(name for name in self.optimizer.weights if name not in self.optimizer.dense)
+        groups = self.optimizer.state_groups()
+        copies = (
+            group[name] for group in (self.optimizer.weights, groups["average"], self._best) if name in group
+        )
+        return sum(tensor.nbytes for tensor in (*copies, *groups[f"optimizer.{name}"].values()))
 
     def keep_best_weights(self) -> None:
         """Remember the weights that the model has, as those which `fit` is to end on."""

@@ -1,0 +1,172 @@
+"""A network on embeddings. Its subclasses differ in how an id finds its vector."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hashweave import backends
+from hashweave.config import ModelConfig
+from hashweave.data.batch import Bags, Inputs
+from hashweave.data.schema import Schema
+from hashweave.data.splits import DatasetStats
+from hashweave.errors import InputError, setting
+from hashweave.memory import Memory
+from hashweave.models.base import Backward, Model, SeededInit, places_among
+from hashweave.models.networks import default_sizes, network_class
+from hashweave.models.numbers import NumberTransform, fit_transforms
+from hashweave.models.precision import from_int8, to_int8
+from hashweave.nn import HashedEmbeddingCollection
+from hashweave.schemes import Robe
+from hashweave.schemes.base import Scheme
+
+MEMORY = "embeddings.memory.weight"
+_EXPONENTS = "embeddings.memory.exponents"
+# A column whose ids are all frequent would never train its default vector, and a new id would get any score.
+# On a log with new customers, this took the log loss from 0.53 to 0.48, and four other logs lost no AUC.
+ID_DROPOUT = 0.02
+# More data gets larger batches, whose activations would take a CPU's memory and outgrow its cache.
+_CPU_SLICE = 1024
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """No field has a default, since defaults may change."""
+
+    network: str
+    sizes: dict[str, Any]
+    dim: int
+    chunk: int
+    memory_numel: int
+    precision: str  # in which the memory is stored: "float32" or "int8"
+    scheme: str  # "robe", "codes", or during a training "table"
+
+
+class NeuralModel(Model):
+    architecture: Architecture
+    architecture_class = Architecture
+    min_batch_size = 256
+    max_numbered_classes = 100
+    overfits_quickly = True
+
+    def __init__(self, schema: Schema, architecture: Architecture, outputs: int = 1, seed: int = 0) -> None:
+        super().__init__(schema, architecture, outputs)
+        self.numbers = NumberTransform(len(schema.number_inputs))
+        with SeededInit(seed):
+            self.embeddings = self._new_embeddings(seed)
+            with torch.device("cpu"):  # since a buffer that is not saved cannot stay on meta
+                self.network = self._new_network()
+
+    def _new_embeddings(self, seed: int) -> Any:
+        """A state_dict that is loaded brings its own scheme."""
+        memory = Memory(numel=self.architecture.memory_numel)
+        return self.collection(memory, Robe(self.architecture.chunk, seed=seed))
+
+    def collection(self, memory: Memory, scheme: Scheme, *, sparse: bool = True) -> HashedEmbeddingCollection:
+        """Return embeddings for the schema's ids. Without any, all rows read one learned vector."""
+        tables = self.schema.id_tables or [""]
+        mode = "mean" if self.schema.lists else "sum"
+        dim = self.architecture.dim
+        return HashedEmbeddingCollection(memory, tables, dim, scheme=scheme, mode=mode, sparse=sparse)
+
+    def _new_network(self) -> Any:
+        shape = (2 * len(self.schema.number_inputs), len(self.schema.id_tables) or 1, self.architecture.dim)
+        network = network_class(self.architecture.network)(*shape, **self.architecture.sizes)
+        network.head = torch.nn.Linear(network.width, self.outputs)
+        return network
+
+    @classmethod
+    def check(cls, config: ModelConfig, schema: Schema) -> None:
+        model = setting("model", config.model)
+        if schema.sparse:
+            raise InputError(f"{model} needs named columns. Sparse rows train {setting('model', 'linear')}")
+        for name in config.sizes().keys() - {"dim", *default_sizes(str(config.model))}:
+            raise InputError(f"{setting(name)} does not apply to {model}, which has no such layers")
+        if config.bottom is not None and not schema.number_inputs:
+            problem = "sets the layers that read the numbers, and the input has no numeric column"
+            raise InputError(f"{setting('bottom')} {problem}")
+
+    @classmethod
+    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
+        rates = {"learning_rate": 2e-3, "embedding_learning_rate": 4e-3}
+        return rates | {"optimizer": "adam", "l2": 10.0, "ema_steps": steps, "id_dropout": ID_DROPOUT}
+
+    @torch.no_grad()
+    def _add_columns(self, old: Schema, stats: DatasetStats, seed: int) -> None:
+        """The new ones count for nothing at first. The first id takes the place of the constant vector."""
+        numbers = NumberTransform(len(self.schema.number_inputs))
+        fit_transforms(stats, numbers)
+        numbers.take_over(self.numbers, places_among(old.number_inputs, self.schema.number_inputs))
+        self.numbers = numbers
+        with SeededInit(seed):
+            network = self._new_network()
+        inputs = places_among(old.number_inputs, self.schema.number_inputs, blocks=2)
+        features = places_among(old.id_tables, self.schema.id_tables) if old.id_tables else torch.tensor([0])
+        network.take_over(self.network, inputs, features)
+        self.network = network
+
+    @property
+    def embedding_weight(self) -> Tensor:
+        return self.embeddings.memory.weight
+
+    @property
+    def bias(self) -> Tensor:
+        return self.network.head.bias
+
+    @property
+    def widest_activation(self) -> int:
+        layers = (max(weight.shape, default=1) for weight in self.network.parameters())
+        return max(len(self.schema.id_tables) * self.architecture.dim, *layers)
+
+    @property
+    def is_capturable(self) -> bool:
+        """The reference backend waits for the GPU, as a table of frequent ids may."""
+        kernels = backends.kernels_beside(self.embedding_weight, backends.override.reference)
+        return isinstance(self.embeddings, HashedEmbeddingCollection) and kernels is not backends.reference
+
+    def training_precision(self) -> AbstractContextManager[None]:
+        """On a GPU with tensor cores for it, bfloat16 from the vectors on. The weights stay in float32."""
+        if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) < (8, 0):
+            return super().training_precision()
+        return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+
+    def stored_state(self) -> dict[str, Tensor]:
+        state = super().stored_state()
+        if self.architecture.precision == "int8":
+            state[MEMORY], state[_EXPONENTS] = to_int8(state[MEMORY])
+        return state
+
+    def load_stored_state(self, stored: dict[str, Tensor]) -> None:
+        state = dict(stored)
+        if self.architecture.precision == "int8":
+            state[MEMORY] = from_int8(state[MEMORY], state.pop(_EXPONENTS))
+        super().load_stored_state(state)
+
+    def vectors(self, ids: Tensor, bags: Bags | None) -> Tensor:
+        """Look up [rows, features, dim]."""
+        if bags is None:
+            return self.embeddings(ids if ids.shape[1] else ids.new_zeros(len(ids), 1))
+        offsets = torch.cat([torch.arange(ids.numel(), device=ids.device), ids.numel() + bags.offsets])
+        return self.embeddings(torch.cat([ids.T.flatten(), bags.keys]), offsets)
+
+    def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
+        return self.network(self.numbers(numbers), self.vectors(ids, bags))
+
+    def backpropagate(self, inputs: Inputs, backward: Backward) -> Tensor:
+        if not inputs.ids.is_cpu or len(inputs.ids) <= _CPU_SLICE:
+            return super().backpropagate(inputs, backward)
+        # The embeddings take the batch whole, so that the ids that it repeats are summed once.
+        numbers = self.numbers(inputs.numbers)
+        vectors = self.vectors(inputs.ids, inputs.bags)
+        vectors_grad = torch.empty_like(vectors)
+        loss = vectors.new_zeros(())
+        for start in range(0, len(vectors), _CPU_SLICE):
+            part = slice(start, start + _CPU_SLICE)
+            leaf = vectors.detach()[part].requires_grad_()
+            loss += backward(self.network(numbers[part], leaf), part)
+            assert leaf.grad is not None
+            vectors_grad[part] = leaf.grad
+        vectors.backward(vectors_grad)
+        return loss
