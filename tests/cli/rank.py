@@ -16,12 +16,12 @@ from hashweave.cli import main
 from hashweave.data.inference import sample
 from hashweave.data.sources import lines
 from hashweave.io import learning_curve
-from hashweave.models import hashed
+from hashweave.models import neural
 from hashweave.training.trainer import Trainer
 
 lines.BLOCK_BYTES = 2**12
 sample._MAX_ROWS = 2000
-hashed.ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
+neural.ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
 results, weights, usual = [], [], Trainer.train_step
 
 

@@ -14,8 +14,10 @@ import torch
 import hashweave as hw
 from hashweave.data.schema import Schema
 from hashweave.models.neural import Architecture
+from hashweave.models.table import FrequentRows
+from hashweave.schemes.hashing import table_salts
 from hashweave.training import sweep
-from hashweave.training.baselines import Baseline, FrequentRows
+from hashweave.training.baselines import Baseline
 from tests.cli.support import write_log
 
 
@@ -128,10 +130,11 @@ def test_bad_sweeps(hashweave, options, cause):
 
 
 def test_frequent_ids_have_rows_of_their_own():
-    table = FrequentRows(
-        torch.arange(4.0)[:, None], keys=torch.tensor([5 ^ 8, -7]), salts=torch.tensor([0, 8])
-    )
-    ids = torch.tensor([[-7, 5], [5, -7], [2**63 - 1, 0]])
+    salts = table_salts(0, ("a", "b"))
+    keys, order = (torch.tensor([-7, 5]) ^ salts).sort()
+    weight = torch.cat([order, torch.tensor([2, 3])]).float()[:, None]
+    table = FrequentRows(Schema("label", (), ("a", "b")), weight, keys)
+    ids = torch.tensor([[-7, 5], [5, -7], [(2**63 - 1) ^ salts[0], 0]])
     assert table(ids)[..., 0].tolist() == [[0, 1], [2, 3], [2, 3]]
     bags = table(torch.tensor([-7, 5, 5, 5, 0]), torch.tensor([0, 2, 2, 3, 5]))
     assert bags[..., 0].tolist() == [[1, 1], [0, 2]]
