@@ -13,7 +13,7 @@ from hashweave.terminal import aligned, printable
 _HELP = "Files, or a model."
 _Paths = Annotated[list[Any], typer.Argument(metavar="FILE...|DIR", help=_HELP, parser=as_path)]
 _CHECKSUMS = ("files", "fingerprint", "checksum", "last_rows")
-_UNSHOWN = (*_CHECKSUMS, "unknown_ids", "validation", "curve", "importances")
+_UNSHOWN = (*_CHECKSUMS, "unknown_ids", "validation", "curve", "importances", "bins")
 
 
 def _describe_model(folder: Path) -> str:

@@ -113,15 +113,15 @@ def even_out(cache: RowCache, ranks: Ranks) -> None:
 class GatheredRows:
     """The rows of some caches on all ranks, as the first reads them. The others must be in `serve_rows`."""
 
-    def __init__(self, caches: Sequence[RowCache], ranks: Ranks) -> None:
-        self._caches = caches
+    def __init__(self, caches: Sequence[RowCache], chosen: Sequence[int], ranks: Ranks) -> None:
+        self._caches = {index: caches[index] for index in chosen}
         self._ranks = ranks
-        counts = [[cache.count, cache.entry_count] for cache in caches]
+        counts = [[cache.count, cache.entry_count] for cache in self._caches.values()]
         self.count, self.entry_count = ranks.sum(counts).sum(0).tolist()
 
     def in_order(self, *, size: int | None = None) -> Iterator[Rows]:
         """Yield all rows. The result must be read to its end."""
-        for index, cache in enumerate(self._caches):
+        for index, cache in self._caches.items():
             self._ranks.broadcast_object(index)
             yield from cache.in_order(size=size)
             for origin in range(1, self._ranks.size):

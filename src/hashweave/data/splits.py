@@ -30,6 +30,7 @@ class DatasetStats(NamedTuple):
 
     schema: Schema
     training: GatheredRows
+    validation: GatheredRows
     all_rows: GatheredRows  # that the model will learn, the held-out ones too
     class_weights: np.ndarray
     device: torch.device  # on which to count
@@ -53,9 +54,10 @@ class DataSplits(NamedTuple):
         return float(self.class_weights.sum()) / self.rows
 
     def stats(self, device: torch.device) -> DatasetStats:
-        training = GatheredRows([self.training], self.ranks)
-        all_rows = GatheredRows([self.training, self.validation][: 1 + self.is_held_out], self.ranks)
-        return DatasetStats(self.schema, training, all_rows, self.class_weights, device)
+        caches = [self.training, self.validation]
+        parts = ([0], [1], [0, 1] if self.is_held_out else [0])
+        training, validation, all_rows = (GatheredRows(caches, each, self.ranks) for each in parts)
+        return DatasetStats(self.schema, training, validation, all_rows, self.class_weights, device)
 
     def crc_fingerprint(self) -> list[str]:
         """Return the count and the CRC-32 of each rank's rows, by which checkpoint format 1 knows them."""

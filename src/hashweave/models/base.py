@@ -101,6 +101,11 @@ class Model(torch.nn.Module, abc.ABC):
         """Return this model, grown for the new columns and ids as far as the budget allows."""
         raise NotImplementedError
 
+    @property
+    def training_changes(self) -> dict[str, Any]:
+        """The fields of TrainConfig in which this model differs from its class's defaults."""
+        return {}
+
     def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
         """Make room for the ids of the held-out rows, before those are learned."""
 

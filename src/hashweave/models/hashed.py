@@ -12,12 +12,12 @@ from torch import Tensor
 from hashweave.config import ModelConfig
 from hashweave.data.batch import Batch
 from hashweave.data.loader import batches_in_order
-from hashweave.data.schema import Schema
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting, using_temp_files
 from hashweave.memory import Memory
 from hashweave.models.base import check_capacity, logger
+from hashweave.models.derived_ids import DerivedIds
 from hashweave.models.networks import default_sizes
 from hashweave.models.neural import Architecture, NeuralModel
 from hashweave.models.numbers import NumberTransform, fit_transforms
@@ -36,6 +36,9 @@ _GROWN_HEADROOM = 32
 _WEIGHTS_PER_ELEMENT = 4  # more than this for each element of an admitted id's vector gains nothing
 _SPARE_IDS = 100
 _MIN_GROWTH = 1.5
+# An unknown id is then like one that is seen for the first time, whose vector is near 0. The usual dropout
+# pulls the default vector towards the frequent ids, which cost 0.003 of AUC on Book-Crossing.
+_DROPOUT_WITH_RARE_IDS = 0.002
 _MIN_IDS_FOR_CODES = 500  # fewer would not pay for their codebooks
 MAX_INT8_WEIGHTS = 2**24  # they train in float32, which would multiply a large budget's RAM by four
 
@@ -46,6 +49,11 @@ def _max_weights(size: int) -> int:
 
 def _wanted_weights(dim: int, ids: int) -> int:
     return _WEIGHTS_PER_ELEMENT * dim * (ids + _SPARE_IDS)
+
+
+def _demand(ids: int, min_count: int) -> int:
+    """Where ids that were seen once are admitted, they are most, and half as many weights serve as well."""
+    return ids if min_count > 1 else ids // 2
 
 
 def fitting_architecture(config: ModelConfig, size: int, ids: int) -> Architecture:
@@ -62,25 +70,36 @@ def fitting_architecture(config: ModelConfig, size: int, ids: int) -> Architectu
 
 
 def _admission(
-    schema: Schema, batches: Iterable[Batch], size: int, headroom: int | None = _HEADROOM, **settings: Any
+    derived: DerivedIds,
+    batches: Iterable[Batch],
+    size: int,
+    headroom: int | None = _HEADROOM,
+    **settings: Any,
 ) -> Admission:
-    ids = (dict(zip(schema.id_tables.values(), batch.id_columns(), strict=True)) for batch in batches)
+    ids = map(derived.by_table, batches)
     with using_temp_files("count the ids"):
         return Admission(ids, size, bits_per_id=_BITS_PER_ID, most_room=headroom, **settings)
 
 
 class HashedModel(NeuralModel):
     @classmethod
-    def build(cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int) -> "HashedModel":
+    def build(
+        cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int, **fields: Any
+    ) -> "HashedModel":
+        """`fields` may have the architecture's `crosses`, `bins` and `min_count`."""
+        derived = DerivedIds(stats.schema, fields.get("crosses", ()), fields.get("bins", {}))
+        min_count = fields.get("min_count", Architecture.min_count)
         numbers = NumberTransform(len(stats.schema.number_inputs))
         admission = None
-        if stats.schema.id_tables:
+        if derived.tables:
             batches = numbers.fitting(batches_in_order(stats.training, stats.device))
-            admission = _admission(stats.schema, batches, int(_FILTER_SHARE * config.budget), seed=seed)
+            size = int(_FILTER_SHARE * config.budget)
+            admission = _admission(derived, batches, size, min_count=min_count, seed=seed)
         else:
             fit_transforms(stats, numbers)
         count, size = (0, 0) if admission is None else (admission.count, admission.nbytes)
-        architecture = fitting_architecture(config, config.budget - size, count)
+        architecture = fitting_architecture(config, config.budget - size, _demand(count, min_count))
+        architecture = replace(architecture, **fields)
         check_capacity(architecture.memory_numel, stats.device)
         model = cls(stats.schema, architecture, outputs, seed)
         model.numbers = numbers
@@ -140,12 +159,15 @@ class HashedModel(NeuralModel):
             is_full = previous.count * _BITS_PER_ID > 0.9 * 8 * previous.nbytes
             size = previous.nbytes if is_full else size
             settings = {"previous": previous, "headroom": None} if is_full else {"seed": previous._seed}
+        min_count = self.architecture.min_count
         with warnings.catch_warnings(record=True, action="always", category=FullFilterWarning) as caught:
-            admission = self.embeddings.admission = _admission(self.schema, batches, size, **settings)
+            admission = self.embeddings.admission = _admission(
+                self.derived, batches, size, min_count=min_count, **settings
+            )
         for warning in caught:
             if warning.category is FullFilterWarning and is_extended:
                 logger.warning(warning.message)
-        architecture = self._grown(budget - admission.nbytes, admission.count)
+        architecture = self._grown(budget - admission.nbytes, _demand(admission.count, min_count))
         check_capacity(architecture.memory_numel, stats.device)
         if architecture != self.architecture:
             self._grow(architecture)
@@ -159,7 +181,7 @@ class HashedModel(NeuralModel):
         if old.features != self.schema.features:
             self._add_columns(old, stats, seed)
             self._replace_embeddings(self.embedding_weight.detach(), self.embeddings.scheme)
-        if self.schema.id_tables:
+        if self.derived.tables:
             self._admit(budget, stats, stats.training, is_extended=True)
             assert self.embeddings.admission is not None
             logger.info(
@@ -169,7 +191,7 @@ class HashedModel(NeuralModel):
         return self
 
     def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
-        if self.schema.id_tables:
+        if self.derived.tables:
             self._admit(budget, stats, stats.all_rows, is_extended=is_extended)
 
     @property
@@ -181,6 +203,10 @@ class HashedModel(NeuralModel):
     def is_crowded(self) -> bool:
         ids = self.embeddings.admission.count if self.embeddings.admission else 0
         return self.architecture.memory_numel < self.architecture.dim * ids
+
+    @property
+    def training_changes(self) -> dict[str, Any]:
+        return {} if self.architecture.min_count > 1 else {"id_dropout": _DROPOUT_WITH_RARE_IDS}
 
     @property
     def may_gain_from_codes(self) -> bool:

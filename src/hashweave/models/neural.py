@@ -1,7 +1,7 @@
 """A network on embeddings. Its subclasses differ in how an id finds its vector."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting
 from hashweave.memory import Memory
 from hashweave.models.base import Backward, Model, SeededInit, places_among
+from hashweave.models.derived_ids import DerivedIds
 from hashweave.models.networks import default_sizes, network_class
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import from_int8, to_int8
@@ -33,7 +34,7 @@ _CPU_SLICE = 1024
 
 @dataclass(frozen=True)
 class Architecture:
-    """No field has a default, since defaults may change."""
+    """A default here is what a model without the field has. So it never changes."""
 
     network: str
     sizes: dict[str, Any]
@@ -42,6 +43,9 @@ class Architecture:
     memory_numel: int
     precision: str  # in which the memory is stored: "float32" or "int8"
     scheme: str  # "robe", "codes", or during a training "table"
+    crosses: list[list[str]] = field(default_factory=list)  # pairs of columns of ids, which are ids too
+    bins: dict[str, list[float]] = field(default_factory=dict)  # the edges of numbers that are ids too
+    min_count: int = 2  # of an id that is admitted
 
 
 class NeuralModel(Model):
@@ -54,6 +58,7 @@ class NeuralModel(Model):
     def __init__(self, schema: Schema, architecture: Architecture, outputs: int = 1, seed: int = 0) -> None:
         super().__init__(schema, architecture, outputs)
         self.numbers = NumberTransform(len(schema.number_inputs))
+        self.derived = DerivedIds(schema, architecture.crosses, architecture.bins)
         with SeededInit(seed):
             self.embeddings = self._new_embeddings(seed)
             with torch.device("cpu"):  # since a buffer that is not saved cannot stay on meta
@@ -66,13 +71,13 @@ class NeuralModel(Model):
 
     def collection(self, memory: Memory, scheme: Scheme, *, sparse: bool = True) -> HashedEmbeddingCollection:
         """Return embeddings for the schema's ids. Without any, all rows read one learned vector."""
-        tables = self.schema.id_tables or [""]
+        tables = self.derived.tables or [""]
         mode = "mean" if self.schema.lists else "sum"
         dim = self.architecture.dim
         return HashedEmbeddingCollection(memory, tables, dim, scheme=scheme, mode=mode, sparse=sparse)
 
     def _new_network(self) -> Any:
-        shape = (2 * len(self.schema.number_inputs), len(self.schema.id_tables) or 1, self.architecture.dim)
+        shape = (2 * len(self.schema.number_inputs), len(self.derived.tables) or 1, self.architecture.dim)
         network = network_class(self.architecture.network)(*shape, **self.architecture.sizes)
         network.head = torch.nn.Linear(network.width, self.outputs)
         return network
@@ -100,10 +105,12 @@ class NeuralModel(Model):
         fit_transforms(stats, numbers)
         numbers.take_over(self.numbers, places_among(old.number_inputs, self.schema.number_inputs))
         self.numbers = numbers
+        old_tables = DerivedIds(old, self.architecture.crosses, self.architecture.bins).tables
+        self.derived = DerivedIds(self.schema, self.architecture.crosses, self.architecture.bins)
         with SeededInit(seed):
             network = self._new_network()
         inputs = places_among(old.number_inputs, self.schema.number_inputs, blocks=2)
-        features = places_among(old.id_tables, self.schema.id_tables) if old.id_tables else torch.tensor([0])
+        features = places_among(old_tables, self.derived.tables) if old_tables else torch.tensor([0])
         network.take_over(self.network, inputs, features)
         self.network = network
 
@@ -118,7 +125,7 @@ class NeuralModel(Model):
     @property
     def widest_activation(self) -> int:
         layers = (max(weight.shape, default=1) for weight in self.network.parameters())
-        return max(len(self.schema.id_tables) * self.architecture.dim, *layers)
+        return max(len(self.derived.tables) * self.architecture.dim, *layers)
 
     @property
     def is_capturable(self) -> bool:
@@ -145,21 +152,21 @@ class NeuralModel(Model):
         super().load_stored_state(state)
 
     def vectors(self, ids: Tensor, bags: Bags | None) -> Tensor:
-        """Look up [rows, features, dim]."""
+        """Look up [rows, features, dim]. `ids` has the derived ones too."""
         if bags is None:
             return self.embeddings(ids if ids.shape[1] else ids.new_zeros(len(ids), 1))
         offsets = torch.cat([torch.arange(ids.numel(), device=ids.device), ids.numel() + bags.offsets])
         return self.embeddings(torch.cat([ids.T.flatten(), bags.keys]), offsets)
 
     def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
-        return self.network(self.numbers(numbers), self.vectors(ids, bags))
+        return self.network(self.numbers(numbers), self.vectors(self.derived(numbers, ids), bags))
 
     def backpropagate(self, inputs: Inputs, backward: Backward) -> Tensor:
         if not inputs.ids.is_cpu or len(inputs.ids) <= _CPU_SLICE:
             return super().backpropagate(inputs, backward)
         # The embeddings take the batch whole, so that the ids that it repeats are summed once.
         numbers = self.numbers(inputs.numbers)
-        vectors = self.vectors(inputs.ids, inputs.bags)
+        vectors = self.vectors(self.derived(inputs.numbers, inputs.ids), inputs.bags)
         vectors_grad = torch.empty_like(vectors)
         loss = vectors.new_zeros(())
         for start in range(0, len(vectors), _CPU_SLICE):

@@ -91,9 +91,9 @@ class Graph(torch.nn.Module):
         return vectors if lookup.stages == 1 else vectors.unflatten(-1, (lookup.stages, -1)).sum(-2)
 
     def _neural_logits(self, model: NeuralModel, inputs: dict[str, Tensor]) -> Tensor:
-        ids = inputs["ids"]
+        ids = model.derived(inputs["numbers"], inputs["ids"])
         features = torch.arange(len(model.embeddings.features))
-        if not model.schema.id_tables:
+        if not model.derived.tables:
             ids = ids.new_zeros(ids.shape[0], 1)
         parts = [self._vectors(model, ids, features[: ids.shape[1]])] if ids.shape[1] else []
         if model.schema.lists:

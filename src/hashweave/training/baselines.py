@@ -25,7 +25,7 @@ from hashweave.models.numbers import fit_transforms
 from hashweave.models.precision import BLOCK, in_blocks
 from hashweave.models.table import FrequentRows, frequent_keys, table_names
 from hashweave.schemes import Robe
-from hashweave.tasks import task_for
+from hashweave.training.job import with_initial_bias
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _model_with_rows(config: Config, stats: DatasetStats, dim: int, bits: int, r
     model = Baseline(stats.schema, architecture, seed=config.train.seed)
     model.bits = 32 if 4 * rows * dim <= config.model.budget else bits
     fit_transforms(stats, model.numbers)
-    model.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
+    with_initial_bias(model, stats)
     return model
 
 

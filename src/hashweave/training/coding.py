@@ -88,11 +88,6 @@ def candidates(
     return [(plan, CodedModel.of(model, *quantizer.encode(plan)).cpu()) for plan in quantizer.plans()]
 
 
-def coded(model: TableModel, stats: DatasetStats, budget: int, seed: int, plan: Plan) -> CodedModel:
-    """Code the model by a plan that was made for it a little earlier."""
-    return CodedModel.of(model, *_quantizer(model, stats, budget, seed).encode(plan))
-
-
 def tuned(model: CodedModel, teacher: TableModel, stats: DatasetStats) -> CodedModel:
     """Train the codebooks and the network to predict as the table does.
 
@@ -115,3 +110,8 @@ def tuned(model: CodedModel, teacher: TableModel, stats: DatasetStats) -> CodedM
         optimizer.zero_grad()
     model.load_stored_state(model.stored_state())  # which rounds the codebooks
     return model
+
+
+def recoded(model: TableModel, stats: DatasetStats, budget: int, seed: int, plan: Plan) -> CodedModel:
+    """Code and tune the model by the plan that was chosen before it learned the held-out rows."""
+    return tuned(CodedModel.of(model, *_quantizer(model, stats, budget, seed).encode(plan)), model, stats)

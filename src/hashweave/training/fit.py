@@ -1,9 +1,9 @@
 """From datasets to a trained model. The estimators and the command line both come through here."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,18 +20,24 @@ from hashweave.models.coded import CodedModel
 from hashweave.models.hashed import HashedModel
 from hashweave.models.table import TableModel
 from hashweave.quantization.ids import Plan
-from hashweave.tasks import task_for
-from hashweave.training import coding
+from hashweave.training import coding, screening
 from hashweave.training.callbacks import CheckpointManager, EarlyStopping, LogEvaluations
 from hashweave.training.conclusion import TrainResult, conclude, last_passes
-from hashweave.training.job import Job, new_model, open_datasets, read_splits, train_config_for
+from hashweave.training.job import (
+    Job,
+    new_model,
+    open_datasets,
+    read_splits,
+    train_config_for,
+    with_initial_bias,
+)
 from hashweave.training.trainer import Trainer
 from hashweave.version import __version__
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_MIN_GAIN = 1e-3  # of the hashed model's loss. A table that gains less leaves codes nothing to win
+_MIN_GAIN = 1e-3  # of the first model's loss. A second that gains less is not worth its cost
 
 
 def _environment(device: torch.device) -> dict[str, Any]:
@@ -56,9 +62,10 @@ def _on_first_rank(job: Job, data: DataSplits, stage: str, work: Callable[[Datas
 
 
 class _Stages:
-    """Trains a hashed or a linear model. Where ids are crowded, a table follows, and is turned into codes.
+    """Trains a model, and where another promises better, that too. The one that validates best is kept.
 
-    The *rival* is the model that those codes must beat: the hashed one, or an earlier training's codes.
+    Where ids are crowded, the second is a table, which is turned into codes. Otherwise it has the inputs that
+    the first has missed. Its *rival* is the first model. That of a night's codes is the earlier codes.
     """
 
     def __init__(
@@ -84,19 +91,27 @@ class _Stages:
             ).train
             self._resume(job.checkpoint, checkpoints.path)
 
+    def run(self) -> TrainResult:
+        result = self._finish()
+        build = self._second_builder(result.model)
+        if build is not None:
+            del self._trainer
+            self._set_rival(result)
+            second = self._on_first_rank("counting ids", build)
+            if second is not None:
+                self._begin(second)
+                result = self._finish()
+        result.model.record.pop("code_plan", None)
+        result.model.to(self._job.device)
+        return result
+
     def _on_first_rank(self, stage: str, work: Callable[[DatasetStats], _T]) -> _T:
         return _on_first_rank(self._job, self._data, stage, work)
 
-    def _set_rival(self, rival: TrainResult) -> None:
-        self._rival = rival
-        rival.model.cpu()
-        if self._checkpoints is not None:
-            description, contents = serialize(rival.model)
-            self._checkpoints.notes["rival"] = [description, *rival[1:]]
-            tensors = {
-                part: torch.frombuffer(bytearray(each), dtype=torch.uint8) for part, each in contents.items()
-            }
-            self._checkpoints.groups["rival"] = tensors
+    def _begin(self, model: Model) -> None:
+        model.record = {}
+        self._config = self._config.model_copy(update=model.training_changes)
+        self._trainer = Trainer(model, self._data, self._config, self._callbacks)
 
     def _start(self) -> None:
         job = self._job
@@ -106,12 +121,10 @@ class _Stages:
                 return new_model(job.config, stats)
             return job.parent.extend(self._budget, stats, self._config.seed)
 
-        model = self._on_first_rank("counting ids", build)
-        model.record = {}
-        self._trainer = Trainer(model, self._data, self._config, self._callbacks)
+        self._begin(self._on_first_rank("counting ids", build))
         if job.parent is None:
             return
-        is_alike = job.parent.schema.features == model.schema.features
+        is_alike = job.parent.schema.features == self._data.schema.features
         if isinstance(job.parent, CodedModel) and is_alike and not self._data.is_held_out:
             self._set_rival(TrainResult(job.parent, [], 0))
         job.parent = None  # a linear model has been copied
@@ -143,24 +156,114 @@ class _Stages:
             if saved[name] != value:
                 logger.info(f"{name} was {saved[name]} and is now {value}, so the rounding may change")
 
+    def _set_rival(self, rival: TrainResult) -> None:
+        self._rival = rival
+        rival.model.cpu()
+        if self._checkpoints is not None:
+            description, contents = serialize(rival.model)
+            self._checkpoints.notes["rival"] = [description, *rival[1:]]
+            self._checkpoints.groups["rival"] = {
+                part: torch.frombuffer(bytearray(content), dtype=torch.uint8)
+                for part, content in contents.items()
+            }
+
+    @property
+    def _may_try_again(self) -> bool:
+        """A second model starts anew, and so would lose what an earlier training has learned."""
+        return self._rival is None and not self._is_extended and not self._was_stopped
+
+    def _second_builder(self, first: Model) -> Callable[[DatasetStats], Model | None] | None:
+        missed = first.record.pop("missed_inputs", None)
+        if not self._may_try_again or not isinstance(first, HashedModel):
+            return None
+        if not missed and not first.may_gain_from_codes:
+            return None
+
+        def build(stats: DatasetStats) -> Model | None:
+            seed = self._config.seed
+            try:
+                if not missed:
+                    return with_initial_bias(TableModel.like(first, self._budget, stats, seed), stats)
+                logger.info(f"a second model gets {screening.described(missed)}")
+                model = HashedModel.build(self._job.config.model, stats, first.outputs, seed, **missed)
+                return with_initial_bias(model, stats)
+            except CapacityError:
+                logger.info(f"{stats.device} lacks the memory for a second model")
+                return None
+
+        return build
+
+    def _finish(self) -> TrainResult:
+        """Bring the trainer's model to its end. Return it, or the rival if that is as good."""
+        job = self._job
+        record = self._trainer.model.record
+        record |= self._config.model_dump() | {"budget": self._budget} | job.record
+        record |= self._data.record | _environment(job.device)
+        if "validation" in record:
+            assert job.checkpoint is not None
+            result = TrainResult(self._trainer.model, *job.checkpoint["result"])
+        else:
+            self._fit_epochs()
+            best = self._best_model()
+            if best is None:
+                logger.info("the second model does not validate better, so the first is kept")
+                assert self._rival is not None
+                return self._rival
+            best.record = record
+            result = conclude(self._trainer.judging(best))
+            if not self._learns_held_out:
+                return result
+            if self._checkpoints is not None:
+                self._checkpoints.notes["result"] = result[1:]
+            self._start_last_passes()
+        self._trainer.fit("learning the held-out rows")
+        model = self._trainer.model
+        if isinstance(model, TableModel):
+            plan = Plan(*record["code_plan"])
+            code = partial(coding.recoded, model, budget=self._budget, seed=self._config.seed, plan=plan)
+            model = self._on_first_rank("learning codes", code)
+            model.record = record
+        return result._replace(model=model)
+
+    def _fit_epochs(self) -> None:
+        trainer = self._trainer
+        model = trainer.model
+        trainer.fit()
+        is_cut_short = trainer.state.rows_seen < self._config.epochs * self._data.rows
+        self._was_stopped = is_cut_short and trainer.state.stale_evals < self._config.patience
+        model.record["training_bytes"] = trainer.embedding_state_bytes()
+        if self._rival is not None and not self._is_extended:
+            records = (model.record, self._rival.model.record)
+            largest = max(record["training_bytes"] for record in records)
+            for record in records:
+                record["training_bytes"] = largest
+        # Now, while the validation rows are still new to it.
+        if self._may_try_again and isinstance(model, HashedModel) and not model.is_crowded:
+            screen = partial(screening.missed_inputs, model)
+            model.record["missed_inputs"] = self._on_first_rank("screening", screen)
+
     def _loss_of(self, model: Model) -> float:
         return self._trainer.judging(model).measure()[self._trainer.task.loss_name]
 
-    def _best_codes(self, table: TableModel) -> Model | None:
-        """Return the coded model that validates best, or None if the hashed one is as good."""
+    def _best_model(self) -> Model | None:
+        """Return the trainer's model as it is to be served, or None if the first model is as good."""
+        model = self._trainer.model
         to_beat = math.inf
         if self._rival is not None and not self._is_extended:
             to_beat = self._rival.model.record["validation"][self._trainer.task.loss_name]
-            if self._loss_of(table) > (1 - _MIN_GAIN) * to_beat:
+            if self._loss_of(model) > (1 - _MIN_GAIN) * to_beat:
                 return None
-        code = functools.partial(coding.candidates, table, budget=self._budget, seed=self._config.seed)
+        return self._best_codes(model, to_beat) if isinstance(model, TableModel) else model
+
+    def _best_codes(self, table: TableModel, to_beat: float) -> Model | None:
+        code = partial(coding.candidates, table, budget=self._budget, seed=self._config.seed)
         candidates = self._on_first_rank("learning codes", code)
         if not candidates and self._is_extended:
             raise InputError(f"the codebooks of so many columns need a larger {setting('budget')}")
         if not candidates:
             return None
         plan, best = min(candidates, key=lambda candidate: self._loss_of(candidate[1]))
-        best = self._on_first_rank("tuning codes", functools.partial(coding.tuned, best, table))
+        best = self._on_first_rank("tuning codes", partial(coding.tuned, best, table))
         table.record["code_plan"] = plan
         loss = self._loss_of(best)
         logger.info(f"as codes, its validation {self._trainer.task.loss_name} is {loss:.4f}")
@@ -181,90 +284,6 @@ class _Stages:
         admitted = self._on_first_rank("counting ids", admit)
         self._trainer = last_passes(admitted, self._data, self._config, self._callbacks)
         self._trainer.optimizer.load_state_groups(groups, is_new_stage=True)
-
-    def _fit_epochs(self) -> TrainResult | None:
-        """Return the model that is to be reported, or None if that is the hashed rival."""
-        trainer = self._trainer
-        record = trainer.model.record
-        trainer.fit()
-        is_cut_short = trainer.state.rows_seen < self._config.epochs * self._data.rows
-        self._was_stopped = is_cut_short and trainer.state.stale_evals < self._config.patience
-        record["training_bytes"] = trainer.embedding_state_bytes()
-        if not isinstance(trainer.model, TableModel):
-            return conclude(trainer)
-        if self._rival is not None and not self._is_extended:
-            sizes = (each["training_bytes"] for each in (record, self._rival.model.record))
-            record["training_bytes"] = self._rival.model.record["training_bytes"] = max(sizes)
-        best = self._best_codes(trainer.model)
-        if best is None:
-            logger.info("codes do not validate better, so the hashed model is kept")
-            return None
-        best.record = record
-        return conclude(trainer.judging(best))
-
-    def _finish(self) -> TrainResult:
-        """Bring the trainer's model to its end."""
-        job = self._job
-        record = self._trainer.model.record
-        record |= self._config.model_dump() | {"budget": self._budget} | job.record
-        record |= self._data.record | _environment(job.device)
-        if "validation" in record:
-            assert job.checkpoint is not None
-            result = TrainResult(self._trainer.model, *job.checkpoint["result"])
-        else:
-            concluded = self._fit_epochs()
-            if concluded is None:
-                assert self._rival is not None
-                return self._rival
-            result = concluded
-            if not self._learns_held_out:
-                return result
-            if self._checkpoints is not None:
-                self._checkpoints.notes["result"] = result[1:]
-            self._start_last_passes()
-        self._trainer.fit("learning the held-out rows")
-        model = self._trainer.model
-        if isinstance(model, TableModel):
-            table = model
-            plan = Plan(*record["code_plan"])
-
-            def code(stats: DatasetStats) -> Model:
-                return coding.tuned(
-                    coding.coded(table, stats, self._budget, self._config.seed, plan), table, stats
-                )
-
-            model = self._on_first_rank("learning codes", code)
-            model.record = record
-        return result._replace(model=model)
-
-    def run(self) -> TrainResult:
-        result = self._finish()
-        model = result.model
-        is_first = self._rival is None and not self._is_extended  # a filter cannot name an earlier day's ids
-        if (
-            is_first
-            and not self._was_stopped
-            and isinstance(model, HashedModel)
-            and model.may_gain_from_codes
-        ):
-            del self._trainer
-            self._set_rival(result)
-            table = self._on_first_rank("counting ids", functools.partial(self._new_table, model))
-            if table is not None:
-                self._trainer = Trainer(table, self._data, self._config, self._callbacks)
-                result = self._finish()
-        result.model.record.pop("code_plan", None)
-        result.model.to(self._job.device)
-        return result
-
-    def _new_table(self, like: HashedModel, stats: DatasetStats) -> Model | None:
-        try:
-            table = TableModel.like(like, self._budget, stats, self._config.seed)
-        except CapacityError:
-            logger.info(f"codes are not tried, since {stats.device} lacks the memory to train their table")
-            return None
-        table.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
-        return table
 
 
 def fit_splits(

@@ -146,11 +146,15 @@ def train_config_for(config: Config, data: DataSplits) -> TrainConfig:
     return TrainConfig(**defaults | config.train.given())
 
 
-def new_model(config: Config, stats: DatasetStats) -> Model:
-    task = task_for(stats.schema)
-    model = model_class(str(config.model.model)).build(config.model, stats, task.outputs, config.train.seed)
-    model.bias.data.copy_(task.initial_bias(stats))
+def with_initial_bias(model: Model, stats: DatasetStats) -> Model:
+    model.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
     return model
+
+
+def new_model(config: Config, stats: DatasetStats) -> Model:
+    kind = model_class(str(config.model.model))
+    outputs = task_for(stats.schema).outputs
+    return with_initial_bias(kind.build(config.model, stats, outputs, config.train.seed), stats)
 
 
 def _warmup(job: Job, schema: Schema) -> None:

@@ -59,6 +59,16 @@ def _repeat_in_isolation(values: np.ndarray, counts: np.ndarray) -> bool:
     return bool(repeats.sum() > 0.1 * counts.sum() and repeats[is_alone].sum() > 0.5 * repeats.sum())
 
 
+def _repeat_unevenly(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Tell whether many integers are far more common than the next ones, though they are not round."""
+    is_next = np.diff(values) == 1
+    neighbours = np.maximum(np.append(0, counts[:-1] * is_next), np.append(counts[1:] * is_next, 0))
+    # Amounts heap at round numbers, at prices that end in 9, and at whole packs, minutes or bytes.
+    is_round = (values[:, None] % [5, 10, 6, 8] == [0, 9, 0, 0]).any(1)
+    stands_out = (counts >= 4 * (neighbours + 1)) & ~is_round
+    return bool(stands_out.sum() >= 50 and counts[stands_out].sum() > 0.2 * counts[counts > 1].sum())
+
+
 def _are_uniform(integers: np.ndarray, within: float) -> bool:
     low, *quartiles, high = np.quantile(integers, [0, 0.25, 0.5, 0.75, 1])
     return bool(np.abs((np.array(quartiles) - low) / max(high - low, 1) - [0.25, 0.5, 0.75]).max() < within)
@@ -102,6 +112,8 @@ def _why_ids(integers: np.ndarray, is_positive: np.ndarray) -> str | None:
     values, inverse, counts = np.unique(integers, return_inverse=True, return_counts=True)
     if len(values) >= _MIN_DISTINCT and _repeat_in_isolation(values, counts):
         return "integers that repeat, while those next to them do not occur"
+    if _repeat_unevenly(values, counts):
+        return "integers that are far more common than the next ones"
     if _neighbours_differ(values, counts, np.bincount(inverse, is_positive)):
         return "integers whose labels are unlike those of the next integers"
     if 2 * len(values) > len(integers):
