@@ -146,7 +146,11 @@ def _vowpal_wabbit(log: Path, test: Path, labels: np.ndarray) -> dict[str, str]:
 
 
 def figures(device: str) -> Iterator[dict[str, str]]:
-    flags = f"{BIG_DLRM} --epochs 3" if device == "cuda" else "--model linear --budget 16MiB --epochs 1"
+    flags = (
+        f"{BIG_DLRM} --epochs 3 --single-model"
+        if device == "cuda"
+        else "--model linear --budget 16MiB --epochs 1"
+    )
     with tempfile.TemporaryDirectory() as name:
         log, test, out = (Path(name) / part for part in ("log.tsv", "test.tsv", "model"))
         write_log(log, BIG_ROWS if device == "cuda" else LINEAR_ROWS)

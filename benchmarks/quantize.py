@@ -51,9 +51,11 @@ def integers(table: Tensor, size: int, bits: int) -> Tensor | None:
     return low + scale * ((table - low) / scale).round().clamp(0, 2**bits - 1)
 
 
-def truncated_svd(table: Tensor, size: int) -> Tensor:
+def truncated_svd(table: Tensor, size: int) -> Tensor | None:
     """Of the centred table, with factors in float16."""
     rank = min(size // (2 * sum(table.shape)), table.shape[1])
+    if not rank:
+        return None
     mean = table.mean(0)
     basis = torch.linalg.svd(table - mean, full_matrices=False).Vh[:rank].half().float()
     return mean + ((table - mean) @ basis.T).half().float() @ basis

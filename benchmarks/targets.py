@@ -215,11 +215,14 @@ def _costs(stored: _Stored) -> Iterator[Line]:
 
 
 def _quality(stored: _Stored) -> Iterator[Line]:
-    bounds = (0.730, 0.714, 0.670, 0.745, None, None, 0.94, 0.78)
-    for row, bound in zip(stored.rows("accuracy"), bounds, strict=True):
-        if bound is not None:
-            mean = float((row["Default"] or row["`--model linear`"]).split()[0])
-            yield Line(f"{row['Data']}, {row['Budget']}", (mean,), "", (bound,), True)
+    by_table = {
+        "budgets": (0.735, 0.715, 0.789, 0.776, 0.745),
+        "accuracy": (0.870, 0.928, 0.768, 0.785, 0.739, 0.94, 0.78),
+    }
+    for table, bounds in by_table.items():
+        for row, bound in zip(stored.rows(table), bounds, strict=True):
+            mean = float(row["hashweave"].split(",")[0])
+            yield Line(f"{row['Data']}, {row.get('Budget', 'no flags')}", (mean,), "", (bound,), True)
 
 
 def rows(results: list[Row], figures: dict[str, Any]) -> Iterator[Row]:

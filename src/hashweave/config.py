@@ -93,7 +93,7 @@ class ModelConfig(_Settings):
 
 
 class TrainConfig(_Settings):
-    """How to train. Users leave the fields after `patience` to the model."""
+    """How to train. Users leave the fields after `single_model` to the model."""
 
     epochs: _Count = 20  # at most
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -102,6 +102,7 @@ class TrainConfig(_Settings):
     embedding_learning_rate: _Rate | None = None
     l2: _Rate | None = None  # half of this times the embeddings' squared norm joins the loss of an epoch
     patience: _Count = 4  # evaluations without a better validation loss
+    single_model: bool = False  # whether no second model is tried
     optimizer: Literal["adam", "adagrad"] = "adam"
     eval_every: _Count | None = None  # steps
     ema_steps: _Count = 1  # evaluations and the saved model use a moving average over about so many steps

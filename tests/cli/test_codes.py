@@ -87,6 +87,12 @@ def test_the_hashed_model_stays_where_ids_tell_nothing(tmp_path):
     assert not list(tmp_path.glob("*.state"))
 
 
+def test_a_single_model_stays_hashed(hashweave):
+    write("log.csv", log(OLD, 24_000, 0))
+    hashweave(f"train log.csv --out m {FLAGS} --single-model")
+    assert saved("m")["architecture"]["scheme"] == "robe"
+
+
 def test_a_callback_that_stops_ends_the_whole_training():
     seen = []
     model = hw.Classifier(**SETTINGS).fit(

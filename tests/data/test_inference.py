@@ -184,3 +184,25 @@ def test_a_columns_kind_holds_for_the_whole_input(tmp_path, monkeypatch, form):
     schema = infer(path)
     assert list(schema.roles.values()) == ["label", "id", "list of ids", "number", "id", "id", "dropped"]
     assert not schema.booleans
+
+
+def test_integers_that_repeat_unevenly_are_ids_and_heaped_amounts_are_not(tmp_path):
+    draw = np.random.default_rng(0)
+    count = 20_000
+    popularity = 1 / np.arange(5, 4005)
+    numbers = draw.permutation(np.append(np.arange(3600), 10**5 + np.arange(400)))  # side by side, and skewed
+    amounts = draw.lognormal(6, 1, count).astype(int)
+    heaped = np.select(
+        [draw.random(count) < 0.5, draw.random(count) < 0.5],
+        [amounts // 5 * 5, amounts // 10 * 10 + 9],
+        amounts,
+    )
+    table = {
+        "label": draw.integers(2, size=count).tolist(),
+        "a": draw.choice(numbers, count, p=popularity / popularity.sum()).tolist(),
+        "b": heaped.tolist(),
+    }
+    (tmp_path / "rows").write_text(as_csv(table))
+    schema = infer(tmp_path / "rows")
+    assert schema.roles == {"label": "label", "a": "id", "b": "number"}
+    assert "far more common" in schema.reasons["a"]

@@ -73,6 +73,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         cross_rank: their rank, by default 64.
         epochs: the most passes over the rows.
         patience: training stops after so many evaluations without a better validation loss.
+        single_model: whether to keep the first model, and try no second one with codes or more inputs.
         batch_size: rows in a step.
         learning_rate: of all weights but the embeddings. By default 0.002, and 0.1 for a linear model.
         embedding_learning_rate: that of the embeddings, or of a linear model's keys.
@@ -94,7 +95,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: sorted, as are the columns of `predict_proba`.
         columns_: how each column is read, such as "number", "id" or "dropped".
-        history_: a dict for each evaluation of the last `fit` or `partial_fit`.
+        history_: a dict for each evaluation of the model that the last `fit` or `partial_fit` kept.
         validation_: the best weights' metrics on the validation rows, before those were learned.
         feature_importances_: each column's share of the rise in validation loss when it is shuffled.
         feature_names_in_: the columns' names, if they had any.
@@ -121,6 +122,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     cross_rank: int | None = None
     epochs: int = 20
     patience: int = 4
+    single_model: bool = False
     batch_size: int | None = None
     learning_rate: float | None = None
     embedding_learning_rate: float | None = None

@@ -19,8 +19,8 @@ from hashweave.memory import INITIAL_STD
 from hashweave.models.base import check_capacity
 from hashweave.models.neural import NeuralModel
 from hashweave.nn import EmbeddingBag
-from hashweave.schemes.counting import Ranking, count_keys, scratch_file
-from hashweave.schemes.hashing import table_salts
+from hashweave.schemes.counting import DeviceCounter, Ranking, count_keys, scratch_file
+from hashweave.schemes.hashing import mix_all, table_salts, unmix_all
 from hashweave.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -41,17 +41,25 @@ def max_table_weights(budget: int) -> int:
     return min(max(_WEIGHTS_PER_BYTE * budget, _MIN_WEIGHTS), _MAX_WEIGHTS)
 
 
-def frequent_keys(schema: Schema, rows: GatheredRows, capacity: int) -> Tensor:
+def _mixed_keys(schema: Schema, rows: GatheredRows, device: torch.device) -> Iterator[np.ndarray]:
+    """Yield them for `count_keys`. A GPU counts its own first."""
+    salts = table_salts(0, tuple(schema.id_tables.values())).tolist()
+    counter = DeviceCounter(device)
+    for batch in batches_in_order(rows, device):
+        for ids, salt in zip(batch.id_columns(), salts, strict=True):
+            keys = ids ^ salt
+            yield from [mix_all(keys.numpy().view(np.uint64))] if keys.is_cpu else counter.add(keys)
+    yield counter.emptied()
+
+
+def frequent_keys(stats: DatasetStats, rows: GatheredRows, capacity: int) -> Tensor:
     """Return the keys of the most frequent ids, in rising order. A key is an id xor its table's salt."""
-    salts = table_salts(0, tuple(schema.id_tables.values())).numpy()
-    columns = (zip(piece.id_columns(), salts, strict=True) for piece in rows.in_order())
-    batches = ((ids ^ salt).view(np.uint64) for pairs in columns for ids, salt in pairs)
     with using_temp_files("count the ids"), scratch_file() as file:
         ranking = Ranking(file)
-        for tallies in count_keys(batches):
+        for tallies in count_keys(_mixed_keys(stats.schema, rows, stats.device)):
             ranking.add(tallies[tallies["count"] >= _MIN_COUNT])
         top = np.concatenate([np.empty(0, np.uint64), *ranking.top(capacity)])
-    return torch.from_numpy(np.sort(top.view(np.int64)))
+    return torch.from_numpy(np.sort(unmix_all(top).view(np.int64)))
 
 
 class FrequentRows(torch.nn.Module):
@@ -128,7 +136,7 @@ class TableModel(NeuralModel):
         cls, like: NeuralModel, budget: int, stats: DatasetStats, seed: int, *known: Tensor
     ) -> Self:
         dim = like.architecture.dim
-        keys = frequent_keys(stats.schema, stats.all_rows, max_table_weights(budget) // dim)
+        keys = frequent_keys(stats, stats.all_rows, max_table_weights(budget) // dim)
         keys = torch.cat([keys, *known]).unique() if known else keys
         numel = (len(keys) + len(table_names(stats.schema))) * dim
         check_capacity(numel, stats.device)

@@ -13,7 +13,7 @@ from hashweave.memory import Memory
 from hashweave.schemes import packed_codes, static_function
 from hashweave.schemes.base import Layout, Scheme
 from hashweave.schemes.bits import WORD_BITS
-from hashweave.schemes.hashing import as_int64, mix_all, table_salt, unmix
+from hashweave.schemes.hashing import mix_all, table_salt, unmix_all
 from hashweave.sizes import format_size
 
 MAX_BITS = 16
@@ -350,5 +350,6 @@ def _id_table(
         shards, words = static_function.build(itertools.chain(first, cells), cell_bits)
     except static_function.RepeatedKeyError as error:
         where = f" in table {name!r}" if name else ""
-        raise ValueError(f"id {as_int64(unmix(error.key) ^ salt)} stands twice{where}") from None
+        id_ = unmix_all(np.array([error.key], np.uint64)).view(np.int64)[0] ^ salt
+        raise ValueError(f"id {id_} stands twice{where}") from None
     return IdTable(bits, fingerprint_bits, shards, torch.from_numpy(words))

@@ -27,18 +27,18 @@ def mix(word: int) -> int:
     return word ^ (word >> 31)
 
 
-def unmix(word: int) -> int:
-    """The inverse of `mix`."""
-    for shift, factor in ((31, MIX_SECOND), (27, MIX_FIRST), (30, 1)):
-        word = (word ^ word >> shift ^ word >> 2 * shift) * pow(factor, -1, _WORD) % _WORD
-    return word
-
-
 def mix_all(words: np.ndarray) -> np.ndarray:
     """`mix`, for an array of uint64."""
     words = (words ^ (words >> 30)) * MIX_FIRST
     words = (words ^ (words >> 27)) * MIX_SECOND
     return words ^ (words >> 31)
+
+
+def unmix_all(words: np.ndarray) -> np.ndarray:
+    """The inverse of `mix_all`."""
+    for shift, factor in ((31, MIX_SECOND), (27, MIX_FIRST), (30, 1)):
+        words = (words ^ words >> shift ^ words >> 2 * shift) * np.uint64(pow(factor, -1, _WORD))
+    return words
 
 
 def shift_right(words: Tensor, bits: int) -> Tensor:

@@ -93,7 +93,7 @@ def frequency_cut_off(config: Config, stats: DatasetStats, dim: int, bits: int) 
     """The most frequent ids have rows of their own. The list of those ids is not counted in its bytes."""
     defaults = len(table_names(stats.schema))
     capacity = _row_capacity(config.model.budget, dim, bits) - defaults
-    keys = frequent_keys(stats.schema, stats.training, capacity)
+    keys = frequent_keys(stats, stats.training, capacity)
     model = _model_with_rows(config, stats, dim, bits, len(keys) + defaults)
     model.embeddings = FrequentRows(stats.schema, model.embedding_weight.detach().view(-1, dim), keys)
     return model

@@ -170,7 +170,9 @@ class _Stages:
     @property
     def _may_try_again(self) -> bool:
         """A second model starts anew, and so would lose what an earlier training has learned."""
-        return self._rival is None and not self._is_extended and not self._was_stopped
+        return self._rival is None and not (
+            self._is_extended or self._was_stopped or self._config.single_model
+        )
 
     def _second_builder(self, first: Model) -> Callable[[DatasetStats], Model | None] | None:
         missed = first.record.pop("missed_inputs", None)
