@@ -1,5 +1,6 @@
 """Tight budgets, where `train` stores its embeddings as learned codes."""
 
+import copy
 import json
 import pickle
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.csv
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 import hashweave as hw
@@ -87,17 +89,29 @@ def test_the_hashed_model_stays_where_ids_tell_nothing(tmp_path):
     assert not list(tmp_path.glob("*.state"))
 
 
+def test_torchs_default_dtype_changes_nothing(trained):
+    rows = log(OLD, 24_000, 0)
+    expected = trained.predict_proba(rows)
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = hw.Classifier(**SETTINGS, device="cpu").fit(rows, "label").predict_proba(rows)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_a_single_model_stays_hashed(hashweave):
     write("log.csv", log(OLD, 24_000, 0))
     hashweave(f"train log.csv --out m {FLAGS} --single-model")
     assert saved("m")["architecture"]["scheme"] == "robe"
 
 
-def test_a_callback_that_stops_ends_the_whole_training():
+@pytest.mark.parametrize("changes", [{}, {"epochs": 1, "batch_size": 2048}], ids=["early", "last"])
+def test_a_callback_that_stops_ends_the_whole_training(changes):
     seen = []
-    model = hw.Classifier(**SETTINGS).fit(
-        log(OLD, 24_000, 0), "label", callbacks=[lambda each: not seen.append(each)]
-    )
+    model = hw.Classifier(**SETTINGS | changes)
+    model.fit(log(OLD, 24_000, 0), "label", callbacks=[lambda result: not seen.append(result)])
     assert len(seen) == len(model.history_) == 1
 
 
@@ -121,6 +135,39 @@ def test_nights_learn_new_ids_and_keep_the_absent_ones(hashweave, trained, real_
     assert auc("m", OLD) > before - 0.02
     assert hw.load("m").model.embedding_bytes <= BUDGET
     assert len(list(Path("m").glob("*.state"))) == 1
+
+
+def test_many_small_nights_forget_nothing(trained):
+    model = copy.deepcopy(trained)
+    for night in range(10):
+        model.partial_fit(log(OLD, 100, night + 1), "label")
+    rows = log(OLD, 5000, 0)
+    assert model.evaluate(rows)["auc"] > trained.evaluate(rows)["auc"] - 0.01
+
+
+def test_a_night_with_empty_lists_keeps_their_codes():
+    rows = log(OLD, 24_000, 0)
+    rows["tags"] = rows.pop("user")
+    model = hw.Classifier(**SETTINGS, multi={"tags": "|"}).fit(rows, "label")
+    before = model.evaluate(rows)["auc"]
+    assert model.model_.architecture.scheme == "codes"
+    model.partial_fit(
+        {"tags": [""] * 3000, "city": rows["city"][:3000], "label": rows["label"][:3000]}, "label"
+    )
+    assert model.evaluate(rows)["auc"] > before - 0.01
+
+
+def test_few_new_ids_pass_for_known_ones_where_all_were_frequent(trained):
+    rows = {"user": [f"new{user}" for user in range(2000)], "city": ["a"] * 2000}
+    with pytest.warns(UserWarning, match="unknown"):
+        chances = trained.predict_proba(rows)[:, 1]
+    assert (abs(chances - np.median(chances)) > 0.01).mean() < 0.05
+
+
+def test_too_many_new_columns_are_refused_with_the_budget_that_they_need(trained):
+    rows = log(OLD, 400, 1)
+    with pytest.raises(ValueError, match=r"need a budget of 3\d\d\d bytes"):
+        copy.deepcopy(trained).partial_fit(rows | {f"c{index}": rows["city"] for index in range(45)}, "label")
 
 
 def test_a_pickle_trains_further_and_gains_columns(trained):

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from hashweave.backends.reference.addresses import locate
 from hashweave.data.splits import DatasetStats
+from hashweave.errors import InputError, setting
 from hashweave.memory import Memory
 from hashweave.models.base import Model
 from hashweave.models.neural import NeuralModel
-from hashweave.models.precision import stored_bytes
+from hashweave.models.precision import INT8_WEIGHT_BYTES, stored_bytes
 from hashweave.models.table import TableModel, TableRows, table_names
-from hashweave.quantization.ids import KeptIds
+from hashweave.quantization.ids import KeptIds, smallest_table
 from hashweave.schemes import Codes
 
 _IDS_AT_ONCE = 2**14
@@ -66,6 +67,11 @@ class CodedModel(NeuralModel):
         return TableRows(ids, torch.cat(vectors), frequencies.float(), default)
 
     def extend(self, budget: int, stats: DatasetStats, seed: int) -> Model:
+        needed = 1 + len(table_names(stats.schema)) * smallest_table(self.architecture.dim, INT8_WEIGHT_BYTES)
+        if budget < needed:
+            raise InputError(
+                f"the codes of so many columns need a {setting('budget')} of {needed} bytes or more"
+            )
         counts = self.training_state["counts"].tolist()
         parts = (self.training_state[name].split(counts) for name in ("ids", "frequencies"))
         tables = {

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 64
+INT8_WEIGHT_BYTES = 1 + 1 / BLOCK
 _LARGEST = 127
 MIN_EXPONENT = -126
 

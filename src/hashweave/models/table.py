@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import using_temp_files
 from hashweave.memory import INITIAL_STD
-from hashweave.models.base import check_capacity
+from hashweave.models.base import check_capacity, places_among
 from hashweave.models.neural import NeuralModel
 from hashweave.nn import EmbeddingBag
 from hashweave.schemes.counting import DeviceCounter, Ranking, count_keys, scratch_file
@@ -30,7 +30,10 @@ _MIN_COUNT = 2
 _WEIGHTS_PER_BYTE = 8
 _MIN_WEIGHTS = 2**22
 _MAX_WEIGHTS = 2**28
-_NEW_ROWS_SHARE = 0.25  # of an id's frequency, when a model is trained further
+# A night's rows count for at most this share of what is known of the ids' use. Few rows would tell too little
+# of many ids, so the earlier ones count as if they were this many for each id, if there were so many.
+_MAX_NEW_SHARE = 0.25
+_ROWS_FOR_AN_ID = 16
 
 
 def table_names(schema: Schema) -> list[str]:
@@ -113,6 +116,13 @@ class TableRows:
     default: Tensor  # the vector of all other ids
 
 
+class Usage(NamedTuple):
+    """How a row of the data uses each table, on average."""
+
+    reads: Tensor  # [tables]
+    moments: Tensor  # [tables, dim, dim]: the outer products of the loss's gradient, summed over the reads
+
+
 class TableModel(NeuralModel):
     """The held-out ids have rows from the start, so that one optimizer's state serves to the end."""
 
@@ -121,11 +131,21 @@ class TableModel(NeuralModel):
     features: Tensor  # one that reads it
     frequencies: Tensor
     earlier: Tensor  # the part of its frequency that an earlier model brought
+    # The earlier model's usage, the count of all its rows, and the share that the new ones have beside them:
+    earlier_reads: Tensor
+    earlier_moments: Tensor
+    earlier_rows: Tensor
+    share: Tensor
 
     def _new_embeddings(self, seed: int) -> Any:
         dim = self.architecture.dim
         weight = torch.empty(self.architecture.memory_numel // dim, dim).normal_(std=INITIAL_STD)
-        count = len(weight) - len(table_names(self.schema))
+        tables = len(table_names(self.schema))
+        count = len(weight) - tables
+        self.register_buffer("earlier_reads", torch.zeros(tables))
+        self.register_buffer("earlier_moments", torch.zeros(tables, dim, dim))
+        self.register_buffer("earlier_rows", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("share", torch.ones(()))
         self.register_buffer("features", torch.zeros(count + 1, dtype=torch.int32))
         self.register_buffer("frequencies", torch.zeros(count + 1))
         self.register_buffer("earlier", torch.zeros(count + 1))
@@ -156,7 +176,7 @@ class TableModel(NeuralModel):
     def like(cls, model: NeuralModel, budget: int, stats: DatasetStats, seed: int) -> Self:
         """Return an untrained model with the same network."""
         new = cls._with_keys(model, budget, stats, seed)
-        new._admit(stats.training, stats.device, 1)
+        new._admit(stats.training, stats.device)
         return new
 
     @classmethod
@@ -172,15 +192,22 @@ class TableModel(NeuralModel):
         if model.schema.features != new.schema.features:
             new._add_columns(model.schema, stats, seed)
         new.embeddings.is_admitted.zero_()
+        state = model.training_state
+        window = min(int(state["rows"]), _ROWS_FOR_AN_ID * max(len(table.ids) for table in tables.values()))
+        new.share.fill_(min(stats.all_rows.count / (stats.all_rows.count + window), _MAX_NEW_SHARE))
+        new.earlier_rows.copy_(state["rows"])
+        places = places_among(tables, table_names(new.schema))
+        new.earlier_reads[places] = state["reads"]
+        new.earlier_moments[places] = state["moments"]
         for name, feature in new._first_features().items():
             if name in tables:
                 places = new.embeddings.search(tables[name].ids, feature)
                 new.embedding_weight[places] = tables[name].vectors
                 new.embedding_weight[new.embeddings.defaults[feature]] = tables[name].default
                 new.features[places] = feature
-                new.earlier[places] = (1 - _NEW_ROWS_SHARE) * tables[name].frequencies
+                new.earlier[places] = (1 - new.share) * tables[name].frequencies
                 new.embeddings.is_admitted[places] = True
-        new._admit(stats.training, stats.device, _NEW_ROWS_SHARE)
+        new._admit(stats.training, stats.device)
         return new
 
     def _first_features(self) -> dict[str, int]:
@@ -188,7 +215,7 @@ class TableModel(NeuralModel):
         return {name: tables.index(name) for name in table_names(self.schema)}
 
     @torch.no_grad()
-    def _admit(self, rows: GatheredRows, device: torch.device, share: float) -> None:
+    def _admit(self, rows: GatheredRows, device: torch.device) -> None:
         """Count the ids, and admit the frequent ones. Those that are new start from their default vector."""
         self.to(device)
         embeddings = self.embeddings
@@ -203,10 +230,17 @@ class TableModel(NeuralModel):
         weight = self.embedding_weight
         weight[is_new.nonzero()[:, 0]] = weight[embeddings.defaults[self.features[is_new]]]
         embeddings.is_admitted.copy_((counts >= _MIN_COUNT) | (self.earlier > 0))
-        self.frequencies = self.earlier + share * counts / rows.count
+        self.frequencies = self.earlier + self.share * counts / rows.count
 
     def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
-        self._admit(stats.all_rows, stats.device, _NEW_ROWS_SHARE if is_extended else 1)
+        self._admit(stats.all_rows, stats.device)
+
+    def with_earlier(self, usage: Usage) -> Usage:
+        """Blend the new rows' usage with that of the earlier ones, as the ids' frequencies are."""
+        return Usage(
+            self.earlier_reads.lerp(usage.reads, self.share),
+            self.earlier_moments.lerp(usage.moments, self.share),
+        )
 
     def tables(self) -> Iterator[tuple[str, TableRows]]:
         """Yield each table's name and its admitted rows."""

@@ -4,8 +4,8 @@ Every choice minimises `error + price * bytes`: which ids to keep, and the bits 
 fingerprints. All tables share a count of stages, so there is a plan for each count.
 """
 
+import math
 from collections.abc import Mapping
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,20 @@ class Plan(NamedTuple):
     stages: int
     widths: tuple[Widths, ...]  # for each table
     price: float
+
+
+class _Choice(NamedTuple):
+    error: float
+    size: float
+    widths: Widths
+
+
+def smallest_table(dim: int, weight_bytes: float) -> int:
+    """Return the bytes of a table in which no id has codes."""
+    cell_bits = Widths(min(_BITS), min(_FINGERPRINT_BITS)).cell_bits(1)
+    return math.ceil((2 ** min(_BITS) + 1) * dim * weight_bytes) + static_function.estimated_bytes(
+        0, cell_bits
+    )
 
 
 class _Table:
@@ -108,23 +122,29 @@ class _Trials:
         self._noise = torch.stack([table.noise(each) for each in quantizers], 1).cpu()
         self._counts = sample.counts.cpu()
         self._unknown = rows.unknown
+        self._widths = [Widths(bits, fingerprint) for bits in self._bits for fingerprint in _FINGERPRINT_BITS]
         self._row_bytes = len(rows.default) * weight_bytes
 
-    def best(self, stages: int, price: float) -> tuple[float, Widths]:
-        """Return the bytes and the widths of the best choice."""
-        bits = torch.tensor(self._bits)
-        fingerprint_bits = torch.tensor(_FINGERPRINT_BITS)[:, None]
+    def choices(self, stages: int, price: float) -> list[_Choice]:
+        """Return one for each pair of widths."""
+        bits = torch.tensor(self._bits)[:, None]
+        fingerprint_bits = torch.tensor(_FINGERPRINT_BITS)
         cell_bytes = (stages * bits + fingerprint_bits) * static_function.CELLS_FOR_A_KEY / 8
-        noise = self._noise[stages - 1] / 2**fingerprint_bits
-        dropped = self._errors[0] + noise[..., None] * self._frequencies
-        is_kept = dropped - self._errors[stages] > price * cell_bytes[..., None]
-        errors = torch.where(is_kept, self._errors[stages], dropped) @ self._counts + noise * self._unknown
+        noise = self._noise[stages - 1, :, None] / 2**fingerprint_bits
+        coded = self._errors[stages, :, None]
+        dropped = self._errors[0, :, None] + noise[..., None] * self._frequencies
+        is_kept = dropped - coded > price * cell_bytes[..., None]
+        errors = torch.where(is_kept, coded, dropped) @ self._counts + noise * self._unknown
         sizes = is_kept.float() @ self._counts * cell_bytes + stages * (2**bits + 1) * self._row_bytes
-        row, column = divmod(int((errors.double() + price * sizes.double()).argmin()), len(bits))
-        widths = Widths(self._bits[column], _FINGERPRINT_BITS[row])
-        return float(sizes[row, column]) + static_function.estimated_bytes(
-            0, widths.cell_bits(stages)
-        ), widths
+        return [
+            _Choice(error, size + static_function.estimated_bytes(0, widths.cell_bits(stages)), widths)
+            for error, size, widths in zip(
+                errors.flatten().tolist(), sizes.flatten().tolist(), self._widths, strict=True
+            )
+        ]
+
+    def best(self, stages: int, price: float) -> _Choice:
+        return min(self.choices(stages, price), key=lambda choice: choice.error + price * choice.size)
 
 
 class _Encoded:
@@ -164,19 +184,33 @@ class IdQuantizer:
         self._weight_bytes = weight_bytes
         self._seed = seed
 
+    def _plan(self, trials: list[_Trials], stages: int) -> Plan | None:
+        price = lowest_price(
+            lambda price: sum(table.best(stages, price).size for table in trials), self._budget
+        )
+        chosen = [table.best(stages, price) for table in trials]
+        spare = self._budget - sum(choice.size for choice in chosen)
+        if spare < 0:
+            return None
+        # A large table's widths change in leaps, which can leave much over. Those that gain most take it.
+        choices = [table.choices(stages, price) for table in trials]
+        for _ in trials:
+            change, index, choice = min(
+                (choice.error - old.error, index, choice)
+                for index, old in enumerate(chosen)
+                for choice in choices[index]
+                if choice.size - old.size <= spare
+            )
+            if change >= 0:
+                break
+            spare = max(spare - (choice.size - chosen[index].size), 0)
+            chosen[index] = choice
+        return Plan(stages, tuple(choice.widths for choice in chosen), price)
+
     def plans(self) -> list[Plan]:
         """Return one for each count of stages that fits."""
         trials = [_Trials(table, self._weight_bytes) for table in self._tables.values()]
-
-        def size_at(stages: int, price: float) -> float:
-            return sum(table.best(stages, price)[0] for table in trials)
-
-        prices = {stages: lowest_price(partial(size_at, stages), self._budget) for stages in _STAGES}
-        return [
-            Plan(stages, tuple(table.best(stages, price)[1] for table in trials), price)
-            for stages, price in prices.items()
-            if size_at(stages, price) <= self._budget
-        ]
+        return [plan for plan in (self._plan(trials, stages) for stages in _STAGES) if plan is not None]
 
     def encode(self, plan: Plan) -> tuple[Codes, Tensor, list[KeptIds]]:
         """Return the scheme, its memory's weights, and each table's ids that have codes."""

@@ -92,7 +92,7 @@ class EarlyStopping(Callback):
             state.best_epoch = result["epoch"]
             trainer.keep_best_weights()
         # Every row is seen once before a lull can end the run.
-        trainer.should_stop |= state.stale_evals >= trainer.config.patience and result["epoch"] >= 1
+        trainer.has_converged = state.stale_evals >= trainer.config.patience and result["epoch"] >= 1
 
 
 class LogEvaluations(Callback):

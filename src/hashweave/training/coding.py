@@ -15,8 +15,9 @@ from hashweave.data.rows import Rows, in_batches
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.models.coded import CodedModel
-from hashweave.models.precision import BLOCK
-from hashweave.models.table import TableModel, table_names
+from hashweave.models.neural import ID_DROPOUT
+from hashweave.models.precision import INT8_WEIGHT_BYTES
+from hashweave.models.table import TableModel, Usage, table_names
 from hashweave.quantization.ids import IdQuantizer, IdRows, Plan
 from hashweave.tasks import task_for
 from hashweave.tasks.base import Scored
@@ -30,8 +31,7 @@ _TUNING_RATES = (5e-4, 3e-3)  # of the network and of the codebooks
 _EVEN_SHARE_OF_DIRECTIONS = 1e-3
 
 
-def _sensitivities(model: TableModel, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
-    """Return each table's reads in a row, and the mean outer product of the loss's gradient at a read."""
+def _usage(model: TableModel, batches: Iterable[Batch]) -> Usage:
     task = task_for(model.schema)
     names = table_names(model.schema)
     tables = torch.tensor(
@@ -55,10 +55,16 @@ def _sensitivities(model: TableModel, batches: Iterable[Batch]) -> tuple[Tensor,
         moments.index_add_(0, tables, torch.einsum("rfi,rfj->fij", grad, grad))
         reads.index_add_(0, tables, lengths.sum(0))
         rows += len(batch)
-    moments /= moments.max().clamp(min=1e-300)  # only their ratios count
+    return model.with_earlier(Usage((reads / rows).float(), (moments / rows).float()))
+
+
+def _metrics(usage: Usage) -> Tensor:
+    """Return what an error costs at one read of each table. Only their ratios count."""
+    moments = usage.moments.double()
+    moments = moments / moments.max().clamp(min=1e-300)
     floors = _EVEN_SHARE_OF_DIRECTIONS * moments.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1e-9
     moments.diagonal(dim1=1, dim2=2).add_(floors)
-    return reads / rows, (moments * (rows / reads.clamp(min=1))[:, None, None]).float()
+    return (moments / usage.reads.clamp(min=1e-6)[:, None, None]).float()
 
 
 def _sampled_batches(stats: DatasetStats, rows: GatheredRows, count: int) -> list[Batch]:
@@ -71,21 +77,32 @@ def _sampled_batches(stats: DatasetStats, rows: GatheredRows, count: int) -> lis
     return list(to_device(in_batches([sample], _BATCH_SIZE), stats.device))
 
 
-def _quantizer(model: TableModel, stats: DatasetStats, budget: int, seed: int) -> IdQuantizer:
-    reads, metrics = _sensitivities(model.eval(), _sampled_batches(stats, stats.training, _SAMPLED_ROWS))
-    tables = {}
-    for (name, rows), read, metric in zip(model.tables(), reads.tolist(), metrics, strict=True):
-        unknown = max(read - float(rows.frequencies.sum()), 0)
-        tables[name] = IdRows(rows.ids, rows.vectors, rows.default, rows.frequencies, unknown, metric)
-    return IdQuantizer(tables, budget - 1, 1 + 1 / BLOCK, seed)  # the last block may be short
+class _Coder:
+    def __init__(self, model: TableModel, stats: DatasetStats, budget: int, seed: int) -> None:
+        self._model = model
+        usage = _usage(model.eval(), _sampled_batches(stats, stats.training, _SAMPLED_ROWS))
+        self._state = usage._asdict() | {"rows": model.earlier_rows + stats.all_rows.count}
+        tables = {}
+        for (name, rows), reads, metric in zip(
+            model.tables(), usage.reads.tolist(), _metrics(usage), strict=True
+        ):
+            # New ids come also to a column whose ids were all frequent.
+            unknown = max(reads - float(rows.frequencies.sum()), ID_DROPOUT * reads)
+            tables[name] = IdRows(rows.ids, rows.vectors, rows.default, rows.frequencies, unknown, metric)
+        self.quantizer = IdQuantizer(tables, budget - 1, INT8_WEIGHT_BYTES, seed)  # a last block may be short
+
+    def coded(self, plan: Plan) -> CodedModel:
+        coded = CodedModel.of(self._model, *self.quantizer.encode(plan))
+        coded.training_state |= {name: tensor.cpu() for name, tensor in self._state.items()}
+        return coded
 
 
 def candidates(
     model: TableModel, stats: DatasetStats, budget: int, seed: int
 ) -> list[tuple[Plan, CodedModel]]:
     """Code the model in a few ways. There is none if the budget cannot hold the smallest codebooks."""
-    quantizer = _quantizer(model, stats, budget, seed)
-    return [(plan, CodedModel.of(model, *quantizer.encode(plan)).cpu()) for plan in quantizer.plans()]
+    coder = _Coder(model, stats, budget, seed)
+    return [(plan, coder.coded(plan).cpu()) for plan in coder.quantizer.plans()]
 
 
 def tuned(model: CodedModel, teacher: TableModel, stats: DatasetStats) -> CodedModel:
@@ -114,4 +131,4 @@ def tuned(model: CodedModel, teacher: TableModel, stats: DatasetStats) -> CodedM
 
 def recoded(model: TableModel, stats: DatasetStats, budget: int, seed: int, plan: Plan) -> CodedModel:
     """Code and tune the model by the plan that was chosen before it learned the held-out rows."""
-    return tuned(CodedModel.of(model, *_quantizer(model, stats, budget, seed).encode(plan)), model, stats)
+    return tuned(_Coder(model, stats, budget, seed).coded(plan), model, stats)

@@ -168,6 +168,11 @@ class _Stages:
             }
 
     @property
+    def _first(self) -> Model | None:
+        """The first model, while a second one trains."""
+        return None if self._rival is None or self._is_extended else self._rival.model
+
+    @property
     def _may_try_again(self) -> bool:
         """A second model starts anew, and so would lose what an earlier training has learned."""
         return self._rival is None and not (
@@ -231,11 +236,10 @@ class _Stages:
         trainer = self._trainer
         model = trainer.model
         trainer.fit()
-        is_cut_short = trainer.state.rows_seen < self._config.epochs * self._data.rows
-        self._was_stopped = is_cut_short and trainer.state.stale_evals < self._config.patience
+        self._was_stopped = trainer.should_stop
         model.record["training_bytes"] = trainer.embedding_state_bytes()
-        if self._rival is not None and not self._is_extended:
-            records = (model.record, self._rival.model.record)
+        if self._first is not None:
+            records = (model.record, self._first.record)
             largest = max(record["training_bytes"] for record in records)
             for record in records:
                 record["training_bytes"] = largest
@@ -251,17 +255,18 @@ class _Stages:
         """Return the trainer's model as it is to be served, or None if the first model is as good."""
         model = self._trainer.model
         to_beat = math.inf
-        if self._rival is not None and not self._is_extended:
-            to_beat = self._rival.model.record["validation"][self._trainer.task.loss_name]
+        if self._first is not None:
+            to_beat = self._first.record["validation"][self._trainer.task.loss_name]
             if self._loss_of(model) > (1 - _MIN_GAIN) * to_beat:
                 return None
         return self._best_codes(model, to_beat) if isinstance(model, TableModel) else model
 
     def _best_codes(self, table: TableModel, to_beat: float) -> Model | None:
+        earlier = self._rival.model if self._rival is not None and self._is_extended else None
+        if earlier is not None and self._trainer.state.best_epoch == 0:
+            return earlier
         code = partial(coding.candidates, table, budget=self._budget, seed=self._config.seed)
         candidates = self._on_first_rank("learning codes", code)
-        if not candidates and self._is_extended:
-            raise InputError(f"the codebooks of so many columns need a larger {setting('budget')}")
         if not candidates:
             return None
         plan, best = min(candidates, key=lambda candidate: self._loss_of(candidate[1]))
@@ -269,9 +274,9 @@ class _Stages:
         table.record["code_plan"] = plan
         loss = self._loss_of(best)
         logger.info(f"as codes, its validation {self._trainer.task.loss_name} is {loss:.4f}")
-        if self._rival is not None and self._is_extended and self._loss_of(self._rival.model) <= loss:
-            self._trainer.state.best_epoch = 0
-            return self._rival.model
+        if earlier is not None and self._loss_of(earlier) <= loss:
+            self._trainer.state.best_epoch = 0  # which stands for the model that it started from
+            return earlier
         return best if loss < to_beat else None
 
     def _start_last_passes(self) -> None:
@@ -292,7 +297,12 @@ def fit_splits(
     job: Job, data: DataSplits, checkpoints: CheckpointManager | None = None, *, learns_held_out: bool = True
 ) -> TrainResult:
     """Train until validation stops improving, and then learn the held-out rows."""
-    return _Stages(job, data, checkpoints, learns_held_out).run()
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)  # by which the budget is counted
+    try:
+        return _Stages(job, data, checkpoints, learns_held_out).run()
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def fit(job: Job) -> TrainResult:

@@ -124,7 +124,7 @@ def missed_inputs(model: HashedModel, stats: DatasetStats) -> dict[str, Any]:
         found["crosses"] = [
             list(pair) for pair in ranked[:_MAX_CROSSES] if _z_score([crosses[pair]]) > _MIN_Z_OF_A_CROSS
         ]
-    return found
+    return {name: value for name, value in found.items() if value}
 
 
 def described(fields: dict[str, Any]) -> str:

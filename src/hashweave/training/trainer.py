@@ -74,6 +74,7 @@ class Trainer:
         self.callbacks = callbacks
         self.state = TrainerState(np.random.default_rng([config.seed, data.ranks.rank]).bit_generator.state)
         self.should_stop = False
+        self.has_converged = False  # by which EarlyStopping ends it, and not the whole training
         self.should_interrupt = False  # a CheckpointManager obeys it
         self._batch_size = config.batch_size
         self._step = TrainStep(model, config, data.rows, mean_weight or data.mean_weight, data.ranks)
@@ -95,14 +96,14 @@ class Trainer:
         began = time.perf_counter()
         for batch in self._batches():
             self.train_step(batch)
-            self.should_stop |= state.rows_seen == total
+            is_last = self.should_stop or state.rows_seen == total
             every = self.config.eval_every
-            evaluates = every and (self.should_stop or self.step % every == 0)
-            loss = self._loss_sum() if evaluates or self.should_stop else 0  # which waits for a GPU
+            evaluates = every and (is_last or self.step % every == 0)
+            loss = self._loss_sum() if evaluates or is_last else 0  # which waits for a GPU
             state.seconds += time.perf_counter() - began
             if evaluates:
                 self.evaluate(loss / state.loss_rows)
-            if self.should_stop:
+            if is_last or self.should_stop or self.has_converged:
                 break
             for callback in self.callbacks:
                 callback.on_step(self)
