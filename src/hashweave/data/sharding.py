@@ -10,6 +10,8 @@ from hashweave.data.cache import RowCache
 from hashweave.data.rows import Rows
 from hashweave.distributed import Ranks
 
+_MAX_SAMPLE_BYTES = 2**26
+
 
 class Place(NamedTuple):
     """Where a chunk stands in the input."""
@@ -116,8 +118,8 @@ class GatheredRows:
     def __init__(self, caches: Sequence[RowCache], chosen: Sequence[int], ranks: Ranks) -> None:
         self._caches = {index: caches[index] for index in chosen}
         self._ranks = ranks
-        counts = [[cache.count, cache.entry_count] for cache in self._caches.values()]
-        self.count, self.entry_count = ranks.sum(counts).sum(0).tolist()
+        counts = [[cache.count, cache.entry_count, cache.nbytes] for cache in self._caches.values()]
+        self.count, self.entry_count, self._nbytes = ranks.sum(counts).sum(0).tolist()
 
     def in_order(self, *, size: int | None = None) -> Iterator[Rows]:
         """Yield all rows. The result must be read to its end."""
@@ -126,6 +128,10 @@ class GatheredRows:
             yield from cache.in_order(size=size)
             for origin in range(1, self._ranks.size):
                 yield from _received(origin, self._ranks)
+
+    def sample(self, count: int) -> Rows:
+        """Return about so many rows, or fewer if they are long. They are the same on every run."""
+        return Rows.sampled(self.in_order(), min(count / self.count, _MAX_SAMPLE_BYTES / self._nbytes))
 
 
 def serve_rows(caches: Sequence[RowCache], ranks: Ranks) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hashweave import optim
 from hashweave.data.batch import Batch
 from hashweave.data.loader import to_device
-from hashweave.data.rows import Rows, in_batches
+from hashweave.data.rows import in_batches
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.models.coded import CodedModel
@@ -23,7 +23,6 @@ from hashweave.tasks import task_for
 from hashweave.tasks.base import Scored
 
 _SAMPLED_ROWS = 8192
-_MAX_SAMPLED_ENTRIES = 2**22
 _BATCH_SIZE = 512
 # On three logs, twice the steps or other rates changed the validation loss by 0.0002 at most.
 _TUNING_STEPS = 64
@@ -68,9 +67,8 @@ def _metrics(usage: Usage) -> Tensor:
 
 
 def _sampled_batches(stats: DatasetStats, rows: GatheredRows, count: int) -> list[Batch]:
-    """Return about so many rows in a random order, or fewer if their lists are long."""
-    share = min(count / rows.count, _MAX_SAMPLED_ENTRIES / max(rows.entry_count, 1))
-    sample = Rows.sampled(rows.in_order(), share)
+    """Return about so many rows, in a random order."""
+    sample = rows.sample(count)
     sample = sample[np.random.default_rng(0).permutation(len(sample))]
     weights = sample.records["weight"]
     weights /= weights.mean(dtype=np.float64)

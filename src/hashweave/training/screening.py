@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hashweave.data.loader import to_device
 from hashweave.data.names import some
-from hashweave.data.rows import Rows, in_batches
+from hashweave.data.rows import in_batches
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
@@ -25,13 +25,13 @@ from hashweave.tasks import task_for
 from hashweave.tasks.base import Scored, score
 
 _MAX_ROWS = 2**17
-_MAX_VALUES = 2**22
 _MAX_OUTPUTS = 16
 _MAX_COLUMNS = 64  # of ids, and of numbers
 _PRIOR_ROWS = 5  # without an error, in each group
 _BINS = 16
-_MAX_CROSSES = 24
+_MAX_CROSSES = 24  # of the 36 of Amazon's access data, 16 and all validated worse
 _MAX_CROSSED_COLUMNS = 12
+# A false alarm costs only the time of a second model. Rare ids also make it several times as large.
 _MIN_Z = 2
 _MIN_Z_OF_A_CROSS = 1
 _MIN_Z_FOR_RARE_IDS = 3.5
@@ -45,8 +45,7 @@ class _Sample(NamedTuple):
 
 def _sample(model: HashedModel, source: GatheredRows) -> _Sample:
     task = task_for(model.schema)
-    share = min(_MAX_ROWS / source.count, _MAX_VALUES / max(source.entry_count, 1))
-    rows = Rows.sampled(source.in_order(), share)
+    rows = source.sample(_MAX_ROWS)
     scores = score(model, to_device(in_batches([rows], task.batch_size), model.device))
     logits, labels, weights = (torch.cat(parts) for parts in zip(*scores, strict=True))
     loss = task.loss(Scored(logits.requires_grad_(), labels, weights / weights.mean()))
