@@ -37,7 +37,7 @@ from hashweave.version import __version__
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_MIN_GAIN = 1e-3  # of the first model's loss. A second that gains less is not worth its cost
+_MIN_GAIN_OF_A_TABLE = 1e-3  # of the hashed model's loss. Less would leave its codes nothing to win
 
 
 def _environment(device: torch.device) -> dict[str, Any]:
@@ -257,7 +257,8 @@ class _Stages:
         to_beat = math.inf
         if self._first is not None:
             to_beat = self._first.record["validation"][self._trainer.task.loss_name]
-            if self._loss_of(model) > (1 - _MIN_GAIN) * to_beat:
+            margin = _MIN_GAIN_OF_A_TABLE if isinstance(model, TableModel) else 0
+            if self._loss_of(model) >= (1 - margin) * to_beat:
                 return None
         return self._best_codes(model, to_beat) if isinstance(model, TableModel) else model
 
