@@ -111,7 +111,10 @@ def json_lines() -> Iterator[dict[str, str]]:
 
 def _peak_bytes(log: Path) -> int:
     """Linux's count of the process's own pages, which leaves out mapped files."""
-    command, peak = train_command(log, log.with_name("model"), "--budget 2MB --epochs 1 --device cpu"), 0
+    command, peak = (
+        train_command(log, log.with_name("model"), "--budget 2MB --epochs 1 --single-model --device cpu"),
+        0,
+    )
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=SOURCE) as child:
         while child.poll() is None:
             if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text()):
