@@ -120,7 +120,7 @@ def test_works_with_no_writable_folder(tmp_path):
     shutil.copytree(
         ROOT / "src/hashweave", tmp_path / "hashweave", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for blocker in ("hashweave/backends/cpu/__pycache__", "home"):
+    for blocker in ("hashweave/__pycache__", "home"):
         (tmp_path / blocker).touch()
     places = {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path / "home")}
     result = run_python(SMALL_LOOKUP, **places, XDG_CACHE_HOME=None, NUMBA_CACHE_DIR=None)

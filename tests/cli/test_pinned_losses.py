@@ -9,7 +9,10 @@ from tests.cli.support import write_libsvm, write_log
 
 PINNED = {
     "log --budget 2kB --seed 3": (0.5520939, 0.5208599),
-    "log --model dlrm --multi request:- --valid valid --batch-size 2048": (0.6640050, 0.6583684),
+    "log --model dlrm --multi request:- --valid valid --batch-size 2048 --single-model": (
+        0.6640050,
+        0.6583684,
+    ),
     "log --model linear": (0.5395173, 0.5285251),
     "classes.svm": (0.4664982, 0.4898156),
 }

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 
 import pytest
 import torch
@@ -208,4 +209,6 @@ if __name__ == "__main__":
     check_fsdp2_has_one_addressing(rank, mesh)
     check_fsdp2_refusals(mesh)
     check_fsdp2_refuses_a_memory_that_no_call_shards(mesh)
+    gc.collect()  # a DDP in a cycle keeps gloo's threads alive, which can abort the interpreter's exit
+    dist.barrier()
     dist.destroy_process_group()

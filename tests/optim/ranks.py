@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import sys
 from unittest import mock
 
@@ -193,4 +194,6 @@ if __name__ == "__main__":
         check_changes_in_the_middle_of_a_run()
     else:
         check_collectives_of_one_rank()
+    gc.collect()  # a DDP in a cycle keeps gloo's threads alive, which can abort the interpreter's exit
+    dist.barrier()
     dist.destroy_process_group()
