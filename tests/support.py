@@ -175,6 +175,13 @@ def torchrun(count, *arguments):
     )
 
 
+def exit_rank():
+    """Ends a rank's script at once. gloo's threads, which a DDP or a mesh keeps, can abort Python's exit."""
+    torch.distributed.barrier()
+    sys.stderr.flush()
+    os._exit(0)
+
+
 class Jagged:
     """Stands in for TorchRec's KeyedJaggedTensor. `bags` maps each key to a list of bags."""
 

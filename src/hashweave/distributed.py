@@ -19,7 +19,13 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    group: Any = None  # gloo's
+    # Weak, because gloo's threads live as long as their group. One that frees a tensor while Python exits
+    # aborts the process.
+    weak_group: Callable[[], Any] = lambda: None
+
+    @property
+    def group(self) -> Any:
+        return self.weak_group()
 
     @property
     def is_first(self) -> bool:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import signal
+import weakref
 from pathlib import Path
 
 import safetensors.torch
@@ -18,11 +19,12 @@ from hashweave.data.sources import lines
 from hashweave.io import learning_curve
 from hashweave.models import neural
 from hashweave.training.trainer import Trainer
+from tests.support import exit_rank
 
 lines.BLOCK_BYTES = 2**12
 sample._MAX_ROWS = 2000
 neural.ID_DROPOUT = 0  # each rank would draw other ids than a lone process does
-results, weights, usual = [], [], Trainer.train_step
+results, weights, groups, usual = [], [], [], Trainer.train_step
 
 
 def update(training, batch):
@@ -32,14 +34,30 @@ def update(training, batch):
         signal.raise_signal(signal.SIGTERM)
 
 
+def share_the_default_group():
+    """It cannot be made twice on one store. A command's other group is made and destroyed as ever."""
+    dist.init_process_group("gloo")
+    usual_new_group = dist.new_group
+    destroy = dist.destroy_process_group
+
+    def new_group(**options):
+        groups.append(weakref.ref(usual_new_group(**options)))
+        return groups[-1]()
+
+    dist.init_process_group = lambda _: None
+    dist.new_group = new_group
+    dist.destroy_process_group = lambda _: destroy(groups[-1]())
+
+
 if __name__ == "__main__":
     Trainer.train_step, learning_curve.write_plot = update, lambda *_: None
-    dist.init_process_group("gloo")
-    dist.init_process_group = dist.destroy_process_group = lambda *_: None
+    share_the_default_group()
     for command in Path("commands").read_text().splitlines():
         try:
             main([*command.replace("RANK", os.environ["RANK"]).split(), "--device", "cpu"])
         except SystemExit as stop:
             results.append({"status": int(stop.code or 0), "weights": weights.copy()})
+            assert groups[-1]() is None, f"gloo's threads outlive {command}, and could abort its exit"
         weights.clear()
     Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(results))
+    exit_rank()

@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import gc
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from torch.testing import assert_close
 import hashweave as hw
 from tests.compression.support import Mixed, some_ids
 from tests.nn.support import IDS, EveryKind, admission_of
+from tests.support import exit_rank
 
 FIRST = torch.tensor([0])
 
@@ -209,6 +209,4 @@ if __name__ == "__main__":
     check_fsdp2_has_one_addressing(rank, mesh)
     check_fsdp2_refusals(mesh)
     check_fsdp2_refuses_a_memory_that_no_call_shards(mesh)
-    gc.collect()  # a DDP in a cycle keeps gloo's threads alive, which can abort the interpreter's exit
-    dist.barrier()
-    dist.destroy_process_group()
+    exit_rank()

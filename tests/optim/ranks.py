@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import sys
 from unittest import mock
 
@@ -16,6 +15,7 @@ import hashweave as hw
 from hashweave.backends.rows import RowGradient
 from hashweave.optim import replicas
 from tests.optim.support import ADAMW, MOMENTUM, ROWWISE, SGD, everything
+from tests.support import exit_rank
 
 BACKEND, DEVICE = sys.argv[1:]
 
@@ -194,6 +194,4 @@ if __name__ == "__main__":
         check_changes_in_the_middle_of_a_run()
     else:
         check_collectives_of_one_rank()
-    gc.collect()  # a DDP in a cycle keeps gloo's threads alive, which can abort the interpreter's exit
-    dist.barrier()
-    dist.destroy_process_group()
+    exit_rank()

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -125,13 +126,18 @@ def _process_group(device: torch.device) -> Iterator[Ranks]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    ranks = Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    group = weakref.ref(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), group)
+    is_finished = False
     try:
         yield ranks
         ranks.barrier()  # so that none reports success before the model is saved
+        is_finished = True
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # gloo has no class of its own
             raise
         cause = f"whose own error names the cause: {error}"
         raise InputError(f"rank {ranks.rank} lost touch with another, {cause}") from error
-    dist.destroy_process_group()
+    finally:
+        # After a failure, closing NCCL's group could wait for a rank that never comes.
+        dist.destroy_process_group(None if is_finished or device.type != "cuda" else ranks.group)
