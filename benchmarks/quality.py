@@ -12,6 +12,7 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measure this checkout
 
+import dot_products
 import plots
 import report
 import torch
@@ -117,6 +118,7 @@ SUITES = {
     "accuracy": accuracy,
     "budgets": budgets,
     "sweep": sweeps,
+    "dot-products": dot_products.figures,
     "production": lambda data: importlib.import_module("production").figures(data),  # needs onnxruntime
 }
 

@@ -19,9 +19,10 @@ from hashweave.ops.prepare import (
     single_ids,
     table_bags,
 )
+from hashweave.ops.table_bias import look_up_with_bias
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.hashing import UNNAMED_TABLE, table_salt
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.robe import Robe, has_table_bias
 
 __all__ = ["dot_interaction", "embedding", "embedding_bag"]
 
@@ -92,7 +93,8 @@ def embedding(
     """
     lookup = make_lookup(scheme, embedding_dim, padding_idx=padding_idx, scale=scale, sparse=sparse)
     weight, constants = _weight_and_constants(input, memory, scheme, lookup)
-    return reshaped(look_up(weight, single_ids(input, constants), lookup), *input.shape, lookup.dim)
+    read = look_up_with_bias if has_table_bias(scheme) else look_up
+    return reshaped(read(weight, single_ids(input, constants), lookup), *input.shape, lookup.dim)
 
 
 def embedding_bag(
@@ -146,4 +148,5 @@ def embedding_bag(
         sparse=sparse,
     )
     weight, constants = _weight_and_constants(input, memory, scheme, lookup)
-    return look_up(weight, table_bags(input, offsets, per_sample_weights, constants), lookup, squeezes=True)
+    read = look_up_with_bias if has_table_bias(scheme) else look_up
+    return read(weight, table_bags(input, offsets, per_sample_weights, constants), lookup, squeezes=True)

@@ -46,9 +46,10 @@ def test_it_computes_what_the_old_layers_would_with_its_matrices(device):
 
 
 def test_the_memory_is_the_least_squares_fit(device):
+    """It is exact without a table's bias, which `places` would get."""
     model = Mixed(conv1d=True).to(device, torch.float64)
     old = copy.deepcopy(model).requires_grad_(False)
-    report = hw.compress(model, "40kB")
+    report = hw.compress(model, "40kB", exclude="places")
     squares = 0
     for name, layer in report.replaced.items():
         new = matrix_of(model, name)
@@ -129,7 +130,7 @@ def test_a_learned_padding_row_is_kept_and_saved():
     assert not rebuilt(padding).any()
     rebuilt.load_state_dict(model.state_dict())
     assert torch.equal(rebuilt(padding), model(padding))
-    assert model.get_extra_state()[[0, 1, 3, 5, 9]].tolist() == [1, 1, 32, 8, 1]
+    assert model.get_extra_state()[[0, 1, 3, 5, 9]].tolist() == [1, 10, 32, 8, 1]
     with pytest.raises(ValueError, match="not a compressed embedding's"):
         rebuilt.set_extra_state(model.get_extra_state()[:9])
 

@@ -14,10 +14,11 @@ from hashweave.memory import Memory
 from hashweave.nn.base import HashedTables
 from hashweave.nn.embedding import HashedEmbedding, HashedEmbeddingBag
 from hashweave.nn.hashed import AddressedLayer
-from hashweave.nn.linear import HashedLinear
+from hashweave.nn.linear import HashedLinear, MatrixScheme
 from hashweave.ops.matrix import linear, materialize
+from hashweave.ops.table_bias import matrix_bias
 from hashweave.schemes.base import Scheme
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.robe import Robe, has_table_bias
 
 _MIN_STATE_WORDS = 10  # a hashed layer's nine, and whether the padding row is read
 
@@ -65,6 +66,11 @@ class Compressed(AddressedLayer):
 class CompressedLinear(Compressed, HashedLinear):
     _is_transposed = False  # the replaced weight was [in, out]
     _zero_row = None
+
+    def _configure(self, scheme: MatrixScheme, out_features: int, in_features: int, scale: float) -> None:
+        if has_table_bias(scheme):
+            raise ValueError(f"a compressed linear layer has no table's bias, but the saved one has {scheme}")
+        super()._configure(scheme, out_features, in_features, scale)
 
     @property
     def weight(self) -> Tensor:
@@ -168,7 +174,10 @@ class CompressedTable(ReplacedTable):
         self._matrix = Matrix("robe", self.num_embeddings, lookup.dim, *tiling)
 
     def _dense_weight(self, memory: Tensor) -> Tensor:
-        dense = materialize(memory, self._constants_beside(memory), self._matrix)
+        constants = self._constants_beside(memory)
+        dense = materialize(memory, constants, self._matrix)
+        if has_table_bias(self._scheme):
+            dense += matrix_bias(memory, constants, self._matrix, memory.dtype)
         if self._zero_row is not None:
             dense[self._zero_row] = 0
         return dense
@@ -176,7 +185,11 @@ class CompressedTable(ReplacedTable):
     def _times_weight(self, memory: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
         if self._zero_row is not None:
             return torch.nn.functional.linear(input, self._dense_weight(memory), bias)
-        return linear(input, memory, bias, self._constants_beside(memory), self._matrix, False)
+        constants = self._constants_beside(memory)
+        output = linear(input, memory, bias, constants, self._matrix, False)
+        if not has_table_bias(self._scheme):
+            return output
+        return output + torch.nn.functional.linear(input, matrix_bias(memory, constants, self._matrix))
 
 
 class CompressedEmbedding(CompressedTable, HashedEmbedding):

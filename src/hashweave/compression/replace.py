@@ -52,7 +52,11 @@ def build_layers(weight: Weight, memory: Memory, scale: float, scheme: Any = Non
     rows, columns = weight.as_matrix.shape
     built = []
     if scheme is None:
-        scheme = Robe() if any(holder.is_table for holder in weight.holders) else Tiles()
+        # As the layers' own defaults. To a tied head, a table's bias would only add one number to all logits.
+        is_looked_up = all(holder.kind == "Embedding" for holder in weight.holders)
+        scheme = (
+            Robe(table_bias=is_looked_up) if any(holder.is_table for holder in weight.holders) else Tiles()
+        )
     for holder in weight.holders:
         kind = _CLASSES[holder.kind]
         if holder.is_table:

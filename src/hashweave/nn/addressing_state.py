@@ -12,12 +12,14 @@ from hashweave.schemes.admission import Admission, Admitted
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.codes import IdTable
 from hashweave.schemes.hashing import HASH_VERSION
+from hashweave.schemes.robe import has_table_bias
 from hashweave.schemes.tiles import Rz, Tiles
 from hashweave.schemes.uma import Uma
 
 STATE_VERSION = 1
 _NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4, Admitted: 8, Codes: 9}
 _MATRIX_NUMBERS: dict[type, int] = {Tiles: 5, Robe: 6, Rz: 7}
+_WITH_TABLE_BIAS = {1: 10, 6: 11}  # numbers of their own, so that an older release refuses them
 _DAMAGED = "a hashed layer's _extra_state is damaged, or comes from a newer hashweave"
 
 
@@ -58,6 +60,8 @@ def _scheme_words(scheme: Scheme) -> list[Tensor]:
 def _header(scheme: object, numbers: dict[type, int], *fields: int, scale: float) -> Tensor:
     """The nine words that all layers have. The fields are dim, seed, chunk, align and signed."""
     number = next(number for kind, number in numbers.items() if isinstance(scheme, kind))
+    if has_table_bias(scheme):
+        number = _WITH_TABLE_BIAS[number]
     return _words(
         STATE_VERSION, number, HASH_VERSION, *fields, *struct.unpack("<q", struct.pack("<d", scale))
     )
@@ -95,10 +99,13 @@ class _Reader:
                 "Was the state_dict cast to another dtype?"
             )
         self.rest = state.cpu()
+        self.table_bias = False
 
     def header(self, numbers: dict[type, int]) -> tuple[Any, ...]:
         """The scheme's number, dim, seed, chunk, align, signed and scale."""
         version, number, hash_version, *fields, signed, scale_bits = self.take(9).tolist()
+        self.table_bias = number in _WITH_TABLE_BIAS.values()
+        number = next((plain for plain, biased in _WITH_TABLE_BIAS.items() if biased == number), number)
         known = [*_NUMBERS.values(), *_MATRIX_NUMBERS.values()]
         if (version, hash_version) != (STATE_VERSION, HASH_VERSION) or number not in known:
             raise ValueError(
@@ -151,7 +158,7 @@ def unpack_state(state: object) -> tuple[Scheme, int, float]:
     number, dim, seed, chunk, align, signed, scale = reader.header(_NUMBERS)
     scheme: Scheme
     if number == _NUMBERS[Robe]:
-        scheme = Robe(chunk, align=align, signed=signed, seed=seed)
+        scheme = Robe(chunk, align=align, signed=signed, seed=seed, table_bias=reader.table_bias)
     elif number == _NUMBERS[Admitted]:
         filter_seed, count = reader.take(2).tolist()
         salts = tuple(reader.counted().tolist())
@@ -185,7 +192,7 @@ def unpack_matrix_state(state: object) -> tuple[Tiles | Robe | Rz, int, int, flo
     if number == _MATRIX_NUMBERS[Tiles]:
         scheme = Tiles(int(reader.take(1)), columns, align=align, signed=signed, seed=seed)
     elif number == _MATRIX_NUMBERS[Robe]:
-        scheme = Robe(columns, align=align, signed=signed, seed=seed)
+        scheme = Robe(columns, align=align, signed=signed, seed=seed, table_bias=reader.table_bias)
     else:
         tiled, *numbers = reader.take(5).tolist()
         scheme = Rz(tuple(numbers), columns, bool(tiled))

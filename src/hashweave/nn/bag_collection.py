@@ -23,7 +23,7 @@ from hashweave.nn.hashed import AddressedLayer, HashedLayer
 from hashweave.ops.lookup import look_up
 from hashweave.ops.prepare import check_bag_tensors, shared_constants
 from hashweave.schemes.hashing import table_salts
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.robe import Robe, has_table_bias
 
 
 @dataclass
@@ -92,8 +92,8 @@ def _state_of(table: Any) -> tuple[Any, ...]:
 
 def _addressing(table: Any) -> tuple[Any, ...] | None:
     """What tables must share to be read in one launch, or None for a table that is always read alone."""
-    memory, lookup, _, has_hooks = _state_of(table)
-    if not isinstance(table, HashedEmbeddingBag) or has_hooks:
+    memory, lookup, scheme, has_hooks = _state_of(table)
+    if not isinstance(table, HashedEmbeddingBag) or has_hooks or has_table_bias(scheme):
         return None
     if lookup.scheme != "robe" or lookup.padding_idx is not None or lookup.mode == "max":
         return None

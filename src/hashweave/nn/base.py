@@ -22,10 +22,11 @@ from hashweave.ops.prepare import (
     make_lookup,
     single_ids,
 )
+from hashweave.ops.table_bias import look_up_with_bias
 from hashweave.schemes.admission import Admitted
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.codes import Codes
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.robe import Robe, has_table_bias
 
 
 class HashedTables(AddressedLayer):
@@ -84,6 +85,8 @@ class HashedTables(AddressedLayer):
         return memory.weight if weight is None else weight  # a parametrization, or FSDP, keeps it elsewhere
 
     def _look_up(self, weight: Tensor, bags: Bags, squeezes: bool = False) -> Tensor:
+        if has_table_bias(self._scheme):
+            return look_up_with_bias(weight, bags, self._lookup, squeezes)
         memory = child_of(self, "memory")
         shares = memory is not None and len(memory._layouts) > 1
         return look_up(weight, bags, self._lookup, shares=shares, squeezes=squeezes)
@@ -192,7 +195,8 @@ class HashedTables(AddressedLayer):
         elif feature:
             constants = self._scheme._constants(lookup.dim, (self._tables[feature],)).to(weight.device)
         bags = single_ids(torch.arange(num_embeddings, device=weight.device), constants)
-        return look_up(weight, bags, lookup, squeezes=True)
+        read = look_up_with_bias if has_table_bias(self._scheme) else look_up
+        return read(weight, bags, lookup, squeezes=True)
 
     def extra_repr(self) -> str:
         """Return the settings that `repr` shows."""

@@ -7,6 +7,7 @@ from hashweave.nn.base import HashedTables
 from hashweave.ops.prepare import reshaped, single_ids, table_bags
 from hashweave.schemes.base import Scheme
 from hashweave.schemes.hashing import UNNAMED_TABLE
+from hashweave.schemes.robe import Robe
 
 
 class _HashedTable(HashedTables):
@@ -18,7 +19,7 @@ class _HashedTable(HashedTables):
 
         Returns:
             Int64 [..., embedding_dim]: indices into the flattened `memory.weight`. With `Codes`, each stage's
-            follow those of the one before.
+            follow those of the one before. A table's bias lies at those of `Robe.TABLE_BIAS_ID`.
 
         Raises:
             ValueError: If the layer has no memory.
@@ -43,7 +44,7 @@ class HashedEmbedding(_HashedTable):
     Args:
         memory: The memory to read, which other layers may share. None with `RandomSigns`.
         embedding_dim: The length of a vector.
-        scheme: Where each id's weights lie in the memory. By default `Robe()`.
+        scheme: Where each id's weights lie in the memory. By default `Robe(table_bias=True)`.
         padding_idx: An id that gives zeros and gets no gradient.
         scale: Multiplies every vector.
         sparse: Gives the memory a sparse gradient, so that a step moves only the rows that were read.
@@ -73,6 +74,7 @@ class HashedEmbedding(_HashedTable):
         scale: float = 1.0,
         sparse: bool = False,
     ) -> None:
+        scheme = Robe(table_bias=True) if scheme is None else scheme
         super().__init__(
             memory, UNNAMED_TABLE, embedding_dim, scheme, padding_idx=padding_idx, scale=scale, sparse=sparse
         )

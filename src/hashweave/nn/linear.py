@@ -15,9 +15,10 @@ from hashweave.nn.addressing_state import pack_matrix_state, unpack_matrix_state
 from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_matrix_memory
 from hashweave.ops.matrix import linear, materialize
+from hashweave.ops.table_bias import matrix_bias
 from hashweave.schemes.base import chunk_and_align
 from hashweave.schemes.hashing import UNNAMED_TABLE, table_salts
-from hashweave.schemes.robe import Robe
+from hashweave.schemes.robe import Robe, has_table_bias
 from hashweave.schemes.tiles import Rz, Tiles
 
 MatrixScheme = Tiles | Robe | Rz
@@ -150,7 +151,11 @@ class HashedLinear(AddressedLayer):
             ValueError: If its width or device does not fit.
         """
         weight = self.memory.weight
-        return linear(input, weight, self.bias, self._constants_beside(weight), self._matrix, self._flipped)
+        constants = self._constants_beside(weight)
+        output = linear(input, weight, self.bias, constants, self._matrix, self._flipped)
+        if not has_table_bias(self._scheme):
+            return output
+        return output + torch.nn.functional.linear(input, matrix_bias(weight, constants, self._matrix))
 
     def materialize(self) -> Tensor:
         """Build the whole matrix, through which gradients reach the memory.
@@ -159,7 +164,10 @@ class HashedLinear(AddressedLayer):
             [out_features, in_features].
         """
         weight = self.memory.weight
-        dense = materialize(weight, self._constants_beside(weight), self._matrix)
+        constants = self._constants_beside(weight)
+        dense = materialize(weight, constants, self._matrix)
+        if has_table_bias(self._scheme):
+            dense = dense + matrix_bias(weight, constants, self._matrix, weight.dtype)
         return dense.T.contiguous() if self._flipped else dense
 
     def addresses(self) -> Tensor:

@@ -315,6 +315,8 @@ class Admitted(Scheme):
             raise TypeError(f"admission must be a hashweave.Admission, not {type(self.admission).__name__}")
         if not isinstance(self.robe, Robe):
             raise TypeError(f"admission works with the scheme Robe, and not with {self.robe!r}")
+        if self.robe.table_bias:
+            raise ValueError("admission does not work with table_bias=True, whose id the filter would refuse")
 
     @property
     def seed(self) -> int | None:

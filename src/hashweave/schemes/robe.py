@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from torch import Tensor
 
@@ -19,6 +19,8 @@ class Robe(Scheme):
         align: Every start is a multiple of this. The default, the chunk, is the fastest.
         signed: Multiplies each chunk by a hashed +1 or -1, so that collisions cancel on average.
         seed: The hash's seed. By default each layer on a memory gets another, in order of construction.
+        table_bias: Adds one learned vector, from the same memory, to all of a table's rows. Models that score
+            by a dot product need it. It takes a second lookup.
 
     Raises:
         TypeError: If a setting has the wrong type.
@@ -31,14 +33,21 @@ class Robe(Scheme):
         [[0, 1, 2, 3], [0, 1, 2, 3]]
     """
 
+    TABLE_BIAS_ID: ClassVar[
+        int
+    ] = -0x61C8864680B583EB  # a part of the format, and unlike ids that count or pad
+
     chunk: int | None = None
     _: KW_ONLY
     align: int | None = None
     signed: bool = True
     seed: int | None = None
+    table_bias: bool = False
 
     def __post_init__(self) -> None:
         check_settings(self.chunk, self.align, self.signed, self.seed)
+        if not isinstance(self.table_bias, bool):
+            raise TypeError(f"table_bias must be True or False, not {self.table_bias!r}")
 
     def _layout(self, dim: int) -> Layout:
         return Layout("robe", *chunk_and_align(self.chunk, self.align, dim), self.signed)
@@ -49,3 +58,7 @@ class Robe(Scheme):
 
     def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
         return table_salts(self.seed, tables)
+
+
+def has_table_bias(scheme: object) -> bool:
+    return isinstance(scheme, Robe) and scheme.table_bias
