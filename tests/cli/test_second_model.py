@@ -1,4 +1,4 @@
-"""Crosses, bins and rare ids, which `train` tries where the first model's errors call for them."""
+"""Crosses and bins, which `train` tries where the first model's errors call for them."""
 
 import shutil
 
@@ -93,18 +93,16 @@ def test_the_second_model_follows_a_resumed_first(hashweave, monkeypatch):
         assert_same_run(folder, "unbroken")
 
 
-def test_ids_that_were_seen_once_are_admitted_where_they_tell():
-    generator = np.random.default_rng(0)
-    effects = 3 * generator.normal(size=40_000)
+def test_the_second_network_stops_soon_after_the_epoch_at_which_the_first_was_best():
+    def evaluations_after_the_best(**settings):
+        model = hw.Classifier(
+            **SETTINGS | {"epochs": 20, "embedding_learning_rate": 0.1} | settings, device="cpu"
+        )
+        losses = [result["logloss"] for result in model.fit(log(6000, 0), "label").history_]
+        assert model.model_.architecture.crosses
+        return len(losses) - 1 - np.argmin(losses)
 
-    def rows(count):
-        users = generator.integers(len(effects), size=count)
-        labels = generator.logistic(size=count) < effects[users]
-        return {"user_id": users, "city": generator.choice(["a", "b"], count), "label": labels}
-
-    model = hw.Classifier(**SETTINGS).fit(rows(30_000), "label")
-    assert model.model_.architecture.min_count == 1
-    assert model.evaluate(rows(10_000))["auc"] > 0.65
+    assert evaluations_after_the_best() < evaluations_after_the_best(patience=3) == 3
 
 
 def test_no_second_model_is_trained_where_the_first_misses_nothing(hashweave):

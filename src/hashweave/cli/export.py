@@ -23,6 +23,7 @@ def export(
     """Write a model as ONNX or as a torch.export program, which run without hashweave."""
     from hashweave.io.model_folder import load_model, model_files
     from hashweave.serving import export as exporting
+    from hashweave.serving.graph import is_saved_in_int8
 
     if form is None and out.suffix[1:].lower() not in list(Form):
         raise InputError(f"{out} does not end in .onnx or .pt2, so name the format with --format")
@@ -30,10 +31,8 @@ def export(
     options.check_out_file(out, model_files(folder))
     if out.exists() and not out.is_file():
         raise InputError(f"cannot write {out}: it is not a regular file")
-    # A memory that was saved in 8 bits stays within its budget, and loses nothing by it.
-    int8 = int8 or getattr(model.architecture, "precision", None) == "int8"
     exporting.export(model, form or out.suffix[1:].lower(), out.resolve(), int8)
-    memory = "an int8" if int8 else "a float32"
+    memory = "an int8" if int8 or is_saved_in_int8(model) else "a float32"
     print(f"Wrote {out}: {format_size(out.stat().st_size)}, with {memory} memory.")
     layout = exporting.layout_of(model.schema) | {"keys, values": ["libsvm's pairs"] * model.schema.sparse}
     for name in ("numbers", "ids", "lists", "keys, values", "classes"):

@@ -27,7 +27,7 @@ _SETTINGS = {
     "classes": ("NAME", "Once for each class. By default the labels tell."),
     "epochs": ("N", "At most; by default 20. It stops once validation stops improving."),
     "patience": ("N", "Evaluations without a gain that end the training; by default 4."),
-    "single_model": ("", "Try no second model, with codes or with more inputs."),
+    "single_model": ("", "Try no second model: no codes, no more inputs and no blend."),
     "seed": ("N", "For weights, hashes and shuffling; by default 0."),
     "batch_size": ("N", "Rows in a step, over all ranks. By default it follows the data."),
     "learning_rate": ("RATE", "Of all weights but the embeddings."),

@@ -1,10 +1,11 @@
-"""The models: a network on hashed or coded embeddings, or a sparse linear model."""
+"""The models: a network on hashed or coded embeddings, a sparse linear model, or a blend of two."""
 
 from typing import Any
 
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError, setting
 from hashweave.models.base import Model
+from hashweave.models.blend import Blend
 from hashweave.models.coded import CodedModel
 from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearModel
@@ -23,6 +24,8 @@ def model_class(name: str) -> type[Model]:
 
 def saved_class(architecture: dict[str, Any]) -> type[Model]:
     kind = model_class(architecture["network"])
+    if "linear" in architecture:
+        return Blend
     return _BY_SCHEME[architecture["scheme"]] if kind is HashedModel else kind
 
 

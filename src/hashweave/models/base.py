@@ -66,7 +66,8 @@ def places_among(old: Iterable[str], new: Iterable[str], blocks: int = 1) -> Ten
 class Model(torch.nn.Module, abc.ABC):
     """Maps `Inputs` to [rows] for one output, or else to [rows, outputs].
 
-    `architecture` is a dataclass with all that rebuilding the model needs.
+    `architecture` is a dataclass with all that rebuilding the model needs. The methods that raise here
+    are for training, and a model that only arises from another needs few of them.
     """
 
     architecture_class: ClassVar[Any]
@@ -83,9 +84,9 @@ class Model(torch.nn.Module, abc.ABC):
         self.training_state: dict[str, Tensor] = {}  # what only further training needs, on the CPU
 
     @classmethod
-    @abc.abstractmethod
     def check(cls, config: ModelConfig, schema: Schema) -> None:
         """Raise if the settings do not suit the model or the columns."""
+        raise NotImplementedError
 
     @classmethod
     def build(cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int) -> "Model":
@@ -93,18 +94,13 @@ class Model(torch.nn.Module, abc.ABC):
         raise NotImplementedError
 
     @classmethod
-    @abc.abstractmethod
     def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
         """Return fields of TrainConfig, given a row's list entries and the steps between evaluations."""
+        raise NotImplementedError
 
     def extend(self, budget: int, stats: DatasetStats, seed: int) -> "Model":
         """Return this model, grown for the new columns and ids as far as the budget allows."""
         raise NotImplementedError
-
-    @property
-    def training_changes(self) -> dict[str, Any]:
-        """The fields of TrainConfig in which this model differs from its class's defaults."""
-        return {}
 
     def admit_held_out(self, budget: int, stats: DatasetStats, *, is_extended: bool) -> None:
         """Make room for the ids of the held-out rows, before those are learned."""
@@ -115,9 +111,9 @@ class Model(torch.nn.Module, abc.ABC):
         """The parameter that ids read. Its gradient is sparse."""
 
     @property
-    @abc.abstractmethod
     def bias(self) -> Tensor:
         """Of the outputs."""
+        raise NotImplementedError
 
     @property
     @abc.abstractmethod
@@ -132,6 +128,11 @@ class Model(torch.nn.Module, abc.ABC):
     @abc.abstractmethod
     def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
         """For each id and its table's index, tell whether nothing was learned of it. All are on the CPU."""
+
+    @property
+    def members(self) -> list[tuple["Model", float]]:
+        """The models whose logits add up to this one's, each with its share."""
+        return [(self, 1.0)]
 
     @property
     def device(self) -> torch.device:

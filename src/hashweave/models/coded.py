@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from typing import Self
 
 import torch
@@ -10,9 +11,8 @@ from torch import Tensor
 from hashweave.backends.reference.addresses import locate
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting
-from hashweave.memory import Memory
 from hashweave.models.base import Model
-from hashweave.models.neural import NeuralModel
+from hashweave.models.neural import NeuralModel, memory_of
 from hashweave.models.precision import INT8_WEIGHT_BYTES, stored_bytes
 from hashweave.models.table import TableModel, TableRows, table_names
 from hashweave.quantization.ids import KeptIds, smallest_table
@@ -32,9 +32,7 @@ class CodedModel(NeuralModel):
         )
         with torch.device("meta"):
             model = cls(table.schema, architecture, table.outputs)
-            memory = Memory(numel=len(codebooks))
-        memory.load_state_dict({"weight": codebooks}, assign=True)
-        model.embeddings = model.collection(memory, scheme, sparse=False)
+        model.embeddings = model.collection(memory_of(codebooks), scheme, sparse=False)
         model.numbers = copy.deepcopy(table.numbers)
         model.network = copy.deepcopy(table.network)
         ids, _, frequencies = zip(*kept, strict=True)
@@ -53,11 +51,16 @@ class CodedModel(NeuralModel):
         addresses = locate(ids, features, layer._host_constants, layer._lookup, numel)[0]
         return addresses.unflatten(1, (-1, self.architecture.dim))
 
-    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
+    @functools.cached_property
+    def _default_addresses(self) -> Tensor:
+        """Where each feature's default vector starts."""
         scheme = self.embeddings.scheme
         places = torch.arange(self.architecture.memory_numel, device="cpu")
-        defaults = [scheme.codebooks(places, name)[0, 0, -1, 0] for name in self.schema.id_tables.values()]
-        return self._addresses(ids, features)[:, 0, 0] == torch.stack(defaults)[features]
+        tables = self.schema.id_tables.values()
+        return torch.stack([scheme.codebooks(places, name)[0, 0, -1, 0] for name in tables])
+
+    def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
+        return self._addresses(ids, features)[:, 0, 0] == self._default_addresses[features]
 
     def _decoded(self, name: str, ids: Tensor, frequencies: Tensor) -> TableRows:
         weight = self.embedding_weight.detach().cpu()

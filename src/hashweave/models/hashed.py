@@ -15,11 +15,10 @@ from hashweave.data.loader import batches_in_order
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting, using_temp_files
-from hashweave.memory import Memory
 from hashweave.models.base import check_capacity, logger
 from hashweave.models.derived_ids import DerivedIds
 from hashweave.models.networks import default_sizes
-from hashweave.models.neural import Architecture, NeuralModel
+from hashweave.models.neural import Architecture, NeuralModel, memory_of
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import max_int8_weights, stored_bytes
 from hashweave.schemes import Robe
@@ -36,9 +35,6 @@ _GROWN_HEADROOM = 32
 _WEIGHTS_PER_ELEMENT = 4  # more than this for each element of an admitted id's vector gains nothing
 _SPARE_IDS = 100
 _MIN_GROWTH = 1.5
-# An unknown id is then like one that is seen for the first time, whose vector is near 0. The usual dropout
-# pulls the default vector towards the frequent ids, which cost 0.003 of AUC on Book-Crossing.
-_DROPOUT_WITH_RARE_IDS = 0.002
 _MIN_IDS_FOR_CODES = 500  # fewer would not pay for their codebooks
 MAX_INT8_WEIGHTS = 2**24  # they train in float32, which would multiply a large budget's RAM by four
 
@@ -49,11 +45,6 @@ def _max_weights(size: int) -> int:
 
 def _wanted_weights(dim: int, ids: int) -> int:
     return _WEIGHTS_PER_ELEMENT * dim * (ids + _SPARE_IDS)
-
-
-def _demand(ids: int, min_count: int) -> int:
-    """Where ids that were seen once are admitted, they are most, and half as many weights serve as well."""
-    return ids if min_count > 1 else ids // 2
 
 
 def fitting_architecture(config: ModelConfig, size: int, ids: int) -> Architecture:
@@ -86,19 +77,18 @@ class HashedModel(NeuralModel):
     def build(
         cls, config: ModelConfig, stats: DatasetStats, outputs: int, seed: int, **fields: Any
     ) -> "HashedModel":
-        """`fields` may have the architecture's `crosses`, `bins` and `min_count`."""
+        """`fields` may have the architecture's `crosses` and `bins`."""
         derived = DerivedIds(stats.schema, fields.get("crosses", ()), fields.get("bins", {}))
-        min_count = fields.get("min_count", Architecture.min_count)
         numbers = NumberTransform(len(stats.schema.number_inputs))
         admission = None
         if derived.tables:
             batches = numbers.fitting(batches_in_order(stats.training, stats.device))
             size = int(_FILTER_SHARE * config.budget)
-            admission = _admission(derived, batches, size, min_count=min_count, seed=seed)
+            admission = _admission(derived, batches, size, seed=seed)
         else:
             fit_transforms(stats, numbers)
         count, size = (0, 0) if admission is None else (admission.count, admission.nbytes)
-        architecture = fitting_architecture(config, config.budget - size, _demand(count, min_count))
+        architecture = fitting_architecture(config, config.budget - size, count)
         architecture = replace(architecture, **fields)
         check_capacity(architecture.memory_numel, stats.device)
         model = cls(stats.schema, architecture, outputs, seed)
@@ -111,11 +101,8 @@ class HashedModel(NeuralModel):
         return model
 
     def _replace_embeddings(self, weights: Tensor, scheme: Robe) -> None:
-        with torch.device("meta"):
-            memory = Memory(numel=len(weights))
-        memory.load_state_dict({"weight": weights}, assign=True)
         admission = self.embeddings.admission
-        self.embeddings = self.collection(memory, scheme)
+        self.embeddings = self.collection(memory_of(weights), scheme)
         self.embeddings.admission = admission
 
     def _grown(self, size: int, ids: int | None) -> Architecture:
@@ -159,15 +146,12 @@ class HashedModel(NeuralModel):
             is_full = previous.count * _BITS_PER_ID > 0.9 * 8 * previous.nbytes
             size = previous.nbytes if is_full else size
             settings = {"previous": previous, "headroom": None} if is_full else {"seed": previous._seed}
-        min_count = self.architecture.min_count
         with warnings.catch_warnings(record=True, action="always", category=FullFilterWarning) as caught:
-            admission = self.embeddings.admission = _admission(
-                self.derived, batches, size, min_count=min_count, **settings
-            )
+            admission = self.embeddings.admission = _admission(self.derived, batches, size, **settings)
         for warning in caught:
             if warning.category is FullFilterWarning and is_extended:
                 logger.warning(warning.message)
-        architecture = self._grown(budget - admission.nbytes, _demand(admission.count, min_count))
+        architecture = self._grown(budget - admission.nbytes, admission.count)
         check_capacity(architecture.memory_numel, stats.device)
         if architecture != self.architecture:
             self._grow(architecture)
@@ -203,10 +187,6 @@ class HashedModel(NeuralModel):
     def is_crowded(self) -> bool:
         ids = self.embeddings.admission.count if self.embeddings.admission else 0
         return self.architecture.memory_numel < self.architecture.dim * ids
-
-    @property
-    def training_changes(self) -> dict[str, Any]:
-        return {} if self.architecture.min_count > 1 else {"id_dropout": _DROPOUT_WITH_RARE_IDS}
 
     @property
     def may_gain_from_codes(self) -> bool:

@@ -45,7 +45,13 @@ class Architecture:
     scheme: str  # "robe", "codes", or during a training "table"
     crosses: list[list[str]] = field(default_factory=list)  # pairs of columns of ids, which are ids too
     bins: dict[str, list[float]] = field(default_factory=dict)  # the edges of numbers that are ids too
-    min_count: int = 2  # of an id that is admitted
+
+
+def memory_of(weights: Tensor) -> Memory:
+    """Return a memory that holds these very weights."""
+    memory = Memory(numel=len(weights), device="meta")
+    memory.load_state_dict({"weight": weights}, assign=True)
+    return memory
 
 
 class NeuralModel(Model):

@@ -4,6 +4,8 @@ Hashed signs leave a table's rows no common direction, without which a dot produ
 liked by all. As a part of the memory, the vector needs no parameter, which would change optimizers' states.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,7 +35,8 @@ def look_up_with_bias(memory: Tensor, bags: Bags, lookup: Lookup, squeezes: bool
     ids = bags.ids
     padding = lookup.padding_idx
     reserved = bias_id(memory.device)
-    any_id = Lookup(*lookup[: Lookup._fields.index("rows")])
+    settings: Any = lookup[: Lookup._fields.index("rows")]  # without the bounds of the ids
+    any_id = Lookup(*settings)
     are_single = bags.offsets is None and ids.shape[1:] == (1, 1) and lookup.mode == "sum"
     if not are_single or bags.weights is not None or not len(ids):
         reserved = reserved.expand(ids.shape).contiguous()

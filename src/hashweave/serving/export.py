@@ -51,7 +51,8 @@ def _random_rows(model: Any, count: int, width: int) -> Rows:
     records = Rows.blank(model.schema, count).records
     records["ids"] = generator.integers(-(2**63), 2**63, records["ids"].shape)
     deviations = generator.normal(size=records["numbers"].shape)
-    logs = (model.numbers.mean.numpy() + deviations * model.numbers.std.numpy()).clip(-80, 80)
+    numbers = model.members[0][0].numbers
+    logs = (numbers.mean.numpy() + deviations * numbers.std.numpy()).clip(-80, 80)
     records["numbers"] = np.where(deviations < -1, np.nan, np.sign(logs) * np.expm1(np.abs(logs)))
     records["lengths"] = width - np.arange(count)[:, None] % (width + 1)
     entries = np.zeros(records["lengths"].sum(), entry_dtype(model.schema))
@@ -137,7 +138,7 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
     tensors = (value.const_value for value in program.model.graph.initializers.values())
     size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
     if size > _LARGEST_ONNX:
-        remedy = f"{setting('int8', True)} or pt2" if graph.weights.exponents is None else "pt2"
+        remedy = f"{setting('int8', True)} or pt2" if not graph.is_int8 else "pt2"
         raise InputError(f"an ONNX file holds 2 GB, and the weights take {format_size(size)}. Try {remedy}")
     for node in program.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine

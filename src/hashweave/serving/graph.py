@@ -35,10 +35,15 @@ def _holder(model: Any) -> Any:
     return model.keys if isinstance(model, LinearModel) else model.embeddings.memory
 
 
+def is_saved_in_int8(model: Model) -> bool:
+    return getattr(model.architecture, "precision", None) == "int8"
+
+
 def round_to_int8(model: Model) -> None:
     """Gives a model the values that its int8 graph has."""
-    weight = model.embedding_weight.detach()
-    weight.copy_(from_int8(*to_int8(weight.flatten())).view_as(weight))
+    for member, _ in model.members:
+        weight = member.embedding_weight.detach()
+        weight.copy_(from_int8(*to_int8(weight.flatten())).view_as(weight))
 
 
 class _Weights(torch.nn.Module):
@@ -68,18 +73,17 @@ def _shares(lists: Tensor, lengths: Tensor, power: float) -> Tensor:
     return is_filled / is_filled.sum(2, keepdim=True).clamp(min=1) ** power
 
 
-class Graph(torch.nn.Module):
-    """Takes `graph_inputs` in their order, and gives probabilities. It takes the model's weights away."""
+class _Logits(torch.nn.Module):
+    """One model's. It takes the model's weights away."""
 
     constants: Tensor
 
-    def __init__(self, model: Model, names: list[str], int8: bool) -> None:
+    def __init__(self, model: Model, int8: bool) -> None:
         super().__init__()
         self.model = model.requires_grad_(False)
-        self._names = names
-        self._task = task_for(model.schema)
         holder = _holder(model)
-        self.weights = _Weights(holder.weight, int8)
+        # A memory that was saved in 8 bits stays within its budget, and loses nothing by it.
+        self.weights = _Weights(holder.weight, int8 or is_saved_in_int8(model))
         if isinstance(model, NeuralModel):
             self.register_buffer("constants", model.embeddings._constants.clone())
         holder.weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)  # or it would be saved twice
@@ -123,11 +127,30 @@ class Graph(torch.nn.Module):
             logits = logits + (weights * values[..., None]).sum(1)
         return model.with_numbers(logits, inputs["numbers"])
 
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        logits_of: Any = self._linear_logits if isinstance(self.model, LinearModel) else self._neural_logits
+        return logits_of(self.model, inputs)
+
+
+class Graph(torch.nn.Module):
+    """Takes `graph_inputs` in their order, and gives probabilities. It takes the model's weights away."""
+
+    def __init__(self, model: Model, names: list[str], int8: bool) -> None:
+        super().__init__()
+        self.is_int8 = int8 or is_saved_in_int8(model)
+        self.members = torch.nn.ModuleList(_Logits(member, int8) for member, _ in model.members)
+        self._shares = [share for _, share in model.members]
+        self._names = names
+        self._task = task_for(model.schema)
+
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs = dict(zip(self._names, tensors, strict=True))
         count = tensors[0].shape[0]
         inputs.setdefault("ids", torch.zeros(count, 0, dtype=torch.int64))
         numbers = inputs.get("numbers")
         inputs["numbers"] = torch.zeros(count, 0) if numbers is None else numbers.clamp(-LARGEST, LARGEST)
-        logits_of: Any = self._linear_logits if isinstance(self.model, LinearModel) else self._neural_logits
-        return self._task.link(logits_of(self.model, inputs)).float()
+        first, *others = (member(inputs) for member in self.members)
+        logits = first
+        for other, share in zip(others, self._shares[1:], strict=True):
+            logits = logits + share * (other - first)
+        return self._task.link(logits).float()

@@ -1,16 +1,19 @@
 """What hears of a training's progress, and may stop it."""
 
 import logging
+import math
 import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from hashweave.errors import InputError, setting
-from hashweave.io.checkpoint import write_checkpoint
-from hashweave.io.model_folder import outline_of
+from hashweave.io.checkpoint import Groups, write_checkpoint
+from hashweave.io.model_folder import deserialize, outline_of, serialize
+from hashweave.models.base import Model
 from hashweave.paths import as_path
 
 if TYPE_CHECKING:
@@ -81,6 +84,8 @@ class Callback:
 class EarlyStopping(Callback):
     """Keeps the best weights, and stops after `patience` evaluations without better ones."""
 
+    expected_epoch = math.inf  # by which the best is due. Later, one evaluation without a gain ends it
+
     def on_evaluation(self, trainer: "Trainer", result: EvalResult) -> None:
         state = trainer.state
         loss = result[trainer.task.loss_name]
@@ -92,7 +97,8 @@ class EarlyStopping(Callback):
             state.best_epoch = result["epoch"]
             trainer.keep_best_weights()
         # Every row is seen once before a lull can end the run.
-        trainer.has_converged = state.stale_evals >= trainer.config.patience and result["epoch"] >= 1
+        patience = 1 if result["epoch"] > self.expected_epoch else trainer.config.patience
+        trainer.has_converged = state.stale_evals >= patience and result["epoch"] >= 1
 
 
 class LogEvaluations(Callback):
@@ -140,6 +146,22 @@ class CheckpointManager(Callback):
         self.groups: dict[str, dict[str, Tensor]] = {}
         self._every = every
         self._due = 0.0
+
+    def carry(self, name: str, model: Model, *notes: Any) -> None:
+        """Put a model that is not being trained into each checkpoint, with any notes on it."""
+        description, contents = serialize(model)
+        self.notes[name] = [description, *notes]
+        self.groups[name] = {
+            part: torch.frombuffer(bytearray(content), dtype=torch.uint8)
+            for part, content in contents.items()
+        }
+
+    @staticmethod
+    def carried(name: str, record: dict[str, Any], groups: Groups) -> tuple[Any, ...]:
+        """Return what `carry` was given under this name."""
+        description, *notes = record[name]
+        contents = {part: tensor.numpy().tobytes() for part, tensor in groups[name].items()}
+        return deserialize(description, contents), *notes
 
     def on_stage(self, name: str, rows: int | None) -> None:
         self._due = self._due or time.monotonic() + _MIN_SECONDS

@@ -9,18 +9,19 @@ from typing import Any, TypeVar
 
 import torch
 
-from hashweave.config import configure
-from hashweave.data.sharding import serve_rows
+from hashweave.config import TrainConfig, configure
 from hashweave.data.splits import DatasetStats, DataSplits
 from hashweave.errors import InputError, setting
 from hashweave.io.checkpoint import read_groups
-from hashweave.io.model_folder import deserialize, from_outline, serialize
+from hashweave.io.model_folder import from_outline
 from hashweave.models.base import CapacityError, Model
+from hashweave.models.blend import Blend
 from hashweave.models.coded import CodedModel
 from hashweave.models.hashed import HashedModel
 from hashweave.models.table import TableModel
 from hashweave.quantization.ids import Plan
 from hashweave.training import coding, screening
+from hashweave.training.blending import Blender
 from hashweave.training.callbacks import CheckpointManager, EarlyStopping, LogEvaluations
 from hashweave.training.conclusion import TrainResult, conclude, last_passes
 from hashweave.training.job import (
@@ -46,26 +47,12 @@ def _environment(device: torch.device) -> dict[str, Any]:
     return {"device": str(device), "threads": torch.get_num_threads()} | versions
 
 
-def _on_first_rank(job: Job, data: DataSplits, stage: str, work: Callable[[DatasetStats], _T]) -> _T:
-    """The first rank works on the rows of all, so the result is the one that a lone process would get."""
-    job.announce(stage)
-    stats = data.stats(job.device)
-    result: Any = None
-    if job.ranks.is_first:
-        result = work(stats)
-        job.ranks.broadcast_object(None)
-    else:
-        serve_rows([data.training, data.validation], job.ranks)
-    if job.ranks.size > 1:
-        result = job.ranks.broadcast_object(result.cpu() if isinstance(result, Model) else result)
-    return result.to(job.device).train() if isinstance(result, Model) else result  # type: ignore[return-value]
-
-
 class _Stages:
     """Trains a model, and where another promises better, that too. The one that validates best is kept.
 
-    Where ids are crowded, the second is a table, which is turned into codes. Otherwise it has the inputs that
-    the first has missed. Its *rival* is the first model. That of a night's codes is the earlier codes.
+    Where ids are crowded, the second is a table, which is turned into codes. Where the first has missed some
+    inputs, it is a network with those. Its *rival* is the first model, and that of a night's codes is the
+    earlier codes. Otherwise the second is a linear model, and is blended with the first.
     """
 
     def __init__(
@@ -77,8 +64,10 @@ class _Stages:
         self._learns_held_out = learns_held_out and data.is_held_out
         self._budget = job.config.model.budget
         self._is_extended = "is_extended" in job.record
-        self._callbacks = [EarlyStopping(), LogEvaluations(), *job.callbacks, *filter(None, [checkpoints])]
+        self._stopping = EarlyStopping()
+        self._callbacks = [self._stopping, LogEvaluations(), *job.callbacks, *filter(None, [checkpoints])]
         self._rival: TrainResult | None = None
+        self._blender = Blender(job, checkpoints)
         self._was_stopped = False  # by a callback of the user's
         if job.checkpoint is None or checkpoints is None:
             self._config = train_config_for(job.config, data)
@@ -106,20 +95,22 @@ class _Stages:
         return result
 
     def _on_first_rank(self, stage: str, work: Callable[[DatasetStats], _T]) -> _T:
-        return _on_first_rank(self._job, self._data, stage, work)
+        return self._job.on_first_rank(self._data, stage, work)
 
     def _begin(self, model: Model) -> None:
         model.record = {}
-        self._config = self._config.model_copy(update=model.training_changes)
         self._trainer = Trainer(model, self._data, self._config, self._callbacks)
 
     def _start(self) -> None:
         job = self._job
+        if isinstance(job.parent, Blend):
+            self._blender.hold(job.parent.linear, job.parent.architecture.linear_share)
+            job.parent = job.parent.neural
 
         def build(stats: DatasetStats) -> Model:
             if job.parent is None:
                 return new_model(job.config, stats)
-            return job.parent.extend(self._budget, stats, self._config.seed)
+            return job.parent.extend(self._blender.budget_left, stats, self._config.seed)
 
         self._begin(self._on_first_rank("counting ids", build))
         if job.parent is None:
@@ -136,9 +127,9 @@ class _Stages:
         saved = checkpoint["training"]
         groups = job.ranks.broadcast_dict(read_groups(path) if job.ranks.is_first else {})
         if "rival" in checkpoint:
-            description, *rest = checkpoint["rival"]
-            contents = {part: tensor.numpy().tobytes() for part, tensor in groups["rival"].items()}
-            self._set_rival(TrainResult(deserialize(description, contents), *rest))
+            self._set_rival(TrainResult(*CheckpointManager.carried("rival", checkpoint, groups)))
+        if "linear" in checkpoint:
+            self._blender.hold(*CheckpointManager.carried("linear", checkpoint, groups))
         model = from_outline(checkpoint)
         model.load_state_dict(groups["model"], assign=True)
         model.record = dict(saved)
@@ -160,12 +151,11 @@ class _Stages:
         self._rival = rival
         rival.model.cpu()
         if self._checkpoints is not None:
-            description, contents = serialize(rival.model)
-            self._checkpoints.notes["rival"] = [description, *rival[1:]]
-            self._checkpoints.groups["rival"] = {
-                part: torch.frombuffer(bytearray(content), dtype=torch.uint8)
-                for part, content in contents.items()
-            }
+            self._checkpoints.carry("rival", *rival)
+        # With more inputs, a network overfits no later than it did without them.
+        gets_inputs = isinstance(rival.model, HashedModel) and not rival.model.is_crowded
+        if gets_inputs and self._config.patience == TrainConfig().patience:
+            self._stopping.expected_epoch = rival.model.record["best_epoch"]
 
     @property
     def _first(self) -> Model | None:
@@ -217,7 +207,10 @@ class _Stages:
                 assert self._rival is not None
                 return self._rival
             best.record = record
-            result = conclude(self._trainer.judging(best))
+            if self._blender.is_due(best, self._data, may_be_new=record.get("missed_inputs") == {}):
+                result = self._blender.conclude(self._trainer, learns_held_out=self._learns_held_out)
+            else:
+                result = conclude(self._trainer.judging(best))
             if not self._learns_held_out:
                 return result
             if self._checkpoints is not None:
@@ -230,7 +223,7 @@ class _Stages:
             code = partial(coding.recoded, model, budget=self._budget, seed=self._config.seed, plan=plan)
             model = self._on_first_rank("learning codes", code)
             model.record = record
-        return result._replace(model=model)
+        return result._replace(model=self._blender.blended(model))
 
     def _fit_epochs(self) -> None:
         trainer = self._trainer
@@ -286,7 +279,7 @@ class _Stages:
         del self._trainer, groups["average"]  # with their copies of the memory, and the CUDA graph
 
         def admit(stats: DatasetStats) -> Model:
-            model.admit_held_out(self._budget, stats, is_extended=self._is_extended)
+            model.admit_held_out(self._blender.budget_left, stats, is_extended=self._is_extended)
             return model
 
         admitted = self._on_first_rank("counting ids", admit)

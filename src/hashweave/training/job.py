@@ -5,9 +5,9 @@ import dataclasses
 import logging
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from hashweave.data.inference.overrides import with_overrides
 from hashweave.data.names import WEIGHT, NameIndex, some
 from hashweave.data.rows import BATCH_ENTRIES, Rows
 from hashweave.data.schema import Schema
+from hashweave.data.sharding import serve_rows
 from hashweave.data.sources.table import all_columns
 from hashweave.data.splits import DatasetStats, DataSplits, load_splits
 from hashweave.data.values.labels import named_classes
@@ -34,6 +35,8 @@ from hashweave.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+_Model = TypeVar("_Model", bound=Model)
 _MAX_BATCH_SIZE = 8192  # for each rank
 # With 256 rows a step, iris took 20 steps in all and reached an accuracy of 0.87. With these, 0.96.
 _MIN_BATCH_SIZE = 16
@@ -68,6 +71,22 @@ class Job:
     def advance(self, rows: int) -> None:
         for callback in self.callbacks:
             callback.on_rows(rows)
+
+    def on_first_rank(self, data: DataSplits, stage: str, work: Callable[[DatasetStats], _T]) -> _T:
+        """The first rank works on the rows of all, so the result is the one that a lone process would get."""
+        self.announce(stage)
+        stats = data.stats(self.device)
+        result: Any = None
+        if self.ranks.is_first:
+            result = work(stats)
+            self.ranks.broadcast_object(None)
+        else:
+            serve_rows([data.training, data.validation], self.ranks)
+        if self.ranks.size > 1:
+            result = self.ranks.broadcast_object(result.cpu() if isinstance(result, Model) else result)
+        if isinstance(result, Model):
+            result.to(self.device).train()
+        return result
 
     def start_from(self, parent: Model, name: str = "the trained model") -> None:
         """Train an earlier model further. It keeps its sizes, and by default its budget."""
@@ -146,7 +165,7 @@ def train_config_for(config: Config, data: DataSplits) -> TrainConfig:
     return TrainConfig(**defaults | config.train.given())
 
 
-def with_initial_bias(model: Model, stats: DatasetStats) -> Model:
+def with_initial_bias(model: _Model, stats: DatasetStats) -> _Model:
     model.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
     return model
 

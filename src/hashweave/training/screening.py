@@ -5,6 +5,7 @@ training rows foretells its errors on the validation rows.
 """
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -25,16 +26,17 @@ from hashweave.tasks import task_for
 from hashweave.tasks.base import Scored, score
 
 _MAX_ROWS = 2**17
-_MAX_OUTPUTS = 16
-_MAX_COLUMNS = 64  # of ids, and of numbers
+MAX_OUTPUTS = 16
+_MAX_BINNED_COLUMNS = 64
 _PRIOR_ROWS = 5  # without an error, in each group
 _BINS = 16
 _MAX_CROSSES = 24  # of the 36 of Amazon's access data, 16 and all validated worse
 _MAX_CROSSED_COLUMNS = 12
-# A false alarm costs only the time of a second model. Rare ids also make it several times as large.
-_MIN_Z = 2
+_MIN_Z = 2  # a false alarm costs only the time of a second model
 _MIN_Z_OF_A_CROSS = 1
-_MIN_Z_FOR_RARE_IDS = 3.5
+# A z-score's square over the rows is about the share of the errors that the keys explain. On two of five logs
+# it was less than this, and a second network gained under 0.001 of AUC there.
+_MIN_EXPLAINED = 0.0025
 
 
 class _Sample(NamedTuple):
@@ -84,7 +86,9 @@ def _bins(schema: Schema, samples: list[_Sample]) -> tuple[dict[str, list[float]
     """Return each number's edges, at its quantiles, and the agreements."""
     edges = {}
     agreements = []
-    for column, name in enumerate(schema.number_inputs if len(schema.number_inputs) <= _MAX_COLUMNS else ()):
+    for column, name in enumerate(
+        schema.number_inputs if len(schema.number_inputs) <= _MAX_BINNED_COLUMNS else ()
+    ):
         values = samples[0].numbers[:, column].numpy()
         values = values[np.isfinite(values)]
         if name not in (*schema.dates, schema.time) and len(np.unique(values)) > 2:  # times move on
@@ -95,30 +99,21 @@ def _bins(schema: Schema, samples: list[_Sample]) -> tuple[dict[str, list[float]
     return edges, agreements
 
 
-def _rare_ids(model: HashedModel, samples: list[_Sample]) -> list[Tensor]:
-    """Return the agreements of the ids that the model's filter refuses."""
-    agreements = []
-    for column in range(min(len(model.schema.id_inputs), _MAX_COLUMNS)):
-        keys = [each.ids[:, column] for each in samples]
-        masks = [model.are_unknown(each, torch.full_like(each, column))[:, None] for each in keys]
-        rare = [each._replace(errors=each.errors * mask) for each, mask in zip(samples, masks, strict=True)]
-        agreements.append(_agreement(rare, keys))
-    return agreements
-
-
 def missed_inputs(model: HashedModel, stats: DatasetStats) -> dict[str, Any]:
     """Return the fields of an `Architecture` that may do better, or none."""
-    if model.outputs > _MAX_OUTPUTS:
+    if model.outputs > MAX_OUTPUTS:
         return {}
     samples = [_sample(model, source) for source in (stats.training, stats.validation)]
+    min_z = max(_MIN_Z, math.sqrt(_MIN_EXPLAINED * len(samples[1].errors)))
     found: dict[str, Any] = {}
     edges, agreements = _bins(model.schema, samples)
-    if _z_score(agreements) > _MIN_Z:
+    if _z_score(agreements) > min_z:
         found["bins"] = edges
     crosses = _crosses(model.schema, samples)
-    if _z_score(_rare_ids(model, samples)) > _MIN_Z_FOR_RARE_IDS:
-        found["min_count"] = 1  # and no crosses, of which most are then a row's own
-    elif _z_score(crosses.values()) > _MIN_Z:
+    # A cross also foretells what its ids do alone, as rare ones may. Those are a linear model's work.
+    columns = range(len(model.schema.categorical) if crosses else 0)
+    alone = (_agreement(samples, [each.ids[:, column] for each in samples]) for column in columns)
+    if _z_score(crosses.values()) > max(min_z, _z_score(alone)):
         ranked = sorted(crosses, key=lambda pair: -_z_score([crosses[pair]]))
         found["crosses"] = [
             list(pair) for pair in ranked[:_MAX_CROSSES] if _z_score([crosses[pair]]) > _MIN_Z_OF_A_CROSS
@@ -130,6 +125,5 @@ def described(fields: dict[str, Any]) -> str:
     parts = {
         "crosses": f"crosses of {some([' and '.join(pair) for pair in fields.get('crosses', ())], 2)}",
         "bins": f"bins of {some(fields.get('bins', ()), 3)}",
-        "min_count": "the ids that were seen once",
     }
     return "; ".join(parts[name] for name in fields)
