@@ -93,6 +93,14 @@ def test_the_second_model_follows_a_resumed_first(hashweave, monkeypatch):
         assert_same_run(folder, "unbroken")
 
 
+def test_a_column_of_mostly_zeros_gets_bins_above_them():
+    generator = np.random.default_rng(0)
+    amounts = generator.random(16_000) * (generator.random(16_000) < 0.2)
+    labels = np.where(amounts > 0, (amounts * 8).astype(int) % 2, generator.integers(2, size=16_000))
+    model = hw.Classifier(**SETTINGS).fit({"amount": amounts, "label": labels}, "label")
+    assert model.model_.architecture.bins["amount"] == pytest.approx(np.arange(1, 16) / 16, abs=0.04)
+
+
 def test_the_second_network_stops_soon_after_the_epoch_at_which_the_first_was_best():
     def evaluations_after_the_best(**settings):
         model = hw.Classifier(

@@ -30,6 +30,7 @@ MAX_OUTPUTS = 16
 _MAX_BINNED_COLUMNS = 64
 _PRIOR_ROWS = 5  # without an error, in each group
 _BINS = 16
+_MAX_SHARE_OF_A_VALUE = 0.005  # in the quantiles, or a column of mostly zeros would get no edge above 0
 _MAX_CROSSES = 24  # of the 36 of Amazon's access data, 16 and all validated worse
 _MAX_CROSSED_COLUMNS = 12
 _MIN_Z = 2  # a false alarm costs only the time of a second model
@@ -90,8 +91,9 @@ def _bins(schema: Schema, samples: list[_Sample]) -> tuple[dict[str, list[float]
         schema.number_inputs if len(schema.number_inputs) <= _MAX_BINNED_COLUMNS else ()
     ):
         values = samples[0].numbers[:, column].numpy()
-        values = values[np.isfinite(values)]
-        if name not in (*schema.dates, schema.time) and len(np.unique(values)) > 2:  # times move on
+        values, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+        if name not in (*schema.dates, schema.time) and len(values) > 2:  # times move on
+            values = values.repeat(counts.clip(max=math.ceil(_MAX_SHARE_OF_A_VALUE * counts.sum())))
             found = np.unique(np.quantile(values, np.arange(1, _BINS) / _BINS, method="lower"))
             edges[name] = found.tolist()
             keys = [binned(each.numbers[:, column], torch.from_numpy(found)) for each in samples]
