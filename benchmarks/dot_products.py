@@ -15,7 +15,7 @@ from hashweave.sizes import format_size
 
 _DIM = 64
 _PLAIN_DIM = 4
-_RATES = (3e-3, 1e-2, 3e-2)
+_RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 _SEEDS = range(3)
 _BATCH = 4096
 _PATIENCE = 2

@@ -19,7 +19,7 @@ class _HashedTable(HashedTables):
 
         Returns:
             Int64 [..., embedding_dim]: indices into the flattened `memory.weight`. With `Codes`, each stage's
-            follow those of the one before. A table's bias lies at those of `Robe.TABLE_BIAS_ID`.
+            follow those of the one before. A table's bias lies at those of `Robe.TABLE_BIAS_IDS`.
 
         Raises:
             ValueError: If the layer has no memory.

@@ -316,7 +316,7 @@ class Admitted(Scheme):
         if not isinstance(self.robe, Robe):
             raise TypeError(f"admission works with the scheme Robe, and not with {self.robe!r}")
         if self.robe.table_bias:
-            raise ValueError("admission does not work with table_bias=True, whose id the filter would refuse")
+            raise ValueError("admission does not work with table_bias=True. Pass a Robe without it")
 
     @property
     def seed(self) -> int | None:

@@ -20,7 +20,7 @@ class Robe(Scheme):
         signed: Multiplies each chunk by a hashed +1 or -1, so that collisions cancel on average.
         seed: The hash's seed. By default each layer on a memory gets another, in order of construction.
         table_bias: Adds one learned vector, from the same memory, to all of a table's rows. Models that score
-            by a dot product need it. It takes a second lookup.
+            by a dot product need it. It takes a second, small lookup.
 
     Raises:
         TypeError: If a setting has the wrong type.
@@ -33,9 +33,8 @@ class Robe(Scheme):
         [[0, 1, 2, 3], [0, 1, 2, 3]]
     """
 
-    TABLE_BIAS_ID: ClassVar[
-        int
-    ] = -0x61C8864680B583EB  # a part of the format, and unlike ids that count or pad
+    # A part of the format, and far from the ids that count or pad.
+    TABLE_BIAS_IDS: ClassVar[range] = range(-0x61C8864680B58400, -0x61C8864680B58400 + 128)
 
     chunk: int | None = None
     _: KW_ONLY
