@@ -1,11 +1,15 @@
+import contextlib
 import json
 import os
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from hashweave.training.callbacks import CheckpointManager
 from tests.support import ROOT
 
 SHARED = ROOT.parent / "shared/data"
@@ -51,3 +55,18 @@ def assert_same_run(folder, unbroken):
     assert saved(folder)["training"] == saved(unbroken)["training"]
     assert Path(folder, "learning-curve.csv").read_text() == Path(unbroken, "learning-curve.csv").read_text()
     assert sorted(os.listdir(folder)) == sorted(os.listdir(unbroken))
+
+
+@contextlib.contextmanager
+def copies_at_step(step, folder):
+    """Yields a list, which gets a copy of the folder whenever a stage's checkpoints have seen this step."""
+    usual = CheckpointManager.on_step
+    copies = []
+
+    def on_step(manager, trainer):
+        usual(manager, trainer)
+        if trainer.step == step:
+            copies.append(shutil.copytree(folder, f"stage-{len(copies)}"))
+
+    with mock.patch.object(CheckpointManager, "on_step", on_step):
+        yield copies

@@ -1,8 +1,8 @@
 """The linear model that `train` blends with the network, where that validates better."""
 
+import copy
 import json
 import pickle
-import shutil
 import sys
 
 import numpy as np
@@ -11,8 +11,7 @@ import pytest
 import hashweave as hw
 from hashweave.serving.graph import graph_inputs
 from hashweave.serving.predictor import rows_from_memory
-from hashweave.training.callbacks import CheckpointManager
-from tests.cli.support import assert_same_run, saved
+from tests.cli.support import assert_same_run, copies_at_step, saved
 from tests.cli.test_codes import write
 from tests.cli.test_torchrun import on_ranks
 from tests.serving.test_export import runner
@@ -73,6 +72,46 @@ def test_the_reported_figures_are_the_blends_and_a_useless_night_changes_nothing
     np.testing.assert_allclose(model.predict_proba(TEST), before, atol=1e-6)
 
 
+def test_a_night_with_validation_rows_is_judged_as_a_blend(trained):
+    generator = np.random.default_rng(0)
+    noise = log(OLD, 12_000, 3) | {"label": generator.integers(2, size=12_000)}
+    model = copy.deepcopy(trained).partial_fit(noise, "label", eval_set=TEST)
+    assert model.model_.record["best_epoch"] == 0
+    # The ids that the night admits have left their default vector.
+    np.testing.assert_allclose(model.predict_proba(TEST), trained.predict_proba(TEST), atol=0.01)
+    once = log(NEW, 1000, 4) | {"user_id": np.array(NEW), "label": (EFFECTS[NEW] > 0).astype(int)}
+    model.partial_fit(once, "label", eval_set=log(NEW, 2000, 5))
+    assert model.evaluate(log(NEW, 4000, 6))["auc"] > 0.7
+    assert model.model_.record["best_epoch"] > 0
+
+
+@pytest.mark.parametrize("kind", ["blend", "linear"])
+def test_new_columns_of_ids_count_for_nothing_and_low_rates_move_nothing(trained, kind):
+    def with_shops(rows):
+        shops = np.random.default_rng(0).integers(40, size=(3, len(rows["city"])))
+        return rows | {f"shop{number}_id": ids for number, ids in enumerate(shops)}
+
+    if kind == "linear":
+        trained = hw.Classifier(model="linear", epochs=1, budget="300kB").fit(ROWS, "label")
+    model = copy.deepcopy(trained).set_params(learning_rate=1e-9, embedding_learning_rate=1e-9)
+    model.partial_fit(with_shops(log(OLD, 3000, 2)), "label")
+    changes = np.abs(model.predict_proba(with_shops(TEST)) - trained.predict_proba(TEST))
+    assert np.mean(changes > 0.01) < 0.02  # the few users whose slots the shops take
+
+
+def test_a_callback_that_stops_a_night_stops_the_linear_model_too(trained):
+    class Stop(hw.Callback):
+        def on_stage(self, name, rows):
+            stages.append(name)
+
+        def on_evaluation(self, trainer, result):
+            trainer.should_stop = trainer.step > 0
+
+    stages = []
+    copy.deepcopy(trained).partial_fit(log(NEW, 3000, 1), "label", callbacks=[Stop()])
+    assert stages.count("training") == 1
+
+
 def test_the_network_stays_alone_where_it_is_better(hashweave):
     city, shop = np.random.default_rng(0).integers(2, size=(2, 24_000))
     labels = city ^ shop ^ (ROWS["price"] < 0.2)
@@ -101,20 +140,11 @@ def test_nights_teach_both_and_keep_to_the_budget(hashweave):
 
 
 @pytest.mark.parametrize("flags", ["log.csv", "night.csv --init-from old"])
-def test_it_resumes_before_and_after_the_linear_model(hashweave, trained, monkeypatch, flags):
+def test_it_resumes_before_and_after_the_linear_model(hashweave, trained, flags):
     write("log.csv", ROWS)
     write("night.csv", log(NEW, 12_000, 1))
     trained.save("old")
-    usual = CheckpointManager.on_step
-    copies = []
-
-    def on_step(manager, trainer):
-        usual(manager, trainer)
-        if trainer.step == 20:
-            copies.append(shutil.copytree("unbroken", f"stage-{len(copies)}"))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(CheckpointManager, "on_step", on_step)
+    with copies_at_step(20, "unbroken") as copies:
         hashweave(f"train {flags} --out unbroken {FLAGS} --checkpoint-every 20 --device cpu")
     assert "linear" in saved("unbroken")["architecture"]
     assert len(copies) == 2

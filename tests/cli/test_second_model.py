@@ -1,6 +1,5 @@
 """Crosses and bins, which `train` tries where the first model's errors call for them."""
 
-import shutil
 
 import numpy as np
 import pytest
@@ -8,8 +7,7 @@ import pytest
 import hashweave as hw
 from hashweave.serving.graph import graph_inputs
 from hashweave.serving.predictor import rows_from_memory
-from hashweave.training.callbacks import CheckpointManager
-from tests.cli.support import assert_same_run, saved
+from tests.cli.support import assert_same_run, copies_at_step, saved
 from tests.cli.test_codes import write
 from tests.serving.test_export import runner
 
@@ -73,18 +71,9 @@ def test_they_outlive_a_night_with_new_columns(hashweave, trained):
     assert hw.Classifier.load("m").evaluate(log(4000, 1))["auc"] > 0.85
 
 
-def test_the_second_model_follows_a_resumed_first(hashweave, monkeypatch):
+def test_the_second_model_follows_a_resumed_first(hashweave):
     write("log.csv", log(16_000, 0))
-    usual = CheckpointManager.on_step
-    copies = []
-
-    def on_step(manager, trainer):
-        usual(manager, trainer)
-        if trainer.step == 50:
-            copies.append(shutil.copytree("unbroken", f"stage-{len(copies)}"))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(CheckpointManager, "on_step", on_step)
+    with copies_at_step(50, "unbroken") as copies:
         hashweave(f"train log.csv --out unbroken {FLAGS} --checkpoint-every 50 --device cpu")
     assert "a second model gets bins of 'price'; crosses of 'user and item'" in hashweave.notes
     assert len(copies) == 4

@@ -30,6 +30,7 @@ from hashweave.schemes.hashing import UNNAMED_TABLE, mix_all, table_salts
 _MAX_SLOTS = 2**31 - 1
 _SLOTS_PER_KEY = 32  # more than this spares few collisions
 _SPARE_KEYS = 100
+_MAX_CLEARED_SHARE = 0.01  # of the slots, and so of the old ids, which lose their weights to a new column
 _BYTES_PER_CENTRE = 12
 _ROWS_FOR_CENTRES = 5000
 _LARGEST_VALUE = 32.0  # in a key's own usual values, so that one outlier cannot swamp a row
@@ -232,10 +233,25 @@ class LinearModel(Model):
         model.keys = self.keys
         return model
 
+    def _clear_slots_of(self, columns: set[str], source: GatheredRows) -> None:
+        """Let the commonest ids of new columns start from 0, and not from the weight of an old id."""
+        reads = torch.zeros(self.architecture.slots, dtype=torch.int64)
+        for rows in source.in_order() if columns else ():
+            for table, (name, ids) in enumerate(zip(self.schema.id_tables, rows.id_columns(), strict=True)):
+                if name in columns:
+                    slots = self.slots_of(torch.tensor(ids), torch.tensor(table))
+                    reads.index_add_(0, slots, torch.ones_like(slots))
+        counts, slots = reads.topk(int(_MAX_CLEARED_SHARE * len(reads)))
+        self.keys.weight[slots[counts > 0]] = 0
+
     @torch.no_grad()
     def extend(self, budget: int, stats: DatasetStats, seed: int) -> "LinearModel":
         if stats.schema.features != self.schema.features:
-            return self._add_columns(stats).extend(budget, stats, seed)
+            model = self._add_columns(stats).extend(budget, stats, seed)
+            model._clear_slots_of(
+                stats.schema.id_tables.keys() - self.schema.id_tables.keys(), stats.all_rows
+            )
+            return model
         architecture = old = self.architecture
         origins = torch.arange(old.slots)
         if old.hashes:

@@ -24,6 +24,7 @@ from hashweave.schemes import Robe
 from hashweave.schemes.base import Scheme
 
 MEMORY = "embeddings.memory.weight"
+LEARNING_RATES = {"learning_rate": 2e-3, "embedding_learning_rate": 4e-3}
 _EXPONENTS = "embeddings.memory.exponents"
 # A column whose ids are all frequent would never train its default vector, and a new id would get any score.
 # On a log with new customers, this took the log loss from 0.53 to 0.48, and four other logs lost no AUC.
@@ -101,8 +102,12 @@ class NeuralModel(Model):
 
     @classmethod
     def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
-        rates = {"learning_rate": 2e-3, "embedding_learning_rate": 4e-3}
-        return rates | {"optimizer": "adam", "l2": 10.0, "ema_steps": steps, "id_dropout": ID_DROPOUT}
+        return LEARNING_RATES | {
+            "optimizer": "adam",
+            "l2": 10.0,
+            "ema_steps": steps,
+            "id_dropout": ID_DROPOUT,
+        }
 
     @torch.no_grad()
     def _add_columns(self, old: Schema, stats: DatasetStats, seed: int) -> None:

@@ -4,15 +4,17 @@ Its few passes write no checkpoint: a training that is stopped in them goes on u
 """
 
 import logging
+from typing import Any
 
 import numpy as np
 
-from hashweave.config import ModelConfig, configure
+from hashweave.config import ModelConfig, TrainConfig, configure
 from hashweave.data.splits import DatasetStats, DataSplits
 from hashweave.models.base import Model
 from hashweave.models.blend import Blend
 from hashweave.models.hashed import HashedModel
 from hashweave.models.linear import LinearModel
+from hashweave.models.neural import LEARNING_RATES
 from hashweave.tasks.base import score
 from hashweave.training.callbacks import CheckpointManager
 from hashweave.training.conclusion import TrainResult, conclude, last_passes
@@ -40,15 +42,26 @@ def _may_gain(network: Model, data: DataSplits, budget: int) -> bool:
     return bool(network.schema.id_tables and network.outputs <= MAX_OUTPUTS and has_room and has_rows)
 
 
-def _best_share(network: Model, of_linear: Trainer) -> float:
+def _best_share(of_network: Trainer, linear: Model) -> float:
     """Return the linear model's share of the logits at which the validation loss is lowest. It may be 0."""
     losses = np.zeros(len(_SHARES))
-    for batch in of_linear.validation_batches():
-        (first,) = score(network, [batch])
-        (second,) = score(of_linear.model, [batch])
+    for batch in of_network.validation_batches():
+        (first,) = score(of_network.model, [batch])
+        (second,) = score(linear, [batch])
         blends = (first._replace(logits=first.logits.lerp(second.logits, share)) for share in _SHARES)
-        losses += [float(of_linear.task.loss(blend)) for blend in blends]
-    return _SHARES[int(of_linear.data.ranks.sum(losses).argmin())]
+        losses += [float(of_network.task.loss(blend)) for blend in blends]
+    return _SHARES[int(of_network.data.ranks.sum(losses).argmin())]
+
+
+def _config_for(of_network: Trainer, is_night: bool) -> TrainConfig:
+    """Return the linear model's, which never evaluates. A night that is to be gentle is so for both."""
+    network = of_network.config
+    settings = {"model": "linear", "seed": network.seed, "batch_size": network.batch_size}
+    config = train_config_for(configure(settings | {"epochs": min(_EPOCHS, network.epochs)}), of_network.data)
+    changes: dict[str, Any] = {"eval_every": None}
+    for name, usual in LEARNING_RATES.items() if is_night else ():
+        changes[name] = getattr(config, name) * min(1, getattr(network, name) / usual)
+    return config.model_copy(update=changes)
 
 
 def _learn_held_out(of_linear: Trainer) -> None:
@@ -87,43 +100,55 @@ class Blender:
         """Tell whether a linear model is to be trained beside this one."""
         return self._linear is not None or (may_be_new and _may_gain(network, data, self.budget_left))
 
-    def _linear_trainer(self, of_network: Trainer) -> Trainer:
-        """Return a trainer, which never evaluates, of a new linear model or of the one that is held."""
-        job = self._job
-        data = of_network.data
+    def extend(self, of_network: Trainer) -> None:
+        """Grow the linear model for a night's ids and columns, once the network has grown."""
+        linear = self._linear
+        assert linear is not None
+        budget = max(_linear_budget(of_network.model, self._job.config.model.budget), linear.embedding_bytes)
         seed = of_network.config.seed
-        budget = _linear_budget(of_network.model, job.config.model.budget)
+        grown = self._job.on_first_rank(
+            of_network.data, "counting ids", lambda stats: linear.extend(budget, stats, seed)
+        )
+        self.hold(grown, self._share)
 
-        def build(stats: DatasetStats) -> Model:
-            if self._linear is not None:
-                return self._linear.cpu().extend(max(budget, self._linear.embedding_bytes), stats, seed)
-            logger.info("a second model is linear, and may be blended with the first")
-            config = ModelConfig(model="linear", budget=budget)
-            return with_initial_bias(LinearModel.build(config, stats, of_network.model.outputs, seed), stats)
+    def _new_linear(self, of_network: Trainer) -> LinearModel:
+        logger.info("a second model is linear, and may be blended with the first")
+        network = of_network.model
+        config = ModelConfig(model="linear", budget=_linear_budget(network, self._job.config.model.budget))
 
-        settings = {"model": "linear", "seed": seed, "batch_size": of_network.config.batch_size}
-        settings["epochs"] = min(_EPOCHS, of_network.config.epochs)
-        config = train_config_for(configure(settings), data).model_copy(update={"eval_every": None})
-        trainer = Trainer(job.on_first_rank(data, "counting ids", build), data, config, job.callbacks)
-        if self._linear is not None:
-            trainer.optimizer.protect_trained_weights(data)
-        return trainer
+        def build(stats: DatasetStats) -> LinearModel:
+            linear = LinearModel.build(config, stats, network.outputs, of_network.config.seed)
+            return with_initial_bias(linear, stats)
 
-    def conclude(self, of_network: Trainer, *, learns_held_out: bool) -> TrainResult:
-        """Train the linear model, and record what validation tells of the blend. A night keeps the share."""
-        of_linear = self._linear_trainer(of_network)
-        linear = of_linear.model
-        assert isinstance(linear, LinearModel)
-        if of_network.state.best_epoch:  # or the night keeps the weights that it started from
+        return self._job.on_first_rank(of_network.data, "counting ids", build)
+
+    def conclude(self, of_network: Trainer, earlier: Model | None, *, learns_held_out: bool) -> TrainResult:
+        """Train the linear model, and record what validation tells of the blend.
+
+        A night keeps the share, and also the `earlier` blend if that is as good.
+        """
+        is_night = self._linear is not None
+        linear = self._new_linear(of_network) if self._linear is None else self._linear.to(self._job.device)
+        of_linear = Trainer(linear, of_network.data, _config_for(of_network, is_night), self._job.callbacks)
+        if is_night:
+            of_linear.optimizer.protect_trained_weights(of_network.data)
+        if not of_network.should_stop:
             of_linear.fit()
         of_network.model.record["training_bytes"] += of_linear.embedding_state_bytes()
-        self._share = self._share or _best_share(of_network.model, of_linear)
+        self._share = self._share or _best_share(of_network, linear)
         if not self._share:
             logger.info("no blend validates better, so the first model is kept")
             return conclude(of_network)
         logger.info(f"the linear model has {self._share:.0%} of the blend")
         self._linear = linear
-        result = conclude(of_network.judging(self.blended(of_network.model)))
+        blend = self.blended(of_network.model)
+        if earlier is not None:
+            earlier.record = blend.record
+            blend = min(earlier, blend, key=of_network.loss_of)
+            # Epoch 0 stands for the model that the night started from.
+            trained = of_network.state.best_epoch or of_linear.config.epochs
+            of_network.state.best_epoch = 0 if blend is earlier else trained
+        result = conclude(of_network.judging(blend))
         if learns_held_out:
             _learn_held_out(of_linear)
             self.hold(linear, self._share)

@@ -1,5 +1,6 @@
 """From datasets to a trained model. The estimators and the command line both come through here."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable
@@ -51,8 +52,8 @@ class _Stages:
     """Trains a model, and where another promises better, that too. The one that validates best is kept.
 
     Where ids are crowded, the second is a table, which is turned into codes. Where the first has missed some
-    inputs, it is a network with those. Its *rival* is the first model, and that of a night's codes is the
-    earlier codes. Otherwise the second is a linear model, and is blended with the first.
+    inputs, it is a network with those. Otherwise it is a linear model, and is blended with the first. The
+    *rival* is the finished model that the one in training has to beat: the first, or a night's earlier one.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class _Stages:
 
     def _start(self) -> None:
         job = self._job
+        is_blend = isinstance(job.parent, Blend)
         if isinstance(job.parent, Blend):
             self._blender.hold(job.parent.linear, job.parent.architecture.linear_share)
             job.parent = job.parent.neural
@@ -118,6 +120,10 @@ class _Stages:
         is_alike = job.parent.schema.features == self._data.schema.features
         if isinstance(job.parent, CodedModel) and is_alike and not self._data.is_held_out:
             self._set_rival(TrainResult(job.parent, [], 0))
+        if is_blend:
+            self._blender.extend(self._trainer)
+        if is_blend and not self._data.is_held_out:
+            self._set_rival(TrainResult(copy.deepcopy(self._blender.blended(self._trainer.model)), [], 0))
         job.parent = None  # a linear model has been copied
         self._trainer.evaluate()
         self._trainer.optimizer.protect_trained_weights(self._data)
@@ -161,6 +167,11 @@ class _Stages:
     def _first(self) -> Model | None:
         """The first model, while a second one trains."""
         return None if self._rival is None or self._is_extended else self._rival.model
+
+    @property
+    def _earlier(self) -> Model | None:
+        """The codes or the blend that a night started from, if the night has validation rows of its own."""
+        return self._rival.model if self._rival is not None and self._is_extended else None
 
     @property
     def _may_try_again(self) -> bool:
@@ -208,7 +219,9 @@ class _Stages:
                 return self._rival
             best.record = record
             if self._blender.is_due(best, self._data, may_be_new=record.get("missed_inputs") == {}):
-                result = self._blender.conclude(self._trainer, learns_held_out=self._learns_held_out)
+                result = self._blender.conclude(
+                    self._trainer, self._earlier, learns_held_out=self._learns_held_out
+                )
             else:
                 result = conclude(self._trainer.judging(best))
             if not self._learns_held_out:
@@ -241,9 +254,6 @@ class _Stages:
             screen = partial(screening.missed_inputs, model)
             model.record["missed_inputs"] = self._on_first_rank("screening", screen)
 
-    def _loss_of(self, model: Model) -> float:
-        return self._trainer.judging(model).measure()[self._trainer.task.loss_name]
-
     def _best_model(self) -> Model | None:
         """Return the trainer's model as it is to be served, or None if the first model is as good."""
         model = self._trainer.model
@@ -251,24 +261,24 @@ class _Stages:
         if self._first is not None:
             to_beat = self._first.record["validation"][self._trainer.task.loss_name]
             margin = _MIN_GAIN_OF_A_TABLE if isinstance(model, TableModel) else 0
-            if self._loss_of(model) >= (1 - margin) * to_beat:
+            if self._trainer.loss_of(model) >= (1 - margin) * to_beat:
                 return None
         return self._best_codes(model, to_beat) if isinstance(model, TableModel) else model
 
     def _best_codes(self, table: TableModel, to_beat: float) -> Model | None:
-        earlier = self._rival.model if self._rival is not None and self._is_extended else None
+        earlier = self._earlier
         if earlier is not None and self._trainer.state.best_epoch == 0:
             return earlier
         code = partial(coding.candidates, table, budget=self._budget, seed=self._config.seed)
         candidates = self._on_first_rank("learning codes", code)
         if not candidates:
             return None
-        plan, best = min(candidates, key=lambda candidate: self._loss_of(candidate[1]))
+        plan, best = min(candidates, key=lambda candidate: self._trainer.loss_of(candidate[1]))
         best = self._on_first_rank("tuning codes", partial(coding.tuned, best, table))
         table.record["code_plan"] = plan
-        loss = self._loss_of(best)
+        loss = self._trainer.loss_of(best)
         logger.info(f"as codes, its validation {self._trainer.task.loss_name} is {loss:.4f}")
-        if earlier is not None and self._loss_of(earlier) <= loss:
+        if earlier is not None and self._trainer.loss_of(earlier) <= loss:
             self._trainer.state.best_epoch = 0  # which stands for the model that it started from
             return earlier
         return best if loss < to_beat else None

@@ -194,6 +194,9 @@ class Trainer:
         twin.model = model.to(self.model.device)
         return twin
 
+    def loss_of(self, model: Model) -> float:
+        return self.judging(model).measure()[self.task.loss_name]
+
     def embedding_state_bytes(self) -> int:
         """Return the bytes of the embeddings, their average, their best copy and the optimizer's state."""
         name = next(name for name in self.optimizer.weights if name not in self.optimizer.dense)
