@@ -1,6 +1,5 @@
 """Crosses and bins, which `train` tries where the first model's errors call for them."""
 
-
 import numpy as np
 import pytest
 

@@ -87,7 +87,7 @@ def test_a_copy_is_equal_and_independent(duplicate):
 
 
 def test_to_keeps_the_addressing(real_device):
-    layers = Layers()
+    layers = Layers(hw.schemes.Robe())  # adding a table's bias would round once more
     layers.bag.memory.bfloat16().float()
     expected = layers(IDS)[:, :2]
     moved = layers.to(real_device, torch.bfloat16)(IDS.to(real_device))[:, :2]

@@ -178,7 +178,10 @@ def test_deterministic_mode_repeats_its_bits_also_in_bfloat16(real_device, deter
 @pytest.mark.parametrize("fused", [True, False])
 def test_layers_of_several_dims_share_a_memory_with_no_settings(device, fused):
     memory = hw.Memory(numel=1003, device=device)
-    layers = torch.nn.ModuleList(hw.nn.HashedEmbedding(memory, dim, sparse=True) for dim in (64, 16))
+    scheme = hw.schemes.Robe()  # a table's bias would nearly cancel here, and Adagrad magnify the rounding
+    layers = torch.nn.ModuleList(
+        hw.nn.HashedEmbedding(memory, dim, scheme=scheme, sparse=True) for dim in (64, 16)
+    )
     optimizer = hw.optim.RowwiseAdagrad(layers.parameters(), lr=1)
     start = memory.weight.detach().clone()
     ids = torch.tensor([5, 9, 5], device=device)
