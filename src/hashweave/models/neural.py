@@ -140,9 +140,9 @@ class NeuralModel(Model):
 
     @property
     def is_capturable(self) -> bool:
-        """The reference backend waits for the GPU, as a table of frequent ids may."""
+        """The reference backend waits for the GPU."""
         kernels = backends.kernels_beside(self.embedding_weight, backends.override.reference)
-        return isinstance(self.embeddings, HashedEmbeddingCollection) and kernels is not backends.reference
+        return kernels is not backends.reference
 
     def training_precision(self) -> AbstractContextManager[None]:
         """On a GPU with tensor cores for it, bfloat16 from the vectors on. The weights stay in float32."""
