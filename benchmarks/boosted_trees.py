@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 _CRITEO_NUMBERS = [f"I{index}" for index in range(1, 14)]
 _CRITEO_IDS = [f"C{index}" for index in range(1, 27)]
@@ -38,6 +38,13 @@ def _read(path: Path) -> tuple[pd.DataFrame, pd.Series, list[str]]:
     return frame, labels, ids
 
 
+def _saved_bytes(model: Any) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        getattr(model, "booster_", model).save_model(str(path))
+        return path.stat().st_size
+
+
 def measure(library: str, training: Path, test: Path) -> Measured:
     import catboost
     import lightgbm
@@ -52,7 +59,18 @@ def measure(library: str, training: Path, test: Path) -> Measured:
     model.fit(frame, labels)
     seconds = time.perf_counter() - start
     frame, labels, _ = _read(test)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model")
-        getattr(model, "booster_", model).save_model(str(path))
-        return Measured(roc_auc_score(labels, model.predict_proba(frame)[:, 1]), seconds, path.stat().st_size)
+    return Measured(roc_auc_score(labels, model.predict_proba(frame)[:, 1]), seconds, _saved_bytes(model))
+
+
+def rating_error(training: pd.DataFrame, test: pd.DataFrame) -> Measured:
+    """Return CatBoost's RMSE on the column `rating`. All other columns are ids."""
+    import catboost
+
+    ids = list(training.columns.drop("rating"))
+    model = catboost.CatBoostRegressor(cat_features=ids, thread_count=1, verbose=0, allow_writing_files=False)
+    start = time.perf_counter()
+    model.fit(training[ids], training["rating"])
+    seconds = time.perf_counter() - start
+    return Measured(
+        root_mean_squared_error(test["rating"], model.predict(test[ids])), seconds, _saved_bytes(model)
+    )

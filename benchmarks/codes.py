@@ -66,18 +66,18 @@ def _batches(count: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield as_hashed_ids(rows), rows % 2**_BITS
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     """`getrusage` would not do, since a child starts with its parent's peak."""
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _build(count: int) -> dict[str, str]:
     hw.schemes.Codes.for_ids(_batches(10), _BITS)  # compiles the solver
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     start = time.perf_counter()
     scheme = hw.schemes.Codes.for_ids(_batches(count), _BITS, fingerprint_bits=_FINGERPRINT_BITS)
     seconds = time.perf_counter() - start
-    held = _resident_bytes("VmHWM") - before
+    held = resident_bytes("VmHWM") - before
     layer = hw.nn.HashedEmbedding(scheme.new_memory(1), 1, scheme=scheme)
     layer.memory.weight.data = torch.arange(2**_BITS + 1.0)
     if not all(layer(ids)[:, 0].equal(codes.float()) for ids, codes in _batches(count)):

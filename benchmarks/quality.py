@@ -14,6 +14,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "src"))  # measu
 
 import dot_products
 import plots
+import recommending
 import report
 import torch
 from boosted_trees import Measured, measure
@@ -119,6 +120,9 @@ SUITES = {
     "budgets": budgets,
     "sweep": sweeps,
     "dot-products": dot_products.figures,
+    "recommending": recommending.recommending,
+    "catalogues": recommending.catalogues,
+    "ratings": recommending.ratings,
     "production": lambda data: importlib.import_module("production").figures(data),  # needs onnxruntime
 }
 

@@ -30,7 +30,10 @@ if TYPE_CHECKING or not _is_the_command_line():
 
 if TYPE_CHECKING:
     from hashweave.estimators.classifier import Classifier
+    from hashweave.estimators.recommender import Recommender
+    from hashweave.estimators.regressor import Regressor
     from hashweave.serving.predictor import Predictor
+    from hashweave.serving.retriever import Retriever
     from hashweave.training.callbacks import Callback
 
 _HOMES = {
@@ -38,6 +41,8 @@ _HOMES = {
     "Callback": "training.callbacks",
     "Classifier": "estimators.classifier",
     "Memory": "memory",
+    "Recommender": "estimators.recommender",
+    "Regressor": "estimators.regressor",
     "backend": "backends",
     "compress": "compression.rewrite",
     "from_pretrained": "compression.hugging_face",
@@ -49,6 +54,8 @@ __all__ = [
     "Callback",
     "Classifier",
     "Memory",
+    "Recommender",
+    "Regressor",
     "__version__",
     "backend",
     "compat",
@@ -74,7 +81,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-def load(folder: str | os.PathLike[str], device: "torch.device | str" = "cpu") -> "Predictor":
+def load(folder: str | os.PathLike[str], device: "torch.device | str" = "cpu") -> "Predictor | Retriever":
     """Open a model that `hashweave train` or an estimator saved. It needs no scikit-learn.
 
     Args:
@@ -82,7 +89,8 @@ def load(folder: str | os.PathLike[str], device: "torch.device | str" = "cpu") -
         device: on which to predict.
 
     Returns:
-        A predictor, whose `predict` turns raw rows into probabilities. It has the `columns` and `classes`.
+        A predictor, whose `predict` turns raw rows into probabilities or amounts. It has the `columns`,
+        `classes` and `outputs`. For a recommender, an object with the methods of a fitted `Recommender`.
 
     Raises:
         ValueError: the folder holds no whole model of a known format, or there is no such GPU.

@@ -58,12 +58,21 @@ class DataConfig(_Settings):
     """How to read the input, and what to predict of it."""
 
     task: str = "classify"
-    label: str | None = None
+    label: str | tuple[str, ...] | None = None  # text may name several, between commas
     classes: _Names = ()
+    loss: Literal["squared", "huber", "poisson", "tweedie"] | None = None
+    tweedie_power: Annotated[float, Field(gt=1, lt=2)] | None = None
+    negative_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    user: str | None = None
+    item: str | None = None
+    time: str | None = None
     weight: str | None = None
     numeric: _Names = ()
     categorical: _Names = ()
     multi: _Names = ()  # each a column, a colon and a separator
+    sequence: _Names = ()  # as is this
+    candidate: _Names = ()  # one for each sequence
+    sequence_length: Annotated[int, Field(ge=1, le=1000)] | None = None
     drop: _Names = ()
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
@@ -71,8 +80,13 @@ class DataConfig(_Settings):
     skip_bad_rows: bool = False
 
     @property
-    def label_name(self) -> str:
-        return DEFAULT_LABEL if self.label is None else self.label
+    def named_targets(self) -> list[str]:
+        """The columns that a header is likely to have, if commas set names apart and if they do not."""
+        if self.user or self.item:
+            return [name for name in (self.user, self.item) if name]
+        if isinstance(self.label, str):
+            return list(dict.fromkeys([self.label, *map(str.strip, self.label.split(","))]))
+        return list(self.label or [DEFAULT_LABEL])
 
 
 class ModelConfig(_Settings):

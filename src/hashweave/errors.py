@@ -18,7 +18,12 @@ class InputError(ValueError):
     """A file, model or setting cannot be used. The message names the cause."""
 
 
+_ESTIMATORS = {"classify": "hw.Classifier", "regress": "hw.Regressor", "recommend": "hw.Recommender"}
+
+
 def _as_keyword(name: str, value: object) -> str:
+    if name == "task" and value in _ESTIMATORS:
+        return _ESTIMATORS[str(value)]
     keyword = _KEYWORDS.get(name, name)
     return keyword if value is None else f"{keyword}={value!r}"
 

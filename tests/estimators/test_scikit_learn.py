@@ -23,8 +23,9 @@ ROUNDING = "on some CPUs, float32 products depend on the count of rows by just o
         quick(top=[32], cross_layers=1, learning_rate=0.03),
         pytest.param(hw.Classifier(device="cpu"), marks=pytest.mark.slow),
         pytest.param(hw.Classifier(model="linear", device="cpu"), marks=pytest.mark.slow),
+        pytest.param(hw.Regressor(device="cpu"), marks=pytest.mark.slow),
     ],
-    ids=["small", "default", "linear"],
+    ids=["small", "default", "linear", "regressor"],
 )
 def test_the_estimator_checks(model):
     expected = {f"check_sample_weight_equivalence_on_{kind}_data": NOT_EXACT for kind in ("dense", "sparse")}

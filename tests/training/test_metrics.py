@@ -5,12 +5,12 @@ from sklearn.metrics import roc_auc_score
 
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
-from hashweave.tasks import task_for
+from hashweave.tasks import row_task_for
 from hashweave.tasks.base import Scored
 
 
 def measure(batches, classes=()):
-    task = task_for(Schema("label", (), (), classes=tuple(classes)))
+    task = row_task_for(Schema("label", (), (), classes=tuple(classes)))
     return tuple(task.measure(Scored(*map(torch.as_tensor, batch)) for batch in batches).values())
 
 

@@ -13,6 +13,7 @@ from hashweave.cli.export import export
 from hashweave.cli.inspect import inspect
 from hashweave.cli.options import StrictCommand, as_flag
 from hashweave.cli.predict import predict
+from hashweave.cli.recommend import recommend
 from hashweave.cli.sweep import sweep
 from hashweave.cli.train import train
 from hashweave.errors import InputError, spelling_settings
@@ -20,7 +21,7 @@ from hashweave.terminal import printable
 from hashweave.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, train, evaluate, predict, inspect, sweep, export, doctor):
+for _command in (demo, train, evaluate, predict, recommend, inspect, sweep, export, doctor):
     app.command(cls=StrictCommand)(_command)
 
 
@@ -36,7 +37,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train click models whose embeddings fit a memory budget."""
+    """Train ranking models and recommenders whose embeddings fit a memory budget."""
 
 
 def main(arguments: list[str] | None = None) -> None:

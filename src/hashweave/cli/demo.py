@@ -24,7 +24,7 @@ def demo(
     from hashweave.data.dataset import Dataset
     from hashweave.data.synthetic import write_click_log
     from hashweave.serving.predictor import Predictor
-    from hashweave.tasks import task_for
+    from hashweave.tasks import row_task_for
     from hashweave.tasks.base import Scored
     from hashweave.training.fit import fit
     from hashweave.training.job import Job
@@ -39,7 +39,7 @@ def demo(
         logits, labels = map(torch.as_tensor, write_click_log(test_log, rows // 8, seed=1))
         model, _, speed = fit(Job([log], None, config, place, [bar]))
         reached = Predictor(model).evaluate(Dataset([test_log], config.data).rows(model.schema))
-    best = task_for(model.schema).measure([Scored(logits, labels, torch.ones_like(logits))])
+    best = row_task_for(model.schema).measure([Scored(logits, labels, torch.ones_like(logits))])
     full_tables = sum(KAGGLE) * model.architecture.dim * model.embedding_weight.element_size()
     used = model.embedding_bytes
     print(

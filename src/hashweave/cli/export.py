@@ -22,6 +22,7 @@ def export(
 ) -> None:
     """Write a model as ONNX or as a torch.export program, which run without hashweave."""
     from hashweave.io.model_folder import load_model, model_files
+    from hashweave.models.retrieval.towers import TwoTowers
     from hashweave.serving import export as exporting
     from hashweave.serving.graph import is_saved_in_int8
 
@@ -31,10 +32,16 @@ def export(
     options.check_out_file(out, model_files(folder))
     if out.exists() and not out.is_file():
         raise InputError(f"cannot write {out}: it is not a regular file")
+    if isinstance(model, TwoTowers):
+        if int8:
+            raise InputError("--int8 does not apply to a recommender, whose items are codes")
+        exporting.export_towers(model, form or out.suffix[1:].lower(), out.resolve())
+        print(f"Wrote the user tower to {out}, and the items to {exporting.items_path(out.resolve())}.")
+        return
     exporting.export(model, form or out.suffix[1:].lower(), out.resolve(), int8)
     memory = "an int8" if int8 or is_saved_in_int8(model) else "a float32"
     print(f"Wrote {out}: {format_size(out.stat().st_size)}, with {memory} memory.")
     layout = exporting.layout_of(model.schema) | {"keys, values": ["libsvm's pairs"] * model.schema.sparse}
-    for name in ("numbers", "ids", "lists", "keys, values", "classes"):
+    for name in ("numbers", "ids", "lists", "keys, values", "classes" if layout["classes"] else "outputs"):
         if layout.get(name):
             print(on_one_line(f"{name}: {', '.join(layout[name])}"))

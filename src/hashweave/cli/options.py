@@ -1,12 +1,14 @@
 """What the commands share: their arguments, and how those are spelled in messages."""
 
+import contextlib
 import copy
 import functools
 import shlex
+import sys
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -21,9 +23,15 @@ if TYPE_CHECKING:
 # The flags that are fields of the configs, which check their values: a metavar, and the help.
 _SETTINGS = {
     "budget": ("SIZE", "Bytes for all embeddings; by default 64MB."),
-    "task": ("NAME", "What to predict; by default, classify."),
-    "model": ("NAME", "The network, such as dcn or dlrm, or linear. By default dcn, and linear for libsvm."),
-    "label": ("COL", "The column to predict; by default, label."),
+    "task": ("NAME", "classify, regress or recommend; by default, classify."),
+    "model": ("NAME", "dcn, dlrm or linear; to recommend, mean or transformer. The input tells a default."),
+    "label": ("COLS", "The column to predict, or several: a,b. By default, label."),
+    "loss": ("NAME", "To regress: squared, huber, poisson or tweedie; by default, squared."),
+    "tweedie_power": ("P", "Between 1 and 2; by default 1.5."),
+    "negative_rate": ("SHARE", "Train on this share of the negative rows. The model stays calibrated."),
+    "user": ("COL", "To recommend: the users; by default, user_id."),
+    "item": ("COL", "To recommend: the items; by default, item_id."),
+    "time": ("COL", "Tells which rows are the latest. Those validate, and a history has that order."),
     "classes": ("NAME", "Once for each class. By default the labels tell."),
     "epochs": ("N", "At most; by default 20. It stops once validation stops improving."),
     "patience": ("N", "Evaluations without a gain that end the training; by default 4."),
@@ -33,7 +41,7 @@ _SETTINGS = {
     "learning_rate": ("RATE", "Of all weights but the embeddings."),
     "embedding_learning_rate": ("RATE", "Of the embeddings."),
     "l2": ("SIZE", "The penalty on the embeddings' squared norm."),
-    "dim": ("N", "The length of an id's vector; by default 16."),
+    "dim": ("N", "The length of an id's vector; by default 16, and 64 to recommend."),
     "top": ("WIDTHS", "The hidden layers before the logit; by default 256,128."),
     "bottom": ("WIDTHS", "dlrm's hidden layers for the numbers; by default 64."),
     "cross_layers": ("N", "dcn's count of cross layers; by default 2."),
@@ -41,6 +49,9 @@ _SETTINGS = {
     "numeric": ("COLS", "Read as numbers: a,b,c."),
     "categorical": ("COLS", "Read as ids."),
     "multi": ("COL:SEP", "Read as lists of ids: 'tags:|'."),
+    "sequence": ("COL:SEP", "Read as a user's last items, the latest last: 'history:|'."),
+    "candidate": ("COL", "For each sequence, the column of the item to score. By default the ids tell."),
+    "sequence_length": ("N", "The most items of a sequence that count; by default 50."),
     "weight": ("COL", "The column of row weights."),
     "drop": ("COLS", "Leave out."),
     "decimal": ("point|comma", "The decimal mark, if the file leaves it in doubt."),
@@ -48,9 +59,10 @@ _SETTINGS = {
     "encoding": ("NAME", "Of text files, such as cp1252 or utf-16; by default UTF-8."),
     "skip_bad_rows": ("", "Count bad rows, and do not stop at them."),
 }
-_TYPES: dict[str, Any] = dict.fromkeys(["classes", "numeric", "categorical", "multi", "drop"], list[str])
+_REPEATABLE = ("classes", "numeric", "categorical", "multi", "sequence", "candidate", "drop")
 READING = ("multi", "decimal", "date_order", "encoding", "skip_bad_rows")
 COLUMNS = ("label", "numeric", "categorical", "weight", "drop")
+TASK = ("task", "user", "item", "time", "sequence", "candidate", "sequence_length")
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -67,8 +79,8 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
         _, *parameters = signature(command).parameters.values()
         for name in names or _SETTINGS:
             metavar, text = _SETTINGS[name]
-            kind = _TYPES.get(name, str) if metavar else bool
-            flag = Annotated[kind | None, typer.Option(as_flag(name, None), metavar=metavar, help=text)]  # type: ignore[valid-type]
+            kind: Any = list[str] if name in _REPEATABLE else str if metavar else bool
+            flag = Annotated[kind | None, typer.Option(as_flag(name, None), metavar=metavar, help=text)]
             parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=flag))
         vars(run)["__signature__"] = Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -108,9 +120,13 @@ def path_option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, parser=as_path)
 
 
+def files_argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, parser=as_path)
+
+
 _FILES = "CSV, TSV, Criteo, Parquet, JSON Lines or libsvm; folders, patterns and URLs too."
-Files = Annotated[list[Any], typer.Argument(metavar="FILE...", help=_FILES, parser=as_path)]
-ModelFolder = Annotated[Any, typer.Argument(metavar="DIR", help="What `train` wrote.", parser=as_path)]
+Files = Annotated[list[Any], files_argument("FILE...", _FILES)]
+ModelFolder = Annotated[Any, files_argument("DIR", "What `train` wrote.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
 Valid = Annotated[list[Any] | None, path_option("FILE", "Validation rows. By default, a tenth of the input.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run left in --out.")]
@@ -121,6 +137,18 @@ def check_out_file(out: Path, inputs: list[Path]) -> None:
         raise InputError(f"cannot write {out}: {out.parent} is not a folder")
     if out.exists() and any(out.samefile(path) for path in inputs):
         raise InputError(f"--out {out} would replace one of the inputs")
+
+
+def destination(out: Path | None, inputs: list[Path]) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Open stdout, or a file that appears only once it is whole."""
+    from hashweave.io.files import replacing
+
+    if out is None or out == Path("/dev/stdout"):
+        return contextlib.nullcontext(sys.stdout.buffer)
+    check_out_file(out, inputs)
+    if out.exists() and (not out.is_file() or out.parent.name in ("dev", "fd")):
+        return out.open("ab")  # a pipe, a device or an open descriptor must not be replaced
+    return replacing(out.resolve())
 
 
 def resolve_device(name: str) -> "torch.device":

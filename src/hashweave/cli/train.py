@@ -7,6 +7,7 @@ import typer
 from hashweave.cli import options
 from hashweave.cli.console import reporting
 from hashweave.sizes import format_size
+from hashweave.terminal import printable
 
 _Steps = Annotated[int | None, typer.Option(min=1, metavar="STEPS", help="By default, about once a minute.")]
 
@@ -56,11 +57,13 @@ def train(
     where = place if ranks.size == 1 else f"{ranks.size} ranks ({place.type})"
     listed = sum(tensor.nbytes for tensor in trained.training_state.values())
     ids = f" They are learned codes, and {format_size(listed)} more list their ids for --init-from alone."
+    catalogue = getattr(trained, "catalogue", None)
+    names = "" if catalogue is None else f"{format_size(catalogue.nbytes)} of {len(catalogue):,} items' ids, "
     print(
-        f"Saved {out}: {format_size(trained.embedding_bytes)} of embeddings, "
+        f"Saved {out}: {format_size(trained.embedding_bytes)} of embeddings, {names}"
         f"{format_size(trained.model_bytes)} in all.{ids if listed else ''}\n"
         f"Validation at epoch {trained.record['best_epoch']:.2f} of {result.history[-1]['epoch']:.2f}: "
-        f"{task_for(trained.schema).summary(metrics)}{calibration}.\n"
+        f"{printable(task_for(trained.schema).summary(metrics))}{calibration}.\n"
         f"{result.samples_per_second:,.0f} samples/s on {where}. "
         f"Training took {format_size(trained.record['training_bytes'])} of memory for the embeddings."
     )

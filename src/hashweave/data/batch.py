@@ -61,6 +61,9 @@ class Batch:
 
     @property
     def labels(self) -> Tensor:
+        """Int32 [rows] for one class, float64 [rows] for one amount, or else float64 [rows, targets]."""
+        if self._layout["targets"].itemsize:
+            return self._field("targets", torch.float64).squeeze(1)
         return self._field("label", torch.int32)[:, 0]
 
     @property

@@ -12,6 +12,7 @@ from hashweave.data.prefetch import BufferPool, prefetch, prefetch_map
 from hashweave.data.rows import Rows, Selection, entry_dtype, record_dtype
 from hashweave.data.schema import Schema
 from hashweave.data.spill import PagedArray, SpillFile
+from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import using_temp_files
 
 # An epoch draws pages from all over the file at random, and shuffles the rows of a window of them.
@@ -21,12 +22,13 @@ _READING_THREADS = 8
 _TASK = "cache the parsed rows"
 
 
-def _drop_ids(rows: Rows, share: float, generator: np.random.Generator) -> Rows:
-    """Replace a share of the ids with random ones, in place."""
+def _drop_ids(rows: Rows, share: float, generator: np.random.Generator, keeps_blanks: bool) -> Rows:
+    """Replace a share of the ids with random ones, in place. In a sequence, a blank stands for no item."""
     for ids in (rows.records["ids"], rows.entries["key"]) if share else ():
         count = int(share * ids.size)
         places = tuple(generator.integers(length or 1, size=count) for length in ids.shape)
-        ids[places] = generator.integers(2**63, size=count)
+        random = generator.integers(2**63, size=count)
+        ids[places] = np.where(ids[places] == BLANK_ID, BLANK_ID, random) if keeps_blanks else random
     return rows
 
 
@@ -38,6 +40,7 @@ class RowCache:
         self._records = PagedArray(records, record_dtype(schema))
         self._entries = PagedArray(entries, entry_dtype(schema))
         self.class_counts = np.zeros(2, np.int64)
+        self.is_weighted = schema.weight is not None
         self.checksum = 0  # the sum of the rows' hashes, whatever their order
 
     @property
@@ -110,7 +113,7 @@ class RowCache:
             skipped = 0
 
     def class_weights(self) -> np.ndarray:
-        if self.schema.weight is None:
+        if not self.is_weighted:
             return self.class_counts.astype(np.float64)
         total = np.zeros(len(self.class_counts))
         for rows in self.in_order():
@@ -126,6 +129,7 @@ class RowCache:
             new.count = old.starts[page]
         kept.class_counts = self.class_counts.copy()
         kept.checksum = self.checksum
+        kept.is_weighted = self.is_weighted
         for rows in self.in_order(kept.count):
             kept._tally(rows, -1)
         for rows in self._read(np.array([page]), WINDOW_BYTES):
@@ -145,7 +149,7 @@ class RowCache:
         """Yield every row once. Only the last batch may be short."""
         pages = generator.permutation(len(self._records.starts))
         read = self._read(pages, WINDOW_BYTES, _READING_THREADS if threaded else 1)
-        dropped = (_drop_ids(rows, id_dropout, generator) for rows in read)
+        dropped = (_drop_ids(rows, id_dropout, generator, bool(self.schema.sequences)) for rows in read)
         windows = ((rows, generator.permutation(len(rows))) for rows in dropped)
         parts = []
         lacking = batch_size

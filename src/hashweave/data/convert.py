@@ -135,9 +135,11 @@ def _refuse(chunk: Chunk, name: str, in_doubt: np.ndarray, problem: str) -> None
         raise InputError(f"{chunk.origin} {chunk.lines[row]}: {chunk.describe(name, row, problem)}")
 
 
-def _numbers(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
-    """Read a numeric feature, or else the weights."""
-    column = ids.with_boolean_digits(chunk.columns[name]) if name in schema.booleans else chunk.columns[name]
+def numbers_of(
+    chunk: Chunk, name: str, mark: Mark, hint: str = "", *, has_booleans: bool = False
+) -> np.ndarray:
+    """Read a column as numbers. `hint` ends the message about a value that is none."""
+    column = ids.with_boolean_digits(chunk.columns[name]) if has_booleans else chunk.columns[name]
     numbers = read_numbers(column, mark)
     if numbers.in_doubt.any():
         mark = decimal_mark([column], mark)
@@ -145,27 +147,35 @@ def _numbers(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
     hint_of_mark = f"Pass {setting('decimal', 'point')} or {setting('decimal', 'comma')}"
     _refuse(chunk, name, numbers.in_doubt, f"whose mark may set off decimals or thousands. {hint_of_mark}")
     example = "1234,5" if mark is Mark.COMMA else "1234.5"
+    chunk.reject(name, numbers.wrong, f"which is not a number such as {example}{hint}")
+    return numbers.values
+
+
+def _numbers(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
+    """Read a numeric feature, or else the weights."""
     is_feature = name != (WEIGHT if schema.sparse else schema.weight)
-    chunk.reject(name, numbers.wrong, f"which is not a number such as {example}{_if_ids() * is_feature}")
+    values = numbers_of(chunk, name, mark, _if_ids() * is_feature, has_booleans=name in schema.booleans)
     if is_feature:
-        return numbers.values.clip(-LARGEST, LARGEST)
-    is_good = (numbers.values >= 0) & (numbers.values <= LARGEST)
+        return values.clip(-LARGEST, LARGEST)
+    is_good = (values >= 0) & (values <= LARGEST)
     chunk.reject(name, ~is_good, "but a weight must be a finite number, 0 or more")
-    return np.where(is_good, numbers.values, 0)
+    return np.where(is_good, values, 0)
 
 
-def _ids(chunk: Chunk, name: str, schema: Schema) -> np.ndarray:
+def ids_of(chunk: Chunk, name: str, schema: Schema) -> np.ndarray:
     texts, refused = (as_text if schema.verbatim_ids else ids.id_texts)(chunk.columns[name])
     chunk.reject(name, refused, _NO_ID)
     return ids.hash_ids(texts) if schema.verbatim_ids else ids.canonical_ids(texts)
 
 
-def _seconds(chunk: Chunk, name: str, order: str, placeholders: Sequence[str]) -> np.ndarray:
+def seconds_of(
+    chunk: Chunk, name: str, order: str, placeholders: Sequence[str], hint: str = ""
+) -> np.ndarray:
     column = DateColumn(chunk.columns[name])
     dates = column.read(date_order([column]) if not order and column.needs_an_order else order, placeholders)
     problem = f"which is no date in the order {order}" if order else _UNORDERED
     _refuse(chunk, name, dates.in_doubt, f"{problem}. Pass {setting('date_order', 'dmy')}, mdy or ymd")
-    chunk.reject(name, dates.wrong, f"which is not a date such as 2024-01-31 18:30{_if_ids()}")
+    chunk.reject(name, dates.wrong, f"which is not a date such as 2024-01-31 18:30{hint}")
     return dates.values
 
 
@@ -181,17 +191,32 @@ def _vector_inputs(chunk: Chunk, name: str, length: int) -> np.ndarray:
     return as_matrix(vectors, length).clip(-LARGEST, LARGEST)
 
 
+def _items(chunk: Chunk, name: str, separator: str, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids in a column of lists, and the row of each."""
+    lists = read_lists(chunk.columns[name], separator)
+    chunk.reject(name, lists.wrong, f"an item of {_NO_ID}")
+    chunk.reject(name, are_shortened(chunk.columns[name]), _SHORTENED)
+    hashes = ids.hash_ids(lists.texts) if schema.verbatim_ids else ids.canonical_ids(lists.texts)
+    is_filled = hashes != ids.BLANK_ID
+    return hashes[is_filled], lists.rows[is_filled]
+
+
+def _fill_sequence(chunk: Chunk, name: str, schema: Schema, out: np.ndarray) -> None:
+    """Write each row's last items, the latest first, and then blanks."""
+    hashes, rows = _items(chunk, name, schema.sequences[name]["separator"], schema)
+    ages = np.bincount(rows, minlength=len(out)).cumsum()[rows] - 1 - np.arange(len(rows))
+    is_kept = ages < out.shape[1]
+    out[:] = ids.BLANK_ID
+    out[rows[is_kept], ages[is_kept]] = hashes[is_kept]
+
+
 def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
     lengths = rows.records["lengths"]
     keys = []
     for index, (name, separator) in enumerate(schema.lists.items()):
-        lists = read_lists(chunk.columns[name], separator)
-        chunk.reject(name, lists.wrong, f"an item of {_NO_ID}")
-        chunk.reject(name, are_shortened(chunk.columns[name]), _SHORTENED)
-        hashes = ids.hash_ids(lists.texts) if schema.verbatim_ids else ids.canonical_ids(lists.texts)
-        is_filled = hashes != ids.BLANK_ID
-        lengths[:, index] = np.bincount(lists.rows[is_filled], minlength=len(rows))
-        keys.append(hashes[is_filled])
+        hashes, owners = _items(chunk, name, separator, schema)
+        lengths[:, index] = np.bincount(owners, minlength=len(rows))
+        keys.append(hashes)
     for row in np.flatnonzero(lengths.sum(1) > MAX_IDS_IN_A_ROW):
         problem = f"and the row has more than the limit of {MAX_IDS_IN_A_ROW:,} ids"
         chunk.reject(list(schema.lists)[lengths[row].argmax()], np.arange(len(rows)) == row, problem)
@@ -225,7 +250,7 @@ def _started(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | Non
 
 
 def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None = None) -> Rows:
-    """Convert all but the labels. Rows weigh 1 if the chunk has no weights."""
+    """Convert the features and the weights. Rows weigh 1 if the chunk has no weights."""
     rows, done = _started(chunk, schema, mark, buffers)
     numbers = rows.records["numbers"].T
     hashes = rows.records["ids"].T
@@ -234,13 +259,18 @@ def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None
             numbers[index] = _numbers(chunk, name, schema, mark)
     for index, name in enumerate(schema.categorical):
         if name not in done:
-            hashes[index] = _ids(chunk, name, schema)
+            hashes[index] = ids_of(chunk, name, schema)
         if name in schema.booleans:
             hashes[index] = ids.as_boolean_ids(hashes[index])
     words = schema.placeholders
-    dates = [_seconds(chunk, name, order, words.get(name, ())) for name, order in schema.dates.items()]
+    dates = [
+        seconds_of(chunk, name, order, words.get(name, ()), _if_ids()) for name, order in schema.dates.items()
+    ]
     if dates:
-        hashes[len(schema.categorical) :] = np.concatenate(list(map(calendar_ids, dates)))
+        calendar = np.concatenate(list(map(calendar_ids, dates)))
+        hashes[len(schema.categorical) :][: len(calendar)] = calendar
+    for name in schema.sequences:
+        _fill_sequence(chunk, name, schema, rows.records["ids"][:, schema.sequence_span(name)])
     vectors = [_vector_inputs(chunk, name, length).T for name, length in schema.vectors.items()]
     if dates or vectors:
         numbers[len(schema.numeric) :] = np.vstack([*dates, *vectors])

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -26,8 +26,8 @@ from hashweave.data.sharding import Place, file_owners
 from hashweave.data.sources import open_table
 from hashweave.data.sources.lines import InputFile
 from hashweave.data.sources.table import PendingChunk, Table, add_partitions, chunks_of
+from hashweave.data.targets import Targets, known_labels
 from hashweave.data.values.dates import DateColumn, date_order
-from hashweave.data.values.labels import Labels
 from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.data.values.text import as_text
 from hashweave.distributed import ALONE, Ranks
@@ -44,7 +44,13 @@ _DOUBTED_ROWS = 1000
 _ROUNDED_ID = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _OTHER_LIST = r"^[^\[{].*[,;| ]"
 
-_Converted: TypeAlias = tuple[Place, Chunk, Rows, list[str]]  # with the labels that are new
+_Converted: TypeAlias = tuple[Place, Chunk, Rows, Any]  # with what is left to do for the targets
+
+
+def as_paths(rows: Any) -> list[Any] | None:
+    """Return the paths, if `rows` is one or a list of them."""
+    items = rows if isinstance(rows, list | tuple) else [rows]
+    return list(items) if items and isinstance(items[0], str | os.PathLike) else None
 
 
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
@@ -88,7 +94,7 @@ class Dataset:
         if isinstance(source, Table):
             self.tables = [source]
             return
-        names = [config.label_name] if schema is None else [schema.label, *schema.features]
+        names = config.named_targets if schema is None else [*filter(None, schema.targets), *schema.features]
         paths = find_files(list(map(as_path, source)))
         self.tables = [open_table(InputFile(path, config.encoding, names)) for path in paths]
         add_partitions(self.tables)
@@ -127,15 +133,15 @@ class Dataset:
         return Mark(self.config.decimal) if self.config.decimal else decimal_mark(columns, table.usual_mark)
 
     def _tasks(
-        self, schema: Schema, wanted: list[tuple[Table, dict[str, str]]], labels: Labels | None
+        self, schema: Schema, wanted: list[tuple[Table, dict[str, str]]], targets: Targets | None
     ) -> Iterator[Callable[[], _Converted]]:
         def converted(place: Place, source: Chunk | PendingChunk, schema: Schema, mark: Mark) -> _Converted:
             chunk = source if isinstance(source, Chunk) else source()
             rows = convert(chunk, schema, mark, buffers)
-            new_labels = labels.fill_known(chunk, rows.records["label"]) if labels else []
-            if labels and not new_labels:
+            unfinished = targets.fill(chunk, rows.records, mark) if targets else None
+            if targets and unfinished is None:
                 rows.tally()  # here, on one of many threads
-            return place, chunk, rows, new_labels
+            return place, chunk, rows, unfinished
 
         rank = self.ranks.rank
         buffers = BufferPool()
@@ -152,19 +158,25 @@ class Dataset:
             orders = {name: scan_date_order([table], name) for name in doubts}
             file_schema = dataclasses.replace(schema, dates=schema.dates | orders) if orders else schema
             _notice_doubtful_ids(first, schema)
-            numeric = first.columns.keys() & {*schema.numeric, schema.weight}
+            numeric = first.columns.keys() & {
+                *schema.numeric,
+                schema.weight,
+                *schema.targets * bool(schema.loss),
+            }
             mark = self.mark_of(table, [first.columns[name] for name in numeric])
             for index, source in enumerate(itertools.chain[Chunk | PendingChunk]([first], pendings)):
                 if owner is not None or (file + index) % self.ranks.size == rank:
                     yield functools.partial(converted, Place(file, index), source, file_schema, mark)
 
-    def _spellings(self, table: Table, schema: Schema, labelled: bool, needs_weights: bool) -> dict[str, str]:
+    def _spellings(
+        self, table: Table, schema: Schema, targets: Targets | None, needs_weights: bool
+    ) -> dict[str, str]:
+        labelled = targets is not None
         if schema.sparse != table.is_sparse:
             needed = "libsvm" if schema.sparse else "named columns"
             raise InputError(f"{table.path} is {table.kind}, but the model reads {needed}")
         names = [name for name in schema.features if name not in schema.optional]
-        if labelled:
-            names.append(schema.label)
+        names += [name for name in (targets.columns if targets else ()) if name not in names]
         if table.is_sparse:
             table.keys_by_field = schema.keys_by_field
             if not labelled:
@@ -191,20 +203,19 @@ class Dataset:
         return chunk.bad_lines()
 
     def chunks(
-        self, schema: Schema, labels: Labels | None, *, needs_weights: bool = False, gaps: Gaps = None
+        self, schema: Schema, targets: Targets | None, *, needs_weights: bool = False, gaps: Gaps = None
     ) -> Iterator[tuple[Place, Rows]]:
         """Yield this rank's good rows, in order, once all files' columns are checked. `finish` must follow.
 
         For each row that is skipped, `gaps` gets the count of good rows before it.
         """
-        labelled = labels is not None
-        wanted = [(table, self._spellings(table, schema, labelled, needs_weights)) for table in self.tables]
+        wanted = [(table, self._spellings(table, schema, targets, needs_weights)) for table in self.tables]
         # Each NumPy call on a large array would wait for the GIL anew, so a sound chunk needs none here.
-        for place, chunk, rows, new_labels in prefetch_map(self._tasks(schema, wanted, labels)):
+        for place, chunk, rows, unfinished in prefetch_map(self._tasks(schema, wanted, targets)):
             for notice, line in chunk.notices.items():
                 self._say_once(f"{chunk.origin} {line}: {notice}", chunk.origin + notice)
-            if labels and new_labels:
-                labels.fill_new(chunk, new_labels, rows.records["label"])
+            if targets and unfinished is not None:
+                targets.finish(chunk, rows.records, unfinished)
             if chunk.faults:
                 bad = self._bad_lines(chunk)
                 is_good = chunk.are_good()
@@ -229,6 +240,6 @@ class Dataset:
 
     def rows(self, schema: Schema, *, labelled: bool = True, gaps: Gaps = None) -> Iterator[Rows]:
         """Yield the rows for a model that is already trained."""
-        labels = Labels(schema.label, schema.classes) if labelled else None
-        yield from (rows for _, rows in self.chunks(schema, labels, gaps=gaps))
+        targets = Targets(schema, known_labels(schema)) if labelled else None
+        yield from (rows for _, rows in self.chunks(schema, targets, gaps=gaps))
         self.finish()

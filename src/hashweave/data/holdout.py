@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hashweave.data.prefetch import prefetch_map
 from hashweave.data.rows import Rows
 from hashweave.data.sharding import InputOrder, Place
 from hashweave.distributed import Ranks
+from hashweave.errors import InputError
 
 MAX_VALIDATION_ROWS = 1_000_000
 _VALIDATION_SHARE = 10  # one row in this many
@@ -51,9 +52,14 @@ def rows_up_to(marks: str, cache: RowCache, order: InputOrder) -> int:
     return max(order.ranks.all_gather_object(found))
 
 
+def _lack_a_second_class(held: np.ndarray, whole: np.ndarray) -> bool:
+    """Rows whose targets are amounts, or several, all count as of one class."""
+    return int(np.count_nonzero(held)) < min(2, int(np.count_nonzero(whole)))
+
+
 def _lack_a_class(held: np.ndarray, whole: np.ndarray) -> bool:
     """Tell from class counts whether the held-out rows have only one class, or all the rows of one."""
-    return bool(np.count_nonzero(held) < 2 or ((held == whole) & (whole > 0)).any())
+    return _lack_a_second_class(held, whole) or bool(((held == whole) & (whole > 0)).any())
 
 
 def _labels_are_unlike(last: np.ndarray, whole: np.ndarray) -> bool:
@@ -66,6 +72,28 @@ def _labels_are_unlike(last: np.ndarray, whole: np.ndarray) -> bool:
     usual = rates / (1 - rates)
     is_chance = np.abs(last - size * rates) <= 4 * np.sqrt(size * rates * (1 - rates))
     return bool((~is_chance & ((odds > 3 * usual) | (3 * odds < usual))).any())
+
+
+def _target_moments(
+    training: RowCache, start: int, ranks: Ranks
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each target's count, mean and variance, from `start` on."""
+
+    def total(term: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        sums = (np.nansum(term(rows.records["targets"]), 0) for rows in training.in_order(start))
+        return ranks.sum(sum(sums, np.zeros(len(training.schema.targets))))
+
+    counts = total(np.isfinite)
+    means = total(np.asarray) / counts.clip(1)
+    return counts, means, total(lambda targets: (targets - means) ** 2) / counts.clip(1)
+
+
+def _targets_are_unlike(training: RowCache, start: int, ranks: Ranks) -> bool:
+    """Tell whether one hardly varies in the last rows, or is off by half a deviation, beyond chance."""
+    counts, last_means, last_variances = _target_moments(training, start, ranks)
+    _, means, variances = _target_moments(training, 0, ranks)
+    is_off = (last_means - means) ** 2 > variances * np.maximum(1 / 4, 16 / counts.clip(1))
+    return bool((is_off | (last_variances < 1e-6 * variances)).any())
 
 
 def _tally(rows: Rows, classes: int) -> np.ndarray:
@@ -129,10 +157,12 @@ def _hold_out_the_last(training: RowCache, validation: RowCache, start: int) -> 
 def _hold_out_the_latest(training: RowCache, validation: RowCache, size: int, order: InputOrder) -> bool:
     """Take the latest rows, and the last of those that tie. Return False if that would not do."""
     ranks = order.ranks
-    column = training.schema.number_inputs.index(str(training.schema.time))
+    schema = training.schema
+    field = "time" if schema.has_time_aside else "numbers"
+    column = 0 if schema.has_time_aside else schema.number_inputs.index(str(schema.time))
 
     def times(rows: Rows) -> np.ndarray:
-        return np.nan_to_num(rows.records["numbers"][:, column], nan=-np.inf)
+        return np.nan_to_num(rows.records[field][:, column], nan=-np.inf)
 
     top = np.empty(0)
     for rows in training.in_order():
@@ -188,22 +218,32 @@ def _hold_out_twins(training: RowCache, validation: RowCache, ranks: Ranks) -> N
 
 
 def _hold_out_a_tenth(
-    training: RowCache, validation: RowCache, order: InputOrder, learned: int, as_released: bool
+    training: RowCache,
+    validation: RowCache,
+    order: InputOrder,
+    learned: int,
+    as_released: bool,
+    is_timed: bool,
 ) -> str:
     ranks = order.ranks
     size = min(max(1, order.total // _VALIDATION_SHARE), MAX_VALIDATION_ROWS)
     new = order.total - learned
+    whole = ranks.sum(training.class_counts)
     if learned and new >= min(size, _MIN_NEW_ROWS):
         start = order.local_rows_before(order.total - min(size, new))
-        if np.count_nonzero(_count_classes_and_repeats(training, start, ranks)[0]) > 1:
+        if not _lack_a_second_class(_count_classes_and_repeats(training, start, ranks)[0], whole):
             _hold_out_the_last(training, validation, start)
             return "the last of those that the earlier model has not learned"
     doubt = ". Warning: the earlier model has learned them, so their figures flatter" * bool(learned)
     if training.schema.time is not None and _hold_out_the_latest(training, validation, size, order):
         return f"the latest by {training.schema.time!r}{doubt}"
+    if is_timed:
+        problem = "the rows tie, or the latest lack a class, or hold all of one"
+        raise InputError(f"validation cannot take the latest rows by {training.schema.time!r}: {problem}")
     start = order.local_rows_before(order.total - size)
     last, repeats = _count_classes_and_repeats(training, start, ranks)
-    if _labels_are_unlike(last, ranks.sum(training.class_counts)):
+    has_one_class = training.schema.has_one_class
+    if _labels_are_unlike(last, whole) if has_one_class else _targets_are_unlike(training, start, ranks):
         reason = "the labels of its last rows are unlike the rest"
     else:
         column = _sorting_column(training, start, repeats > size / 3, ranks)
@@ -225,12 +265,13 @@ def hold_out(
     *,
     learned: int = 0,
     as_released: bool = False,
+    is_timed: bool = False,
 ) -> str:
-    """Move a tenth of the rows, which must hold two classes or more, to `validation`. Say which they are.
+    """Move a tenth of the rows to `validation`. Say which they are.
 
-    The input's first `learned` rows are those of an earlier training.
+    The input's first `learned` rows are those of an earlier training. `is_timed` insists on the latest.
     """
-    origin = _hold_out_a_tenth(training, validation, order, learned, as_released)
+    origin = _hold_out_a_tenth(training, validation, order, learned, as_released, is_timed)
     if training.schema.weight is not None and not as_released:
         _hold_out_twins(training, validation, order.ranks)
     return origin

@@ -16,11 +16,17 @@ BATCH_ENTRIES = 2**20
 
 
 def record_dtype(schema: Schema) -> np.dtype:
-    """Numbers stay in float64, which tells timestamps apart."""
+    """Numbers stay in float64, which tells timestamps apart.
+
+    One class is in `label`. Amounts, or several classes, are in `targets`, where a blank is NaN.
+    """
     return np.dtype(
         [
             ("ids", np.int64, (len(schema.id_inputs),)),
             ("numbers", np.float64, (len(schema.number_inputs),)),
+            ("targets", np.float64, (0 if schema.has_one_class else len(schema.targets),)),
+            ("time", np.float64, (int(schema.has_time_aside),)),
+            ("group", np.int64, (int(schema.group is not None),)),
             ("lengths", np.int32, (len(schema.lists) + schema.sparse,)),
             ("label", np.int32),
             ("weight", np.float32),
@@ -101,9 +107,10 @@ class Rows:
         return self._offsets
 
     def hashes(self, *, labelled: bool = False) -> np.ndarray:
-        """Return a uint64 for each row. Unless `labelled`, its label and its weight do not count."""
+        """Return a uint64 for each row. Unless `labelled`, its targets and its weight do not count."""
         records = self.records
-        hashes = _hash_words(as_words(records), records["ids"].shape[1] + records["numbers"].shape[1])
+        fields = ("ids", "numbers", "targets") if labelled else ("ids", "numbers")
+        hashes = _hash_words(as_words(records), sum(records[name].shape[1] for name in fields))
         if len(self.entries):
             keys = mix_all(self.entries["key"].view(np.uint64) + np.uint64(1))
             if "value" in (self.entries.dtype.names or ()):
@@ -189,6 +196,28 @@ class Selection:
         entries = np.concatenate([rows._entries_of(indices) for rows, indices in self._parts])
         batch = Batch(layout, words, Rows(words.numpy().reshape(-1).view(layout), entries)._bags())
         return batch.map(Tensor.pin_memory) if pinned else batch
+
+
+class Reservoir:
+    """An even sample of a stream of unknown length, the same on every run."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._generator = np.random.default_rng(0)
+        self._parts: list[Rows] = []
+        self._draws = np.empty(0)
+
+    def add(self, rows: Rows) -> None:
+        self._parts.append(rows)
+        self._draws = np.append(self._draws, self._generator.random(len(rows)))
+        if len(self._draws) > 2 * self._size:
+            self.rows()
+
+    def rows(self) -> Rows:
+        kept = np.sort(np.argsort(self._draws)[: self._size])
+        self._parts = [Rows.joined(self._parts)[kept]]
+        self._draws = self._draws[kept]
+        return self._parts[0]
 
 
 def in_batches(stream: Iterable[Rows], size: int) -> Iterator[Rows]:

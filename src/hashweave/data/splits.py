@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,17 @@ from hashweave.data.holdout import MAX_VALIDATION_ROWS, hold_out, last_row_marks
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import GatheredRows, InputOrder, even_out
-from hashweave.data.values.labels import GatheredLabels, Labels, require_two_classes
+from hashweave.data.targets import Targets, known_labels
+from hashweave.data.values.labels import (
+    MAX_CLASSES,
+    GatheredLabels,
+    Labels,
+    if_amounts,
+    refuse_amounts,
+    require_two_classes,
+)
 from hashweave.distributed import Ranks
-from hashweave.errors import setting
+from hashweave.errors import InputError, setting
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +44,8 @@ class DatasetStats(NamedTuple):
     device: torch.device  # on which to count
 
 
-class DataSplits(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class DataSplits:
     """The caches hold this rank's rows. All else is of all ranks."""
 
     schema: Schema
@@ -77,12 +86,15 @@ def _checksum(cache: RowCache, ranks: Ranks) -> str:
 
 
 def _fill(
-    cache: RowCache, dataset: Dataset, labels: Labels, on_rows: _OnRows, *, validates: bool = False
+    cache: RowCache, dataset: Dataset, labels: Sequence[Labels], on_rows: _OnRows, *, validates: bool = False
 ) -> InputOrder:
     counts = {}
     weightless = 0
-    for place, rows in dataset.chunks(cache.schema, labels, needs_weights=not validates):
+    targets = Targets(cache.schema, labels, reads_time=not validates)
+    for place, rows in dataset.chunks(cache.schema, targets, needs_weights=not validates):
         kept = rows if cache.schema.weight is None else rows[rows.records["weight"] > 0]
+        if cache.schema.other_targets:
+            kept = kept[~np.isnan(kept.records["targets"]).all(1)]
         cache.append(kept)
         counts[place] = len(kept)
         weightless += len(rows) - len(kept)
@@ -91,7 +103,9 @@ def _fill(
             break
     weightless = int(dataset.ranks.sum(weightless))
     if weightless:
-        logger.info(f"left out {weightless:,} rows of weight 0")
+        logger.info(
+            f"left out {weightless:,} rows of weight 0{' or no target' * bool(cache.schema.other_targets)}"
+        )
     dataset.finish()
     order = InputOrder(counts, dataset.ranks)
     if validates and order.total > MAX_VALIDATION_ROWS:
@@ -100,34 +114,96 @@ def _fill(
     return order
 
 
-def _relabelled(rows: Rows, numbers: np.ndarray) -> Rows:
-    rows.records["label"] = numbers[rows.records["label"]]
+def _relabelled(rows: Rows, numbers: Sequence[np.ndarray]) -> Rows:
+    """Give each target's classes their final numbers."""
+    if len(numbers) == 1:
+        rows.records["label"] = numbers[0][rows.records["label"]]
+    for column, final in zip(rows.records["targets"].T, numbers, strict=False):
+        is_filled = ~np.isnan(column)
+        column[is_filled] = final[column[is_filled].astype(np.int64)]
     return rows
 
 
-def _fill_and_find_classes(
-    cache: RowCache, dataset: Dataset, on_rows: _OnRows
-) -> tuple[InputOrder, tuple[str, ...]]:
-    labels = GatheredLabels(cache.schema.label)
+def class_weights_by_target(stream: Iterable[Rows], targets: int, *, weighted: bool) -> np.ndarray:
+    """Return [targets, MAX_CLASSES + 2]: each class's rows, or their weight, where there are several targets."""
+    totals = np.zeros((targets, MAX_CLASSES + 2))
+    for rows in stream:
+        for total, column in zip(totals, rows.records["targets"].T, strict=True):
+            is_filled = ~np.isnan(column)
+            weights = rows.records["weight"][is_filled] if weighted else None
+            total += np.bincount(column[is_filled].astype(np.int64), weights, len(total))
+    return totals
+
+
+def _class_counts(cache: RowCache) -> Sequence[np.ndarray]:
+    if cache.schema.has_one_class:
+        return [cache.class_counts]
+    return list(
+        class_weights_by_target(cache.in_order(), len(cache.schema.targets), weighted=False).astype(int)
+    )
+
+
+def _refuse_both_negatives(labels: Sequence[Labels], ranks: Ranks) -> None:
+    for each in labels:
+        each.refuse_both_negatives(ranks)
+
+
+def _fill_and_find_classes(cache: RowCache, dataset: Dataset, on_rows: _OnRows) -> tuple[InputOrder, Schema]:
+    ranks = dataset.ranks
+    names = cache.schema.targets
+    labels = [GatheredLabels(name, may_be_blank=len(names) > 1) for name in names]
     order = _fill(cache, dataset, labels, on_rows)
-    classes, numbers = labels.settled(cache.class_counts, dataset.ranks)
-    if numbers is None:
+    settled = [each.settled(counts, ranks) for each, counts in zip(labels, _class_counts(cache), strict=True)]
+    schema = cache.schema.with_classes([classes for classes, _ in settled])
+    numbers = [final for _, final in settled if final is not None]
+    if "task" not in dataset.config.given():
+        remedy = f"name them with {setting('classes')}, or on the command line name the task, classify"
+        for head in schema.heads:
+            refuse_amounts(head.label, head.classes, may_fill_a_range=schema.sparse, remedy=remedy)
+    if len(numbers) < len(names):
         logger.info("some labels are too rare to be classes, so the input is read again")
         cache.keep([])
-        hint = f"It is too rare to be a class, unless {setting('classes')} names it"
-        known = Labels(cache.schema.label, classes, hint)
+        known = known_labels(schema, f"It is too rare to be a class, unless {setting('classes')} names it")
         order = _fill(cache, dataset, known, on_rows)
-        known.refuse_both_negatives(dataset.ranks)
-    elif (numbers != np.arange(len(numbers))).any():
+        _refuse_both_negatives(known, ranks)
+    elif any((final != np.arange(len(final))).any() for final in numbers):
         cache.keep(_relabelled(rows, numbers) for rows in cache.in_order())
-    if len(classes) > max(2, order.total / 5):
-        logger.warning(f"{len(classes):,} classes in {order.total:,} rows: is the label an amount or an id?")
-    return order, classes
+    count = max(len(head.classes) for head in schema.heads)
+    if count > max(2, order.total / 5):
+        logger.warning(f"{count:,} classes in {order.total:,} rows: is the label an id? {if_amounts()}")
+    for head, counts in zip(schema.heads, _class_counts(cache), strict=True) if len(names) > 1 else ():
+        require_two_classes(f"rows with a label in {head.label!r}", ranks.sum(counts), head.classes)
+    return order, schema
 
 
-def _require_two_classes(what: str, cache: RowCache, schema: Schema, ranks: Ranks, hint: str = "") -> None:
-    cache.resize_class_counts(schema.class_count)
-    require_two_classes(what, ranks.sum(cache.class_counts), schema.classes, hint)
+def _require_rows(what: str, cache: RowCache, schema: Schema, ranks: Ranks, hint: str) -> None:
+    """Raise unless there are rows, and two classes among those of a single label."""
+    if schema.has_one_class:
+        cache.resize_class_counts(schema.class_count)
+        require_two_classes(what, ranks.sum(cache.class_counts), schema.classes, hint)
+    elif not ranks.sum(cache.count):
+        raise InputError(f"there are no {what}. {hint}".strip())
+
+
+def _sample_negatives(cache: RowCache, schema: Schema, rate: float, ranks: Ranks) -> None:
+    """Keep that share of the rows of class 0. They weigh for those left out, which keeps the calibration."""
+    if not schema.has_one_class or schema.class_count > 2:
+        raise InputError(f"{setting('negative_rate')} needs one label, of two classes")
+    generator = np.random.default_rng(ranks.rank)
+    before = int(ranks.sum(cache.class_counts)[0])
+    draws = ((rows, generator.random(len(rows))) for rows in cache.in_order())
+    cache.keep(rows[(rows.records["label"] == 1) | (draw < rate)] for rows, draw in draws)
+    after = int(ranks.sum(cache.class_counts)[0])
+    if not after:
+        raise InputError(f"{setting('negative_rate', rate)} keeps none of the {before:,} negative rows")
+
+    def reweighted(rows: Rows) -> Rows:
+        rows.records["weight"][rows.records["label"] == 0] *= before / after
+        return rows
+
+    cache.keep(map(reweighted, cache.in_order()))
+    cache.is_weighted = True
+    logger.info(f"{after:,} of {before:,} negative rows are kept, and weigh for them all")
 
 
 @contextlib.contextmanager
@@ -152,15 +228,15 @@ def load_splits(
     ranks = dataset.ranks
     with row_cache(schema) as training, row_cache(schema) as validation:
         if find_classes:
-            order, classes = _fill_and_find_classes(training, dataset, on_rows)
-            schema = dataclasses.replace(schema, classes=classes)
-        labels = Labels(schema.label, schema.classes)
+            order, schema = _fill_and_find_classes(training, dataset, on_rows)
+        labels = known_labels(schema)
         if valid is not None:  # early, as it is quick to fail
             _fill(validation, valid, labels, on_rows, validates=True)
         if not find_classes:
             order = _fill(training, dataset, labels, on_rows)
-        labels.refuse_both_negatives(ranks)
-        _require_two_classes("training rows", training, schema, ranks)
+        _refuse_both_negatives(labels, ranks)
+        hint = f"To learn from interactions alone, use {setting('task', 'recommend')}"
+        _require_rows("training rows", training, schema, ranks, hint * bool(order.total))
         record: dict[str, object] = {
             "input_checksum": _checksum(training, ranks) + _checksum(validation, ranks),
             "last_rows": last_row_marks(training, order),
@@ -169,14 +245,17 @@ def load_splits(
         origin = f"from {setting('valid')}"
         if valid is None:
             learned = rows_up_to(learned_up_to, training, order) if learned_up_to else 0
-            origin = hold_out(training, validation, order, learned=learned, as_released=as_released)
+            options = {"as_released": as_released, "is_timed": dataset.config.time is not None}
+            origin = hold_out(training, validation, order, learned=learned, **options)
         hint = f"Give more rows, or name others with {setting('valid')}."
-        _require_two_classes("validation rows", validation, schema, ranks, hint)
+        _require_rows("validation rows", validation, schema, ranks, hint)
+        if (dataset.config.negative_rate or 1) < 1:
+            _sample_negatives(training, schema, dataset.config.negative_rate or 1, ranks)
         even_out(training, ranks)
         even_out(validation, ranks)
         rows, entries, held_out = ranks.sum([training.count, training.entry_count, validation.count]).tolist()
-        if schema.classes:
-            logger.info(schema.describe_classes())
+        for line in schema.describe_classes().splitlines():
+            logger.info(line)
         logger.info(f"{rows:,} training rows; {held_out:,} validation rows, {origin}")
         record |= {"rows": rows, "validation_checksum": _checksum(validation, ranks), "ranks": ranks.size}
         weights = ranks.sum(training.class_weights())

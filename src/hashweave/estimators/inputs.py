@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,12 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from hashweave.config import DEFAULT_LABEL
-from hashweave.data.dataset import Source
-from hashweave.data.names import WEIGHT
+from hashweave.data.dataset import Source, as_paths
+from hashweave.data.names import WEIGHT, some
 from hashweave.data.schema import Schema
-from hashweave.data.sources.memory import MemoryTable, SparseMemoryTable
-from hashweave.data.values.labels import class_number
+from hashweave.data.sources.memory import MemoryTable, SparseMemoryTable, named_columns
+from hashweave.data.values.labels import class_number, if_amounts
 from hashweave.errors import InputError
-
-
-def as_paths(X: Any) -> list[Any] | None:
-    items = X if isinstance(X, list | tuple) else [X]
-    return list(items) if items and isinstance(items[0], str | os.PathLike) else None
 
 
 def is_matrix(X: Any) -> bool:
@@ -49,65 +44,130 @@ def _unused_name(name: str, table: MemoryTable) -> str:
     return _unused_name(f"{name}_", table) if table.index.matches(name) else name
 
 
-def _as_one_name(y: Any, X: Any) -> Any:
-    """Take a list of column names for the name that it holds."""
+def as_tuple(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _as_names(y: Any, X: Any) -> str | tuple[str, ...] | None:
+    """Return the columns that `y` names, or None if it holds values."""
+    if isinstance(y, str):
+        return y
     if not isinstance(y, list | tuple) or set(map(type, y)) != {str} or scipy.sparse.issparse(X):
-        return y
-    if not as_paths(X) and not set(y) <= set(MemoryTable(X).columns):
-        return y
-    if len(y) > 1:
-        raise InputError(f"a model predicts one column, and y names {len(y)}")
-    return y[0]
+        return None
+    if as_paths(X):
+        return tuple(y)
+    table = MemoryTable(X)
+    known = [bool(table.index.matches(name)) for name in y[: len(table.columns) + 1]]
+    # Labels, too, may be spelled as some column is. But those would repeat.
+    return tuple(y) if any(known) and len(set(y)) == len(y) <= len(table.columns) else None
 
 
-def as_source(X: Any, y: Any, sample_weight: Any, names: Mapping[str, Any]) -> tuple[Source, dict[str, Any]]:
-    """Join labels and weights that are given as values to `X`, under the `label` and `weight` of `names`.
+def _one_target(y: Any, table: MemoryTable, task: str, known: Sequence[str]) -> tuple[dict[str, Any], Any]:
+    """Return its column by name, and any classes."""
+    values = column_or_1d(y, warn=True)
+    if task == "classify":
+        if values.dtype == object and any(label is None or label != label for label in values):
+            raise InputError("y has a missing label. Leave those rows out")
+        if values.dtype.kind == "f" and (np.isfinite(values) & (values != values.round())).any():
+            raise InputError(f"Unknown label type: y is continuous. {if_amounts()}")
+        check_classification_targets(values)
+    name = y.name if isinstance(getattr(y, "name", None), str) and table.columns else ""
+    # A series that was computed from a feature has its name too, so the values must tell.
+    if name not in table.columns or not np.array_equal(_column(table, name), values):
+        name = known[0] if known else _unused_name(name or DEFAULT_LABEL, table)
+    if task != "classify":
+        return {name: values}, None
+    classes, codes = np.unique(values, return_inverse=True)
+    return {name: pa.array(list(map(str, classes)), pa.string()).take(codes)}, classes
 
-    Returns the source, and its `label`, `weight` and, if `y` holds values, `classes`.
+
+def _several_targets(y: Any, table: MemoryTable, known: Sequence[str]) -> dict[str, Any]:
+    """Return their columns. One that `X` has under the same name is that column, and no feature."""
+    if is_matrix(y):
+        matrix = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
+        names = known or [_unused_name(f"{DEFAULT_LABEL}_{index}", table) for index in range(matrix.shape[1])]
+        columns = list(matrix.T)
+    else:
+        given = dict(named_columns(y))
+        names = list(given) if not known or set(given) & set(known) else known
+        columns = list(given.values())
+    if len(names) != len(columns):
+        raise InputError(f"y has {len(columns)} columns, and the targets are {some(names)}")
+    return dict(zip(names, columns, strict=True))
+
+
+def as_source(
+    X: Any, y: Any, sample_weight: Any, task: str, targets: Sequence[str] = (), weight: str | None = None
+) -> tuple[Source, dict[str, Any]]:
+    """Join targets and weights that are given as values to `X`, under these names if there are any.
+
+    Returns the source, and its `label`, `weight` and, if `y` holds the values of one label, `classes`.
     """
-    given = {"label": _as_one_name(y, X), "weight": sample_weight}
-    settings: dict[str, Any] = {key: value for key, value in given.items() if isinstance(value, str)}
+    named = {"label": _as_names(y, X), "weight": sample_weight if isinstance(sample_weight, str) else None}
+    settings: dict[str, Any] = {key: names for key, names in named.items() if names is not None}
+    has_values = y is not None and "label" not in settings
+    has_weights = sample_weight is not None and "weight" not in settings
     paths = as_paths(X)
+    if paths and (has_values or has_weights):
+        raise InputError("with files, y and sample_weight must be the names of their columns")
     if paths:
-        if any(value is not None and not isinstance(value, str) for value in given.values()):
-            raise InputError("with files, y and sample_weight must be the names of their columns")
         return paths, settings
     is_sparse = scipy.sparse.issparse(X)
     table = MemoryTable({} if is_sparse else X)
-    extra = {}
-    if y is not None and "label" not in settings:
-        labels = column_or_1d(y, warn=True)
-        if labels.dtype == object and any(label is None or label != label for label in labels):
-            raise InputError("y has a missing label. Leave those rows out")
-        check_classification_targets(labels)
-        name = y.name if isinstance(getattr(y, "name", None), str) and not is_sparse else ""
-        # A series that was computed from a feature has its name too, so the values must tell.
-        if name not in table.columns or not np.array_equal(_column(table, name), labels):
-            name = names.get("label") or _unused_name(name or DEFAULT_LABEL, table)
-        settings["label"] = name
-        settings["classes"], codes = np.unique(labels, return_inverse=True)
-        extra[name] = pa.array(list(map(str, settings["classes"])), pa.string()).take(codes)
-    if sample_weight is not None and "weight" not in settings:
+    extra: dict[str, Any] = {}
+    if has_values:
+        shape = (
+            (0, len(y)) if isinstance(y, Mapping) else getattr(y, "shape", None) or np.array(y, object).shape
+        )
+        if len(shape) == 2 and shape[1] > 1:
+            extra = _several_targets(y, table, targets)
+        else:
+            extra, classes = _one_target(y, table, task, targets)
+            settings |= {} if classes is None else {"classes": classes}
+        settings["label"] = tuple(extra)
+    if has_weights:
         weights = np.asarray(sample_weight, np.float64)
         if weights.ndim != 1 or not weights.any():
             raise InputError("sample_weight must have one number for each row, and not all of them zero")
-        name = WEIGHT if is_sparse else names.get("weight") or _unused_name("sample_weight", table)
+        name = WEIGHT if is_sparse else weight or _unused_name("sample_weight", table)
         extra[name] = weights
         settings["weight"] = None if is_sparse else name
     return (SparseMemoryTable if is_sparse else MemoryTable)(X, extra), settings
 
 
+def add_groups(source: Source, groups: Any) -> str:
+    """Join each row's group to rows in memory, and return the name of their column."""
+    if not isinstance(source, MemoryTable):
+        raise InputError("with files, group must be the name of a column")
+    name = _unused_name("group", source)
+    source.add_column(name, groups)
+    return name
+
+
+def _renamed_targets(schema: Schema, given: tuple[str, ...]) -> Schema:
+    """Targets are matched by their names, or if those are all new, by their order."""
+    old = schema.targets
+    if len(given) == 1 < len(old):
+        given = tuple(name.strip() for name in given[0].split(","))
+    if set(given) == set(old):
+        return schema
+    if len(given) != len(old) or set(given) & set(old):
+        raise InputError(f"the model's targets are {some(old)}, and y has {some(given)}")
+    for name in set(given) & set(schema.features):
+        raise InputError(f"the model reads column {name!r} as a feature, so y cannot name it")
+    others = dict(zip(given[1:], schema.other_targets.values(), strict=True))
+    scales = dict(zip(given, schema.scales.values(), strict=False))
+    return dataclasses.replace(schema, label=given[0], other_targets=others, scales=scales)
+
+
 def retargeted(schema: Schema, source: Source, settings: Mapping[str, Any]) -> Schema:
-    """Adapt a trained schema to rows whose labels and weights are in other columns, or absent."""
-    label = settings.get("label", schema.label)
-    if label in schema.features:
-        raise InputError(f"the model reads column {label!r} as a feature, so y cannot name it")
-    old = {schema.label, schema.weight or schema.label}
+    """Adapt a trained schema to rows whose targets and weights are in other columns, or absent."""
+    old = {*schema.targets, schema.weight or schema.label}
     gone = {name for name in old if isinstance(source, MemoryTable) and not source.find(name)}
     weight = settings.get("weight", None if schema.weight in gone else schema.weight)
     reasons = {name: reason for name, reason in schema.reasons.items() if name not in gone}
-    weight = WEIGHT if schema.sparse else weight
-    return dataclasses.replace(schema, label=label, weight=weight, reasons=reasons)
+    schema = _renamed_targets(schema, as_tuple(settings.get("label", schema.targets)))
+    return dataclasses.replace(schema, weight=WEIGHT if schema.sparse else weight, reasons=reasons)
 
 
 def input_columns(schema: Schema) -> list[str]:

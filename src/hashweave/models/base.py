@@ -22,8 +22,8 @@ from hashweave.sizes import format_size
 logger = logging.getLogger(__package__)
 logger.addFilter(lambda record: "warmup" not in str(record.threadName))  # whose model is thrown away
 
-# Takes the logits of some rows of a batch, and those rows' slice. Runs their backward and returns their loss.
-Backward = Callable[[Tensor, slice], Tensor]
+# Takes the logits of some rows of a batch, and which rows they are. Runs their backward and returns their loss.
+Backward = Callable[[Tensor, slice | Tensor], Tensor]
 
 # The weights, their average and the best average; or the weights, Adagrad's sums and the best weights.
 # An earlier model's weights, or the optimizer's state for each row, make up the rest.
@@ -72,7 +72,6 @@ class Model(torch.nn.Module, abc.ABC):
 
     architecture_class: ClassVar[Any]
     min_batch_size: ClassVar[int]
-    max_numbered_classes: ClassVar[int]  # with more, the label is taken for an amount
     overfits_quickly: ClassVar[bool]  # on a few rows that it sees again and again
 
     def __init__(self, schema: Schema, architecture: Any, outputs: int) -> None:

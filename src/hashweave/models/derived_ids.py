@@ -39,6 +39,8 @@ class DerivedIds(torch.nn.Module):
         ]
         self.tables = {name: tables[name] for name in schema.id_inputs}
         self.tables |= {name: name for name in derived} | {name: tables[name] for name in schema.lists}
+        # Those that a network reads, to which a sequence is one.
+        self.pooled = list(dict.fromkeys(schema.sequence_items.get(name, name) for name in self.tables))
         width = max(map(len, bins.values()), default=0)
         edges = [[*each, *[math.inf] * (width - len(each))] for each in bins.values()]
         buffers = {
@@ -64,4 +66,7 @@ class DerivedIds(torch.nn.Module):
         columns = batch.id_columns()
         inputs = batch.inputs()
         singles = self.to(inputs.ids.device)(inputs.numbers, inputs.ids).unbind(1)
-        return dict(zip(self.tables.values(), [*singles, *columns[inputs.ids.shape[1] :]], strict=True))
+        parts: dict[str, list[Tensor]] = {}
+        for table, ids in zip(self.tables.values(), [*singles, *columns[inputs.ids.shape[1] :]], strict=True):
+            parts.setdefault(table, []).append(ids)
+        return {table: torch.cat(each) if len(each) > 1 else each[0] for table, each in parts.items()}

@@ -18,7 +18,7 @@ from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import GatheredRows
 from hashweave.data.splits import DatasetStats
-from hashweave.data.values.labels import MAX_CLASSES
+from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import InputError, setting
 from hashweave.models.base import Model, SeededInit, check_capacity, logger, places_among
 from hashweave.models.numbers import NumberTransform, fit_transforms
@@ -51,6 +51,11 @@ class LinearArchitecture:
 
 def _bytes_per_slot(schema: Schema, outputs: int) -> int:
     return 4 * outputs + schema.sparse
+
+
+def _tables(schema: Schema) -> dict[str, str]:
+    """An item means another thing in a sequence than as the candidate, so here the two share no table."""
+    return schema.id_tables | schema.sequence_items
 
 
 def _count_distinct(source: GatheredRows) -> int:
@@ -124,7 +129,6 @@ class LinearModel(Model):
     architecture: LinearArchitecture
     architecture_class = LinearArchitecture
     min_batch_size = 32
-    max_numbered_classes = MAX_CLASSES
     overfits_quickly = False
     salts: Tensor
     exponents: Tensor  # libsvm's values are divided by 2 to the power of their slot's
@@ -134,7 +138,7 @@ class LinearModel(Model):
     def __init__(self, schema: Schema, architecture: LinearArchitecture, outputs: int = 1) -> None:
         super().__init__(schema, architecture, outputs)
         count = len(schema.number_inputs)
-        tables = tuple(schema.id_tables.values()) or UNNAMED_TABLE
+        tables = tuple(_tables(schema).values()) or UNNAMED_TABLE
         self.numbers = NumberTransform(count)
         self.plain_numbers = NumberTransform(count, takes_logs=False)
         with SeededInit(architecture.seed):
@@ -175,7 +179,7 @@ class LinearModel(Model):
     @classmethod
     def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
         # Each key's values are near 1, so a step moves a logit the more, the more keys a row has.
-        keys = max(1, entries if schema.sparse else len(schema.id_tables))
+        keys = max(1, entries if schema.sparse else len(set(_tables(schema).values())))
         rates = {"learning_rate": 0.1, "embedding_learning_rate": 0.5 / math.sqrt(keys)}
         return rates | {"optimizer": "adagrad", "l2": 0.0, "initial_accumulator": 0.1 * keys / batch_size**2}
 
@@ -322,12 +326,21 @@ class LinearModel(Model):
         slots, values = self._unscaled_pairs(keys, values)
         return slots, (values / powers_of_two(self.exponents[slots])).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
 
+    def id_values(self, ids: Tensor) -> Tensor:
+        """Return 1 for each single id. A sequence's items together weigh as one."""
+        values = torch.ones_like(ids, dtype=torch.float32)
+        parts = [values[:, : ids.shape[1] - len(self.schema.sequence_items)]]
+        for span in map(self.schema.sequence_span, self.schema.sequences):
+            is_filled = (ids[:, span] != int(BLANK_ID)).float()
+            parts.append(is_filled * is_filled.sum(1, keepdim=True).clamp(min=1).rsqrt())
+        return torch.cat(parts, 1) if self.schema.sequences else values
+
     def _ids(self, ids: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor, Tensor]:
         count, width = ids.shape
         device = ids.device
         slots = self.slots_of(ids, torch.arange(width, device=device)).flatten()
         offsets = torch.arange(count, device=device) * width
-        values = torch.ones_like(slots, dtype=torch.float32)
+        values = self.id_values(ids).flatten()
         if bags is None:
             return slots, values, offsets
         lengths = bags.offsets.diff()

@@ -12,8 +12,10 @@ from hashweave.config import ModelConfig
 from hashweave.data.batch import Bags, Inputs
 from hashweave.data.schema import Schema
 from hashweave.data.splits import DatasetStats
+from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import InputError, setting
 from hashweave.memory import Memory
+from hashweave.models.attention import CandidateAttention
 from hashweave.models.base import Backward, Model, SeededInit, places_among
 from hashweave.models.derived_ids import DerivedIds
 from hashweave.models.networks import default_sizes, network_class
@@ -59,7 +61,6 @@ class NeuralModel(Model):
     architecture: Architecture
     architecture_class = Architecture
     min_batch_size = 256
-    max_numbered_classes = 100
     overfits_quickly = True
 
     def __init__(self, schema: Schema, architecture: Architecture, outputs: int = 1, seed: int = 0) -> None:
@@ -84,9 +85,12 @@ class NeuralModel(Model):
         return HashedEmbeddingCollection(memory, tables, dim, scheme=scheme, mode=mode, sparse=sparse)
 
     def _new_network(self) -> Any:
-        shape = (2 * len(self.schema.number_inputs), len(self.derived.tables) or 1, self.architecture.dim)
+        dim = self.architecture.dim
+        shape = (2 * len(self.schema.number_inputs), len(self.derived.pooled) or 1, dim)
         network = network_class(self.architecture.network)(*shape, **self.architecture.sizes)
         network.head = torch.nn.Linear(network.width, self.outputs)
+        lengths = (sequence["length"] for sequence in self.schema.sequences.values())
+        network.attentions = torch.nn.ModuleList(CandidateAttention(dim, length) for length in lengths)
         return network
 
     @classmethod
@@ -116,13 +120,15 @@ class NeuralModel(Model):
         fit_transforms(stats, numbers)
         numbers.take_over(self.numbers, places_among(old.number_inputs, self.schema.number_inputs))
         self.numbers = numbers
-        old_tables = DerivedIds(old, self.architecture.crosses, self.architecture.bins).tables
+        old_features = DerivedIds(old, self.architecture.crosses, self.architecture.bins).pooled
         self.derived = DerivedIds(self.schema, self.architecture.crosses, self.architecture.bins)
         with SeededInit(seed):
             network = self._new_network()
         inputs = places_among(old.number_inputs, self.schema.number_inputs, blocks=2)
-        features = places_among(old_tables, self.derived.tables) if old_tables else torch.tensor([0])
+        features = places_among(old_features, self.derived.pooled) if old_features else torch.tensor([0])
         network.take_over(self.network, inputs, features)
+        for index, attention in enumerate(self.network.attentions):  # new sequences come after the old
+            network.attentions[index] = attention
         self.network = network
 
     @property
@@ -169,8 +175,28 @@ class NeuralModel(Model):
         offsets = torch.cat([torch.arange(ids.numel(), device=ids.device), ids.numel() + bags.offsets])
         return self.embeddings(torch.cat([ids.T.flatten(), bags.keys]), offsets)
 
+    def pooled(self, vectors: Tensor, ids: Tensor) -> Tensor:
+        """Put one vector in the place of each sequence's items."""
+        schema = self.schema
+        if not schema.sequences:
+            return vectors
+        spans = list(map(schema.sequence_span, schema.sequences))
+        sizes = [
+            spans[0].start,
+            *(span.stop - span.start for span in spans),
+            vectors.shape[1] - spans[-1].stop,
+        ]
+        before, *sequences, after = vectors.split(sizes, 1)
+        parts = [before]
+        for index, sequence in enumerate(schema.sequences.values()):
+            candidate = before[:, schema.id_inputs.index(sequence["candidate"])]
+            is_filled = ids[:, spans[index]] != int(BLANK_ID)
+            parts.append(self.network.attentions[index](candidate, sequences[index], is_filled)[:, None])
+        return torch.cat([*parts, after] if sizes[-1] else parts, 1)
+
     def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
-        return self.network(self.numbers(numbers), self.vectors(self.derived(numbers, ids), bags))
+        vectors = self.vectors(self.derived(numbers, ids), bags)
+        return self.network(self.numbers(numbers), self.pooled(vectors, ids))
 
     def backpropagate(self, inputs: Inputs, backward: Backward) -> Tensor:
         if not inputs.ids.is_cpu or len(inputs.ids) <= _CPU_SLICE:
@@ -183,7 +209,7 @@ class NeuralModel(Model):
         for start in range(0, len(vectors), _CPU_SLICE):
             part = slice(start, start + _CPU_SLICE)
             leaf = vectors.detach()[part].requires_grad_()
-            loss += backward(self.network(numbers[part], leaf), part)
+            loss += backward(self.network(numbers[part], self.pooled(leaf, inputs.ids[part])), part)
             assert leaf.grad is not None
             vectors_grad[part] = leaf.grad
         vectors.backward(vectors_grad)

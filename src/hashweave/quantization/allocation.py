@@ -33,6 +33,7 @@ _MAX_SHARE_TO_WIDEN = 0.2
 _MIN_SHARE_TO_NARROW = 0.12
 _GROWTH = 1.7  # of the bits, where rows take all stages that there are
 _ROUNDS = 4
+_MAX_SHARE_LEFT = 0.05
 _SAMPLE = 4096  # rows
 _ROWS_FOR_A_CENTROID = 96
 _TOP_QUANTILE = 0.8
@@ -69,6 +70,7 @@ class _Choice(NamedTuple):
     size: int
     shape: Shape
     levels: tuple[int, ...]  # the counts of stages that rows can have
+    error: float
 
 
 class Sample(NamedTuple):
@@ -227,7 +229,13 @@ class _Trial:
         chosen = levels[costs[levels].argmin(0)]
         ladder = self._ladders[index]
         used = ladder[0] * len(self.table.values) + float((chosen - ladder[0]).float() @ self._counts)
-        return _Choice(float(totals[index]), self.table.size(self.shape, ladder, used), self.shape, ladder)
+        error = self._errors.gather(0, chosen[None])[0] @ self._counts
+        size = self.table.size(self.shape, ladder, used)
+        return _Choice(float(totals[index]), size, self.shape, ladder, float(error))
+
+    def best_within(self, size: int) -> _Choice | None:
+        choice = self.best(lowest_price(lambda price: self.best(price).size, size))
+        return choice if choice.size <= size else None
 
 
 class _Encoded:
@@ -276,6 +284,12 @@ def _search(tables: list[_Table], budget: int, ideal: float) -> list[_Choice]:
         for table, shapes, tried in zip(tables, new, trials, strict=True):
             tried |= {shape: _Trial(table, shape, ideal) for shape in sorted(shapes)}
         chosen = best_at(lowest_price(lambda price: sum(best.size for best in best_at(price)), budget))
+        for index, tried in enumerate(trials):
+            # Where a lower price would bring a shape that is too large, much of the budget can be left.
+            left = budget - sum(best.size for best in chosen)
+            if left > _MAX_SHARE_LEFT * budget:
+                fitting = (trial.best_within(chosen[index].size + left) for trial in tried.values())
+                chosen[index] = min([chosen[index], *filter(None, fitting)], key=lambda choice: choice.error)
         wanted = [table.next_shapes(best) for table, best in zip(tables, chosen, strict=True)]
     return chosen
 

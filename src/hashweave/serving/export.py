@@ -11,20 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 from hashweave.backends import backend
+from hashweave.data.history_splits import SEQUENCE_LENGTH
+from hashweave.data.interactions import Histories, typed_ids
 from hashweave.data.rows import Rows, entry_dtype
 from hashweave.data.schema import Schema
+from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import InputError, setting
 from hashweave.io.files import replacing
 from hashweave.models.base import Model
-from hashweave.serving.graph import Graph, graph_inputs, round_to_int8
+from hashweave.models.retrieval.towers import TwoTowers
+from hashweave.serving.graph import Graph, UserTower, graph_inputs, round_to_int8
+from hashweave.serving.retriever import Retriever
 from hashweave.sizes import format_size
-from hashweave.tasks import task_for
+from hashweave.tasks import row_task_for
 from hashweave.version import __version__
 
-OUTPUT = "probabilities"
 LAYOUT = "hashweave.json"
 _OPSET = 20
 _LARGEST_ONNX = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -35,13 +41,14 @@ _Runner = Callable[[_Inputs], np.ndarray]
 
 
 def layout_of(schema: Schema) -> dict[str, Any]:
-    """The columns of each input, and the classes of the output."""
+    """The columns of each input, and what the output is of."""
     columns = {"numbers": schema.number_inputs, "ids": schema.id_inputs, "lists": list(schema.lists)}
     return columns | {
-        "separators": schema.lists,
+        "separators": schema.lists | {name: each["separator"] for name, each in schema.sequences.items()},
         "booleans": [name for name in schema.categorical if name in schema.booleans],
         "verbatim_ids": schema.verbatim_ids,
-        "classes": list(schema.class_names),
+        "classes": list(schema.class_names) if schema.has_one_class else [],
+        "outputs": row_task_for(schema).output_names,
         "written_by": __version__,
     }
 
@@ -50,6 +57,8 @@ def _random_rows(model: Any, count: int, width: int) -> Rows:
     generator = np.random.default_rng(count)
     records = Rows.blank(model.schema, count).records
     records["ids"] = generator.integers(-(2**63), 2**63, records["ids"].shape)
+    for span in map(model.schema.sequence_span, model.schema.sequences):
+        records["ids"][::2, span][:, width:] = BLANK_ID
     deviations = generator.normal(size=records["numbers"].shape)
     numbers = model.members[0][0].numbers
     logs = (numbers.mean.numpy() + deviations * numbers.std.numpy()).clip(-80, 80)
@@ -81,11 +90,11 @@ def _quiet_exporters() -> Iterator[None]:
 
 def _dynamic_shapes(inputs: _Inputs) -> tuple[Any, ...]:
     rows, width = torch.export.dims("rows", "width")
-    widths = {"lists": {2: width}, "keys": {1: width}, "values": {1: width}}
+    widths = {"lists": {2: width}, "keys": {1: width}, "values": {1: width}, "items": {1: width}}
     return (tuple({0: rows} | widths.get(name, {}) for name in inputs),)
 
 
-def _as_pt2(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
+def _as_pt2(graph: torch.nn.Module, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
     program = torch.export.export(graph, _tensors(inputs), dynamic_shapes=_dynamic_shapes(inputs))
     file = io.BytesIO()
     for node in program.graph.nodes:
@@ -116,7 +125,7 @@ def _translations() -> dict[Any, Any]:
     return {**shifts, aten.log1p.default: log1p}
 
 
-def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
+def _as_onnx(graph: Any, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
     for name in _ONNX_PACKAGES:
         if importlib.util.find_spec(name) is None:
             raise InputError(f"ONNX needs {name}: pip install 'hashweave[onnx]'")
@@ -127,7 +136,7 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
         _tensors(inputs),
         dynamic_shapes=_dynamic_shapes(inputs),
         input_names=list(inputs),
-        output_names=[OUTPUT],
+        output_names=[graph.output_name],
         opset_version=_OPSET,
         custom_translation_table=_translations(),
         dynamo=True,
@@ -138,7 +147,7 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
     tensors = (value.const_value for value in program.model.graph.initializers.values())
     size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
     if size > _LARGEST_ONNX:
-        remedy = f"{setting('int8', True)} or pt2" if not graph.is_int8 else "pt2"
+        remedy = f"{setting('int8', True)} or pt2" if graph.may_shrink else "pt2"
         raise InputError(f"an ONNX file holds 2 GB, and the weights take {format_size(size)}. Try {remedy}")
     for node in program.model.graph:
         node.metadata_props.clear()  # tracebacks, with the paths of this machine
@@ -148,21 +157,64 @@ def _as_onnx(graph: Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner
     return content, lambda rows: session.run(None, rows)[0]
 
 
+def _checked(graph: Any, form: str, layout: dict[str, Any], trials: list[_Inputs], expected: Any) -> bytes:
+    """Trace the first of the trials, and return the file if the others give what is `expected`."""
+    with backend("reference"), torch.no_grad(), _quiet_exporters():
+        content, run = (_as_onnx if form == "onnx" else _as_pt2)(graph.eval(), trials[0], json.dumps(layout))
+        found = np.concatenate(list(map(run, trials[1:])))
+    error = (np.abs(found - expected) / np.maximum(graph.units, np.ptp(expected, 0))).max()
+    if not error < 1e-4:
+        raise InputError(f"the {form} graph is off the model by {error:.2g} on random rows, so not written")
+    return content
+
+
 def export(model: Model, form: str, out: Path, int8: bool) -> None:
     """The model must be on the CPU, and is of no use afterwards."""
     if int8:
         round_to_int8(model)
     schema = model.schema
-    trials = [_random_rows(model, 1, 1), _random_rows(model, 40, 7)]
-    example = graph_inputs(_random_rows(model, 5, 3), schema)
-    layout = json.dumps(layout_of(schema))
-    with backend("reference"), torch.no_grad(), _quiet_exporters():
-        expected = [task_for(schema).link(model(*rows.inputs(model.device))).numpy() for rows in trials]
-        graph = Graph(model, list(example), int8).eval()
-        content, run = (_as_onnx if form == "onnx" else _as_pt2)(graph, example, layout)
-        found = [run(graph_inputs(rows, schema)) for rows in trials]
-        error = np.abs(np.concatenate(found) - np.concatenate(expected)).max()
-    if not error < 1e-4:
-        raise InputError(f"the {form} graph is off the model by {error:.2g} on random rows, so not written")
+    trials = [_random_rows(model, *shape) for shape in ((5, 3), (1, 1), (40, 7))]
+    with backend("reference"), torch.no_grad():
+        logits = torch.cat([model(*rows.inputs(model.device)) for rows in trials[1:]])
+    expected = row_task_for(schema).link(logits).numpy()
+    inputs = [graph_inputs(rows, schema) for rows in trials]
+    content = _checked(Graph(model, list(inputs[0]), int8), form, layout_of(schema), inputs, expected)
     with replacing(out) as file:
         file.write(content)
+
+
+def items_path(out: Path) -> Path:
+    """Return where a recommender's item matrix is written, beside its user tower."""
+    return out.with_suffix(".items.parquet")
+
+
+def _random_histories(items: int, count: int, width: int) -> tuple[Histories, _Inputs]:
+    generator = np.random.default_rng(count)
+    padded = np.stack(
+        [np.resize(generator.choice(items, min(width, items), replace=False), width) for _ in range(count)]
+    )
+    lengths = (width - 3 * np.arange(count)).clip(0, items)
+    return Histories(padded[np.arange(width) < lengths[:, None]], lengths), {
+        "items": padded,
+        "lengths": lengths,
+    }
+
+
+def export_towers(model: TwoTowers, form: str, out: Path) -> None:
+    """Write the user tower as a graph, and the items' ids and vectors as a table."""
+    names = model.catalogue.names
+    shapes = ((5, 3), (1, 1), (24, SEQUENCE_LENGTH + 7))
+    trials = [_random_histories(len(names.keys), *shape) for shape in shapes]
+    expected = torch.cat([model.user_vectors(histories) for histories, _ in trials[1:]]).numpy()
+    vectors = Retriever(model).item_vectors()[1]
+    columns = {"item": typed_ids(names.texts, names.kind)}
+    columns["vector"] = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    layout = {
+        "items": items_path(out).name,
+        "is_ordered": model.encoder.is_ordered,
+        "written_by": __version__,
+    }
+    content = _checked(UserTower(model), form, layout, [inputs for _, inputs in trials], expected)
+    with replacing(out) as file, replacing(items_path(out)) as table:
+        file.write(content)
+        pq.write_table(pa.table(columns), table)

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from hashweave.backends.reference.addresses import locate
 from hashweave.data.convert import LARGEST
+from hashweave.data.history_splits import SEQUENCE_LENGTH
 from hashweave.data.rows import Rows
 from hashweave.data.schema import Schema
 from hashweave.models.base import Model
 from hashweave.models.linear import LinearModel
 from hashweave.models.neural import NeuralModel
 from hashweave.models.precision import BLOCK, from_int8, powers_of_two, to_int8
-from hashweave.tasks import task_for
+from hashweave.models.retrieval.towers import TwoTowers
+from hashweave.tasks import row_task_for
 
 
 def graph_inputs(rows: Rows, schema: Schema) -> dict[str, np.ndarray]:
@@ -105,7 +107,7 @@ class _Logits(torch.nn.Module):
             parts.append((items * _shares(inputs["lists"], inputs["lengths"], 1)[..., None]).sum(2))
         numbers = inputs["numbers"]
         numbers = model.numbers(numbers) if model.schema.number_inputs else numbers.float()
-        return model.network(numbers, torch.cat(parts, 1))
+        return model.network(numbers, model.pooled(torch.cat(parts, 1), ids))
 
     def _linear_logits(self, model: LinearModel, inputs: dict[str, Tensor]) -> Tensor:
         ids = inputs["ids"]
@@ -117,7 +119,7 @@ class _Logits(torch.nn.Module):
             slots, values = model.scaled_pairs(inputs["keys"], values)
             pairs.append((slots, values * is_present))
         if model.schema.id_inputs:
-            pairs.append((model.slots_of(ids, tables[: ids.shape[1]]), torch.ones_like(ids).float()))
+            pairs.append((model.slots_of(ids, tables[: ids.shape[1]]), model.id_values(ids)))
         if model.schema.lists:
             slots = model.slots_of(inputs["lists"], tables[ids.shape[1] :, None])
             pairs.append((slots.flatten(1), _shares(inputs["lists"], inputs["lengths"], 0.5).flatten(1)))
@@ -133,15 +135,17 @@ class _Logits(torch.nn.Module):
 
 
 class Graph(torch.nn.Module):
-    """Takes `graph_inputs` in their order, and gives probabilities. It takes the model's weights away."""
+    """Takes `graph_inputs` in their order, and gives predictions. It takes the model's weights away."""
 
     def __init__(self, model: Model, names: list[str], int8: bool) -> None:
         super().__init__()
-        self.is_int8 = int8 or is_saved_in_int8(model)
+        self.may_shrink = not (int8 or is_saved_in_int8(model))
         self.members = torch.nn.ModuleList(_Logits(member, int8) for member, _ in model.members)
         self._shares = [share for _, share in model.members]
         self._names = names
-        self._task = task_for(model.schema)
+        self._task = row_task_for(model.schema)
+        self.output_name = self._task.output_name
+        self.units = [spread for _, spread in model.schema.scales.values()] or 1  # of the outputs
 
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs = dict(zip(self._names, tensors, strict=True))
@@ -153,4 +157,35 @@ class Graph(torch.nn.Module):
         logits = first
         for other, share in zip(others, self._shares[1:], strict=True):
             logits = logits + share * (other - first)
-        return self._task.link(logits).float()
+        predictions = self._task.link(logits)
+        return predictions if self._task.schema.loss else predictions.float()
+
+
+class UserTower(torch.nn.Module):
+    """Takes padded positions with the latest last, and the lengths. It takes the model's weights away."""
+
+    constants: Tensor
+    output_name = "user_vectors"
+    units = 1
+    may_shrink = False
+
+    def __init__(self, model: TwoTowers) -> None:
+        super().__init__()
+        self.model = model.requires_grad_(False)
+        self.weights = _Weights(model.embedding_weight, False)
+        self.register_buffer("constants", model.embeddings._constants.clone())
+        model.embeddings.memory.weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        items, lengths = tensors
+        model = self.model
+        if model.encoder.is_ordered:
+            places = (lengths - SEQUENCE_LENGTH).clamp(min=0)[:, None] + torch.arange(SEQUENCE_LENGTH)
+            items = items.gather(1, torch.where(places < lengths[:, None], places, 0))
+            lengths = lengths.clamp(max=SEQUENCE_LENGTH)
+        items = items.clamp(0, len(model.catalogue) - 1)  # the padding may be anything
+        lookup = model.embeddings._lookup
+        features = torch.zeros(1, dtype=torch.int64)
+        addresses, _ = locate(items, features, self.constants, lookup, model.architecture.memory_numel)
+        vectors = self.weights(addresses).unflatten(-1, (lookup.stages, -1)).sum(-2)
+        return model.as_query(model.encoder.padded(model.directions(vectors), lengths))

@@ -1,6 +1,7 @@
 """A saved model, for use inside a program."""
 
 import collections
+import dataclasses
 import logging
 import os
 import warnings
@@ -14,22 +15,28 @@ from hashweave.data.convert import convert
 from hashweave.data.dataset import Dataset
 from hashweave.data.inference.overrides import with_date_order, with_overrides
 from hashweave.data.loader import to_device
-from hashweave.data.rows import Rows, in_batches
+from hashweave.data.names import NameIndex, some
+from hashweave.data.rows import Reservoir, Rows, in_batches
 from hashweave.data.schema import Schema
 from hashweave.data.sources.memory import MemoryTable, libsvm_chunk
+from hashweave.data.values.ids import BLANK_ID
 from hashweave.data.values.numbers import Mark, decimal_mark
-from hashweave.errors import InputError
+from hashweave.errors import InputError, setting
 from hashweave.forks import limit_threads_if_forked
 from hashweave.io.model_folder import load_model
 from hashweave.models.base import Model
+from hashweave.models.retrieval.towers import TwoTowers
 from hashweave.models.unknown_ids import MIN_IDS, UnknownIds
 from hashweave.paths import as_path
-from hashweave.tasks import task_for
-from hashweave.tasks.base import Metrics, require_finite, score
+from hashweave.serving.retriever import Retriever
+from hashweave.tasks import row_task_for
+from hashweave.tasks.base import Metrics, Scored, require_finite, score
+from hashweave.tasks.importance import permutation_importances
 
 logger = logging.getLogger(__name__)
 
 _ROWS_FOR_UNKNOWN_IDS = 64  # of each piece. 200 would add a tenth to the time of such a call
+_ROWS_FOR_IMPORTANCE = 2**15
 
 
 def rows_from_memory(rows: Any, schema: Schema, decimal: str | None = None) -> Iterator[Rows]:
@@ -58,7 +65,7 @@ class Predictor:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._task = task_for(model.schema)
+        self.task = row_task_for(model.schema)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -67,21 +74,26 @@ class Predictor:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Their names, in the order of the probabilities."""
-        return self.model.schema.class_names
+        """Their names, in the order of the probabilities. A model of amounts or of several targets has none."""
+        return self.model.schema.class_names if self.model.schema.has_one_class else ()
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What each of a row's predictions is of: a target's name, or `target=class`."""
+        return tuple(self.task.output_names)
 
     def predict_batches(self, stream: Iterable[Rows]) -> Iterator[np.ndarray]:
-        """Yield the probabilities of rows from `read`."""
+        """Yield the predictions of rows from `read`."""
         limit_threads_if_forked()
         device = self.model.device
-        for rows in in_batches(stream, self._task.batch_size):
+        for rows in in_batches(stream, self.task.batch_size):
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 logits = self.model(*rows.inputs(device)).cpu()
             require_finite(np.isfinite(logits.numpy()).all())
-            yield self._task.link(logits).numpy()
+            yield self.task.link(logits).numpy()
 
     def join(self, batches: Iterable[np.ndarray]) -> np.ndarray:
-        return np.concatenate([np.empty((0, self._task.outputs) if self._task.outputs > 1 else 0), *batches])
+        return np.concatenate([np.empty((0, self.task.outputs) if self.task.outputs > 1 else 0), *batches])
 
     def _watched(self, stream: Iterator[Rows]) -> Iterator[Rows]:
         """At their end, warn of each column in which far more ids are unknown than were in validation."""
@@ -103,7 +115,7 @@ class Predictor:
         decimal: Literal["point", "comma"] | None = None,
         date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     ) -> np.ndarray:
-        """Compute the probabilities of raw rows.
+        """Compute the probabilities or the amounts of raw rows.
 
         Args:
             rows: a dict of columns, a list of dicts, an Arrow table or a data frame. A model of libsvm files
@@ -112,7 +124,7 @@ class Predictor:
             date_order: that of dates such as 01/02/2024, if it is not the training's.
 
         Returns:
-            Float64 [rows] for the second of two classes, or else [rows, classes].
+            Float64 [rows] for an amount or for the second of two classes, or else [rows, outputs].
 
         Raises:
             ValueError: a column is missing, or a value is bad. The message names both.
@@ -128,32 +140,74 @@ class Predictor:
         *,
         labelled: bool,
         gaps: collections.deque[int] | None = None,
+        group: str | None = None,
     ) -> Iterator[Rows]:
         """Yield a dataset's rows as the model takes them, and then name the columns of strange ids."""
         unknown = UnknownIds(self.model)
         schema = with_overrides(schema or self.model.schema, dataset.config)
+        if group is not None and schema.sparse:
+            raise InputError(f"{setting('group')} needs named columns, and the model reads sparse rows")
+        if group is not None:
+            schema = dataclasses.replace(
+                schema, group=(NameIndex(schema.features).matches(group) or [group])[0]
+            )
         for rows in dataset.rows(schema, labelled=labelled, gaps=gaps):
             unknown.add(rows)
             yield rows
         for message in unknown.strange_columns().values():
             logger.warning(message)
 
-    def evaluate(self, stream: Iterable[Rows]) -> Metrics:
-        """Return the task's metrics on labelled rows from `read`, and the model's bytes."""
+    def _in_groups(self, scores: list[Scored], groups: list[np.ndarray]) -> Metrics:
+        """A row whose group is blank is in none."""
+        scored = Scored(*map(torch.cat, zip(*scores, strict=True)))
+        ids = torch.from_numpy(np.concatenate(groups))
+        counts = (scored.weights > 0) & (ids != int(BLANK_ID))
+        return self.task.measure_in_groups(Scored(*(part[counts] for part in scored)), ids[counts])
+
+    def evaluate(self, stream: Iterable[Rows], *, importance: bool = False) -> Metrics:
+        """Return the task's metrics on labelled rows from `read`, and the model's bytes.
+
+        Rows that were read with a group are also ranked within those, for which all scores are held.
+        """
         limit_threads_if_forked()
-        batches = to_device(in_batches(stream, self._task.batch_size), self.model.device)
-        with torch.autocast(self.model.device.type, enabled=False):
-            metrics = self._task.measure(score(self.model, batches))
-        return metrics | {name: getattr(self.model, name) for name in ("embedding_bytes", "model_bytes")}
+        model = self.model
+        if importance and model.schema.sparse:
+            raise InputError(f"{setting('importance')} needs named columns, and the model reads sparse rows")
+        groups: list[np.ndarray] = []
+        scores: list[Scored] = []
+        sample = Reservoir(_ROWS_FOR_IMPORTANCE)
+
+        def noted() -> Iterator[Rows]:
+            for rows in in_batches(stream, self.task.batch_size):
+                groups.extend(rows.records["group"].T.copy())
+                if importance:
+                    sample.add(rows[rows.records["weight"] > 0])
+                yield rows
+
+        def kept() -> Iterator[Scored]:
+            for scored in score(model, to_device(noted(), model.device)):
+                if groups:
+                    scores.append(Scored(*(part.to("cpu", copy=True) for part in scored)))
+                yield scored
+
+        with torch.autocast(model.device.type, enabled=False):
+            metrics = self.task.measure(kept())
+            metrics |= self._in_groups(scores, groups) if groups else {}
+            metrics |= {name: getattr(model, name) for name in ("embedding_bytes", "model_bytes")}
+            return metrics | (
+                {"importance": permutation_importances(model, sample.rows())} if importance else {}
+            )
 
     def __repr__(self) -> str:
         model = self.model
-        return f"Predictor({model.architecture.network}, {len(self.classes)} classes, on {model.device})"
+        predicts = f"{len(self.classes)} classes" if self.classes else some(model.schema.targets)
+        return f"Predictor({model.architecture.network}, {predicts}, on {model.device})"
 
 
-def load_predictor(folder: str | os.PathLike[str], device: torch.device | str) -> Predictor:
+def load_predictor(folder: str | os.PathLike[str], device: torch.device | str) -> Predictor | Retriever:
     place = torch.device(device)
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no {place}: this machine shows {torch.cuda.device_count()} GPUs")
     limit_threads_if_forked()
-    return Predictor(load_model(as_path(folder), place).requires_grad_(False))
+    model = load_model(as_path(folder), place).requires_grad_(False)
+    return Retriever(model) if isinstance(model, TwoTowers) else Predictor(model)

@@ -19,7 +19,7 @@ from hashweave.models.neural import ID_DROPOUT
 from hashweave.models.precision import INT8_WEIGHT_BYTES
 from hashweave.models.table import TableModel, Usage, table_names
 from hashweave.quantization.ids import IdQuantizer, IdRows, Plan
-from hashweave.tasks import task_for
+from hashweave.tasks import row_task_for
 from hashweave.tasks.base import Scored
 
 _SAMPLED_ROWS = 8192
@@ -31,7 +31,7 @@ _EVEN_SHARE_OF_DIRECTIONS = 1e-3
 
 
 def _usage(model: TableModel, batches: Iterable[Batch]) -> Usage:
-    task = task_for(model.schema)
+    task = row_task_for(model.schema)
     names = table_names(model.schema)
     tables = torch.tensor(
         [names.index(name) for name in model.schema.id_tables.values()], device=model.device
@@ -43,7 +43,7 @@ def _usage(model: TableModel, batches: Iterable[Batch]) -> Usage:
     for batch in batches:
         numbers, ids, bags = batch.inputs()
         vectors = model.vectors(ids, bags).detach().requires_grad_()
-        logits = model.network(model.numbers(numbers), vectors)
+        logits = model.network(model.numbers(numbers), model.pooled(vectors, ids))
         loss = task.loss(Scored(logits, batch.labels, batch.weights.sqrt()))  # whose gradient is squared
         grad = torch.autograd.grad(loss, vectors)[0].double()
         lengths = torch.ones_like(grad[..., 0])
@@ -108,7 +108,7 @@ def tuned(model: CodedModel, teacher: TableModel, stats: DatasetStats) -> CodedM
 
     The labels would not do: the codes have learned those, so tuning on them made a model too sure of itself.
     """
-    task = task_for(model.schema)
+    task = row_task_for(model.schema)
     batches = _sampled_batches(stats, stats.all_rows, _TUNING_STEPS * _BATCH_SIZE)
     model.to(stats.device).eval()
     groups: Any = [{"params": list(model.network.parameters())}, {"params": [model.embedding_weight]}]
@@ -119,7 +119,7 @@ def tuned(model: CodedModel, teacher: TableModel, stats: DatasetStats) -> CodedM
         inputs = batch.inputs()
         logits = model(*inputs)
         with torch.no_grad():
-            errors = task.link(logits) - task.link(teacher(*inputs))  # the loss's gradient, for such labels
+            errors = task.errors(logits, teacher(*inputs))
         logits.backward((errors.transpose(0, -1) * batch.weights).transpose(0, -1).float())
         optimizer.step()
         optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """What follows a model's epochs: the record of its validation, and its last passes over the held-out rows."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from hashweave.data.splits import DataSplits
 from hashweave.errors import setting
 from hashweave.models.base import Model
 from hashweave.models.unknown_ids import UnknownIds
+from hashweave.tasks import row_task_for
 from hashweave.tasks.base import Scored, score
 from hashweave.training.callbacks import Callback
 from hashweave.training.trainer import Trainer
@@ -37,36 +39,43 @@ class TrainResult(NamedTuple):
     samples_per_second: float
 
 
+def _calibration_curve(table: np.ndarray) -> list[list[float]]:
+    """Return the mean predicted and observed values, in groups of about one size."""
+    predicted, observed, weights = table[~np.isnan(table[:, 1])].T
+    if not len(weights):
+        return [[], []]
+    edges = np.quantile(predicted, np.linspace(0, 1, _CALIBRATION_GROUPS + 1)[1:-1])
+    groups = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]  # ties stay together
+    sums = np.stack([np.bincount(groups, values * weights) for values in (predicted, observed, 1)])
+    return (sums[:2] / sums[2]).tolist()
+
+
 def _validate(trainer: Trainer) -> dict[str, Any]:
-    """Return the metrics, and the mean predicted and observed values in groups of about one size."""
     validation = trainer.data.validation
     ranks = trainer.data.ranks
+    task = row_task_for(trainer.model.schema)
     # Made at once: small arrays kept between the batches' large ones would fragment the heap.
-    table = torch.empty(validation.count, 3, device=trainer.model.device)
+    table = torch.empty(validation.count, 3, dtype=torch.float64, device=trainer.model.device)
 
     def tabled() -> Iterator[Scored]:
         free = table
         for scored in score(trainer.model, trainer.validation_batches()):
             filled, free = free.tensor_split([len(scored.labels)])
-            filled.copy_(torch.stack([*trainer.task.predicted_and_observed(scored), scored.weights], 1))
+            filled.copy_(torch.stack([*task.predicted_and_observed(scored), scored.weights], 1))
             yield scored
 
-    metrics = trainer.task.measure(tabled(), ranks)
-    predicted, observed, weights = ranks.concatenate(table.cpu().numpy()).T
-    edges = np.quantile(predicted, np.linspace(0, 1, _CALIBRATION_GROUPS + 1)[1:-1])
-    groups = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]  # ties stay together
-    sums = np.stack([np.bincount(groups, values * weights) for values in (predicted, observed, 1)])
+    metrics = task.measure(tabled(), ranks)
+    curve = _calibration_curve(ranks.concatenate(table.cpu().numpy()))
     unknown = UnknownIds(trainer.model)
     for rows in validation.in_order():
         unknown.add(rows, 1 + _ROWS_FOR_UNKNOWN_IDS * len(rows) // validation.count)
-    curve = (sums[:2] / sums[2]).round(6).tolist()
     return {"validation": metrics, "calibration_curve": curve, "unknown_ids": unknown.shares(ranks)}
 
 
-def conclude(trainer: Trainer) -> TrainResult:
-    """Record what the validation rows tell, before the model learns them."""
+def conclude(trainer: Trainer, findings: dict[str, Any] | None = None) -> TrainResult:
+    """Record what the validation rows tell, or these findings, before the model learns them."""
     state = trainer.state
-    trainer.model.record |= {"best_epoch": state.best_epoch} | _validate(trainer)
+    trainer.model.record |= {"best_epoch": state.best_epoch} | (findings or _validate(trainer))
     for callback in trainer.callbacks:
         callback.on_best_model(trainer)
     if state.best_epoch == 0:
@@ -105,5 +114,5 @@ def last_passes(
     }
     # A row's gradient stays as large as it was, since the optimizer remembers their size.
     mean_weight = data.mean_weight * config.batch_size / batch_size
-    held_out = data._replace(training=data.validation, rows=rows)
+    held_out = dataclasses.replace(data, training=data.validation, rows=rows)
     return Trainer(model, held_out, config.model_copy(update=changes), callbacks, mean_weight)

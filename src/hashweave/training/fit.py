@@ -4,23 +4,24 @@ import copy
 import logging
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
-
-from hashweave.config import TrainConfig, configure
+from hashweave.config import TrainConfig
+from hashweave.data.dataset import Dataset
+from hashweave.data.schema import Schema
 from hashweave.data.splits import DatasetStats, DataSplits
-from hashweave.errors import InputError, setting
 from hashweave.io.checkpoint import read_groups
-from hashweave.io.model_folder import from_outline
 from hashweave.models.base import CapacityError, Model
 from hashweave.models.blend import Blend
 from hashweave.models.coded import CodedModel
 from hashweave.models.hashed import HashedModel
 from hashweave.models.table import TableModel
 from hashweave.quantization.ids import Plan
+from hashweave.tasks import task_for
+from hashweave.tasks.base import RowTask
 from hashweave.training import coding, screening
 from hashweave.training.blending import Blender
 from hashweave.training.callbacks import CheckpointManager, EarlyStopping, LogEvaluations
@@ -33,19 +34,13 @@ from hashweave.training.job import (
     train_config_for,
     with_initial_bias,
 )
+from hashweave.training.retrieval import fit_histories, read_histories
 from hashweave.training.trainer import Trainer
-from hashweave.version import __version__
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _MIN_GAIN_OF_A_TABLE = 1e-3  # of the hashed model's loss. Less would leave its codes nothing to win
-
-
-def _environment(device: torch.device) -> dict[str, Any]:
-    """Return what the last bits of a result depend on."""
-    versions = {"torch": str(torch.__version__), "hashweave": __version__}
-    return {"device": str(device), "threads": torch.get_num_threads()} | versions
 
 
 class _Stages:
@@ -74,11 +69,7 @@ class _Stages:
             self._config = train_config_for(job.config, data)
             self._start()
         else:
-            saved = job.checkpoint["training"]
-            batch_size = saved["batch_size"] + -saved["batch_size"] % job.ranks.size
-            self._config = configure(
-                saved | {"epochs": job.config.train.epochs, "batch_size": batch_size}
-            ).train
+            self._config = job.resumed_config()
             self._resume(job.checkpoint, checkpoints.path)
 
     def run(self) -> TrainResult:
@@ -130,28 +121,15 @@ class _Stages:
 
     def _resume(self, checkpoint: dict[str, Any], path: Path) -> None:
         job = self._job
-        saved = checkpoint["training"]
         groups = job.ranks.broadcast_dict(read_groups(path) if job.ranks.is_first else {})
         if "rival" in checkpoint:
             self._set_rival(TrainResult(*CheckpointManager.carried("rival", checkpoint, groups)))
         if "linear" in checkpoint:
             self._blender.hold(*CheckpointManager.carried("linear", checkpoint, groups))
-        model = from_outline(checkpoint)
-        model.load_state_dict(groups["model"], assign=True)
-        model.record = dict(saved)
-        model.to(job.device).train()
-        is_last = "validation" in saved
-        if is_last and self._config.epochs != saved["epochs"]:
-            hint = f"Pass {setting('epochs', saved['epochs'])}"
-            raise InputError(f"the training is past its epochs, and at its last passes. {hint}")
-        self._trainer = (last_passes if is_last else Trainer)(
-            model, self._data, self._config, self._callbacks
+        shared: dict[str, Any] = {"data": self._data, "config": self._config, "callbacks": self._callbacks}
+        self._trainer = job.resumed_trainer(
+            groups, partial(Trainer, **shared), partial(last_passes, **shared)
         )
-        self._trainer.restore(checkpoint["progress"], groups)
-        logger.info(f"resuming after step {self._trainer.step:,}{' on the held-out rows' * is_last}")
-        for name, value in _environment(job.device).items():
-            if saved[name] != value:
-                logger.info(f"{name} was {saved[name]} and is now {value}, so the rounding may change")
 
     def _set_rival(self, rival: TrainResult) -> None:
         self._rival = rival
@@ -205,8 +183,7 @@ class _Stages:
         """Bring the trainer's model to its end. Return it, or the rival if that is as good."""
         job = self._job
         record = self._trainer.model.record
-        record |= self._config.model_dump() | {"budget": self._budget} | job.record
-        record |= self._data.record | _environment(job.device)
+        record |= job.record_of(self._config, self._data)
         if "validation" in record:
             assert job.checkpoint is not None
             result = TrainResult(self._trainer.model, *job.checkpoint["result"])
@@ -301,14 +278,25 @@ def fit_splits(
     job: Job, data: DataSplits, checkpoints: CheckpointManager | None = None, *, learns_held_out: bool = True
 ) -> TrainResult:
     """Train until validation stops improving, and then learn the held-out rows."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)  # by which the budget is counted
-    try:
+    with job.running():
         return _Stages(job, data, checkpoints, learns_held_out).run()
-    finally:
-        torch.set_default_dtype(dtype)
+
+
+class Procedure(NamedTuple):
+    """How a kind of model gets its rows, and the stages in which it learns them."""
+
+    read: Callable[[Job, Dataset, Dataset | None, Schema], AbstractContextManager[DataSplits]]
+    fit: Callable[[Job, DataSplits, CheckpointManager | None], TrainResult]
+
+
+def procedure_for(schema: Schema) -> Procedure:
+    if isinstance(task_for(schema), RowTask):
+        return Procedure(read_splits, fit_splits)
+    return Procedure(read_histories, fit_histories)
 
 
 def fit(job: Job) -> TrainResult:
-    with read_splits(job, *open_datasets(job)) as data:
-        return fit_splits(job, data)
+    dataset, valid, schema = open_datasets(job)
+    procedure = procedure_for(schema)
+    with procedure.read(job, dataset, valid, schema) as data:
+        return procedure.fit(job, data, None)

@@ -14,29 +14,30 @@ import torch
 from hashweave.config import Config, TrainConfig, configure
 from hashweave.data.cache import row_cache
 from hashweave.data.dataset import Dataset, Source
-from hashweave.data.inference import infer_schema, with_new_columns
-from hashweave.data.inference.overrides import with_overrides
 from hashweave.data.names import WEIGHT, NameIndex, some
 from hashweave.data.rows import BATCH_ENTRIES, Rows
 from hashweave.data.schema import Schema
 from hashweave.data.sharding import serve_rows
 from hashweave.data.sources.table import all_columns
 from hashweave.data.splits import DatasetStats, DataSplits, load_splits
-from hashweave.data.values.labels import named_classes
 from hashweave.distributed import ALONE, Ranks
 from hashweave.errors import InputError, setting
-from hashweave.models import default_model, model_class, settings_of
+from hashweave.io.checkpoint import Groups
+from hashweave.io.model_folder import from_outline
+from hashweave.models import model_class, settings_of
 from hashweave.models.base import Model
 from hashweave.models.coded import CodedModel
 from hashweave.sizes import format_size
-from hashweave.tasks import task_for
+from hashweave.tasks import check_settings, row_task_for, task_class, task_for
 from hashweave.training.callbacks import Callback
 from hashweave.training.trainer import Trainer
+from hashweave.version import __version__
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _Model = TypeVar("_Model", bound=Model)
+_NewTrainer = Callable[[Model], Trainer]
 _MAX_BATCH_SIZE = 8192  # for each rank
 # With 256 rows a step, iris took 20 steps in all and reached an accuracy of 0.87. With these, 0.96.
 _MIN_BATCH_SIZE = 16
@@ -88,11 +89,60 @@ class Job:
             result.to(self.device).train()
         return result
 
+    def _environment(self) -> dict[str, Any]:
+        """Return what the last bits of a result depend on."""
+        versions = {"torch": str(torch.__version__), "hashweave": __version__}
+        return {"device": str(self.device), "threads": torch.get_num_threads()} | versions
+
+    def record_of(self, config: TrainConfig, data: DataSplits) -> dict[str, Any]:
+        """Return what a model notes of this training."""
+        settings = config.model_dump() | {"budget": self.config.model.budget}
+        return settings | self.record | data.record | self._environment()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Train in float32, by which the budget is counted, and say what to do if a GPU is too small."""
+        dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            sizes = ", ".join(map(setting, ("batch_size", "dim", "top", "budget")))
+            raise InputError(f"{self.device} is out of memory. Lower one of {sizes}") from error
+        finally:
+            torch.set_default_dtype(dtype)
+
+    def resumed_config(self) -> TrainConfig:
+        assert self.checkpoint is not None
+        saved = self.checkpoint["training"]
+        batch_size = saved["batch_size"] + -saved["batch_size"] % self.ranks.size
+        return configure(saved | {"epochs": self.config.train.epochs, "batch_size": batch_size}).train
+
+    def resumed_trainer(self, groups: Groups, first: _NewTrainer, last: _NewTrainer) -> Trainer:
+        """Go on from the checkpoint, with the trainer of the epochs or with that of the last passes."""
+        assert self.checkpoint is not None
+        saved = self.checkpoint["training"]
+        model = from_outline(self.checkpoint)
+        model.load_state_dict(groups["model"], assign=True)
+        model.record = dict(saved)
+        model.to(self.device).train()
+        is_last = "validation" in saved
+        if is_last and self.config.train.epochs != saved["epochs"]:
+            hint = f"Pass {setting('epochs', saved['epochs'])}"
+            raise InputError(f"the training is past its epochs, and at its last passes. {hint}")
+        trainer = (last if is_last else first)(model)
+        trainer.restore(self.checkpoint["progress"], groups)
+        logger.info(f"resuming after step {trainer.step:,}{' on the held-out rows' * is_last}")
+        for name, value in self._environment().items():
+            if saved[name] != value:
+                logger.info(f"{name} was {saved[name]} and is now {value}, so the rounding may change")
+        return trainer
+
     def start_from(self, parent: Model, name: str = "the trained model") -> None:
         """Train an earlier model further. It keeps its sizes, and by default its budget."""
         given = self.config.given()
         inherited = settings_of(dataclasses.asdict(parent.architecture)) | {"task": parent.schema.task}
-        for key, value in inherited.items():
+        for key, value in reversed(inherited.items()):  # a wrong task is the cause of any other difference
             if given.get(key, value) != value:
                 raise InputError(f"{name} has {setting(key, value)}, which cannot change")
         if isinstance(parent, CodedModel) and not parent.training_state:
@@ -110,16 +160,12 @@ class Job:
 
 
 def _settled_schema(job: Job, dataset: Dataset) -> Schema:
-    config = job.config.data
-    columns = all_columns(dataset.tables)
-    classes = named_classes(config.classes)
+    name = job.config.data.task if job.schema is None else job.schema.task
+    check_settings(name, job.config.data)
     if job.schema is None:
-        schema = dataclasses.replace(infer_schema(dataset), classes=classes)
-    elif config.classes and classes != job.schema.classes:
-        raise InputError(f"the trained model's classes, {some(job.schema.class_names)}, cannot change")
+        schema = task_class(name).infer_schema(dataset)
     else:
-        schema = job.schema if job.parent is None else with_new_columns(job.schema, dataset)
-        schema = with_overrides(schema, config, columns)
+        schema = task_class(name).adapt_schema(job.schema, dataset, may_grow=job.parent is not None)
     if schema.sparse:
         has_weights = any(table.has_weights for table in dataset.tables)
         schema = dataclasses.replace(schema, weight=WEIGHT if has_weights else None)
@@ -127,7 +173,7 @@ def _settled_schema(job: Job, dataset: Dataset) -> Schema:
     if not schema.features:
         raise InputError(f"{dataset.paths[0]} has no column left to learn from")
     known = NameIndex(schema.roles)
-    unused = [name for name in columns if not known.matches(name)]
+    unused = [name for name in all_columns(dataset.tables) if not known.matches(name)]
     if unused and not schema.sparse:
         logger.info(f"left out, since the schema lacks them: {some(unused)}")
     return schema
@@ -143,8 +189,11 @@ def open_datasets(job: Job) -> tuple[Dataset, Dataset | None, Schema]:
     job.ranks.require_agreement("files", files)
     job.record["files"] = f"{zlib.crc32(str(files).encode()):08x}"
     schema = _settled_schema(job, dataset)
-    task_for(schema)
-    job.config = configure({"model": default_model(schema)} | job.config.given())
+    names = task_for(schema).model_names
+    job.config = configure({"model": names[0]} | job.config.given())
+    if job.config.model.model not in names:
+        given = job.config.model.model
+        raise InputError(f"{setting('model')} must be one of {', '.join(sorted(names))}, not {given!r}")
     model_class(str(job.config.model.model)).check(job.config.model, schema)
     return dataset, valid, schema
 
@@ -166,13 +215,13 @@ def train_config_for(config: Config, data: DataSplits) -> TrainConfig:
 
 
 def with_initial_bias(model: _Model, stats: DatasetStats) -> _Model:
-    model.bias.data.copy_(task_for(stats.schema).initial_bias(stats))
+    model.bias.data.copy_(row_task_for(stats.schema).initial_bias(stats))
     return model
 
 
 def new_model(config: Config, stats: DatasetStats) -> Model:
     kind = model_class(str(config.model.model))
-    outputs = task_for(stats.schema).outputs
+    outputs = row_task_for(stats.schema).outputs
     return with_initial_bias(kind.build(config.model, stats, outputs, config.train.seed), stats)
 
 
@@ -190,24 +239,16 @@ def _warmup(job: Job, schema: Schema) -> None:
 
 @contextlib.contextmanager
 def read_splits(job: Job, dataset: Dataset, valid: Dataset | None, schema: Schema) -> Iterator[DataSplits]:
-    finds_classes = job.schema is None and not job.config.data.classes
+    finds_classes = job.schema is None and not job.config.data.classes and not schema.loss
     history: dict[str, Any] = {"learned_up_to": job.record.get("init_from_last_rows")}
     history["as_released"] = (job.checkpoint or {}).get("as_released", False)
     job.announce("reading")
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor(1, "warmup") as thread:
-            if job.device.type == "cuda" and finds_classes:
+            if job.device.type == "cuda" and finds_classes and schema.has_one_class:
                 thread.submit(_warmup, job, schema)  # an error is left for the real training to meet
             splits = load_splits(dataset, valid, schema, job.advance, find_classes=finds_classes, **history)
             data = stack.enter_context(splits)
-        classes = data.schema.classes
-        limit = model_class(str(job.config.model.model)).max_numbered_classes
-        if finds_classes and len(classes) > limit and all(name.lstrip("-").isdigit() for name in classes):
-            linear = setting("model", "linear")
-            hint = f"If they are classes, name them with {setting('classes')}, or train {linear}"
-            raise InputError(f"the label has {len(classes):,} whole numbers, as an amount would. {hint}")
-        try:
-            yield data
-        except torch.OutOfMemoryError as error:
-            sizes = ", ".join(map(setting, ("batch_size", "dim", "top", "budget")))
-            raise InputError(f"{job.device} is out of memory. Lower one of {sizes}") from error
+        if job.schema is None:
+            data = dataclasses.replace(data, schema=row_task_for(data.schema).fit_schema(data))
+        yield data

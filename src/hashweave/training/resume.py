@@ -31,8 +31,8 @@ from hashweave.models.base import Model
 from hashweave.paths import as_path
 from hashweave.training.callbacks import CheckpointManager
 from hashweave.training.conclusion import TrainResult
-from hashweave.training.fit import fit_splits
-from hashweave.training.job import Job, open_datasets, read_splits
+from hashweave.training.fit import procedure_for
+from hashweave.training.job import Job, open_datasets
 
 logger = logging.getLogger(__name__)
 
@@ -213,7 +213,8 @@ def _attempt(job: Job, out: Output, keeps_checkpoint: bool) -> TrainResult | Non
     if job.ranks.is_first:
         inputs = dataset.paths + (valid.paths if valid else [])
         check_outputs(folder, _CURVES, bool(out.overwrite or checkpoint or finished), inputs)
-    with read_splits(job, dataset, valid, schema) as data:
+    procedure = procedure_for(schema)
+    with procedure.read(job, dataset, valid, schema) as data:
         if finished and _has_the_rows_of(finished, job, data):
             return None
         if finished and not out.overwrite:
@@ -225,7 +226,7 @@ def _attempt(job: Job, out: Output, keeps_checkpoint: bool) -> TrainResult | Non
         notes = {key: value for key, value in (checkpoint or {}).items() if key in _CARRIED_NOTES}
         notes |= {"replaces": replaces, "inputs": [shlex.quote(str(path)) for path in dataset.paths]}
         notes["inputs"] += [setting("valid", path) for path in (valid.paths if valid else ())]
-        result = fit_splits(job, data, CheckpointManager(folder / CHECKPOINT, out.checkpoint_every, notes))
+        result = procedure.fit(job, data, CheckpointManager(folder / CHECKPOINT, out.checkpoint_every, notes))
     if job.ranks.is_first:
         _save(result, folder)
     return result

@@ -22,7 +22,7 @@ from hashweave.data.splits import DatasetStats
 from hashweave.models.derived_ids import binned, crossed
 from hashweave.models.hashed import HashedModel
 from hashweave.schemes.hashing import SLOT_MULTIPLIER, as_int64
-from hashweave.tasks import task_for
+from hashweave.tasks import row_task_for
 from hashweave.tasks.base import Scored, score
 
 _MAX_ROWS = 2**17
@@ -47,7 +47,7 @@ class _Sample(NamedTuple):
 
 
 def _sample(model: HashedModel, source: GatheredRows) -> _Sample:
-    task = task_for(model.schema)
+    task = row_task_for(model.schema)
     rows = source.sample(_MAX_ROWS)
     scores = score(model, to_device(in_batches([rows], task.batch_size), model.device))
     logits, labels, weights = (torch.cat(parts) for parts in zip(*scores, strict=True))

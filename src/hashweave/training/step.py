@@ -40,7 +40,7 @@ class TrainStep:
         if self._mean_weight != 1:
             weights = (weights.double() / self._mean_weight).float()
 
-        def backward(logits: Tensor, rows: slice) -> Tensor:
+        def backward(logits: Tensor, rows: slice | Tensor) -> Tensor:
             loss = self._task.loss(Scored(logits, batch.labels[rows], weights[rows]))
             loss.backward(self._loss_grad)  # a short last batch weighs less
             return loss.detach()

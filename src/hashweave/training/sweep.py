@@ -82,7 +82,8 @@ def _validated(job: Job, data: DataSplits, build: Callable[[Config, DatasetStats
         return fit_splits(job, data, learns_held_out=False).model
     model = build(job.config, data.stats(job.device)).to(job.device)
     trainer = Trainer(model, data, train_config_for(job.config, data), [EarlyStopping(), *job.callbacks])
-    trainer.fit()
+    with job.running():
+        trainer.fit()
     model.record["validation"] = trainer.measure()
     return model
 

@@ -23,12 +23,13 @@ from hashweave.errors import InputError, setting
 from hashweave.io.checkpoint import Groups
 from hashweave.models.base import Model
 from hashweave.tasks import task_for
-from hashweave.tasks.base import Metrics, score
+from hashweave.tasks.base import Metrics
 from hashweave.training.callbacks import Callback, EvalResult
 from hashweave.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
+_COUNTS = ("rows", "users")  # which are alike in every evaluation
 _MAX_GPU_ROWS = 2**17
 _BYTES_IN_A_FORWARD = 6 * 4  # for each element of the widest activation
 # Of a GPU's memory. Validation rows that take no more than the second stay there between evaluations.
@@ -129,7 +130,7 @@ class Trainer:
             options: dict[str, Any] = {"threaded": device.type != "cpu", "id_dropout": self.config.id_dropout}
             shuffled = self.data.training.shuffled_batches(size, generator, **options)
             # A rank with one row fewer may end an epoch on an empty batch.
-            padded = itertools.chain[Any](shuffled, [Rows.blank(self.data.schema, 0)])
+            padded = itertools.chain[Any](shuffled, [Rows.blank(self.data.training.schema, 0)])
             done = math.ceil((state.rows_seen - state.epoch * self.data.rows) / self._batch_size)
             steps = math.ceil(self.data.rows / self._batch_size)
             yield from to_device(itertools.islice(padded, done, steps), device)
@@ -172,7 +173,7 @@ class Trainer:
     def measure(self, *, quick: bool = False) -> Metrics:
         """Return the model's metrics on the validation rows. `quick` takes the precision of a step."""
         precision = self.model.training_precision if quick else nullcontext
-        return self.task.measure(score(self.model, self.validation_batches(), precision), self.data.ranks)
+        return self.task.evaluate(self.model, self.validation_batches(), self.data.ranks, precision)
 
     def evaluate(self, training_loss: float = math.nan) -> EvalResult:
         """Judge the moving average of the weights, and tell the callbacks."""
@@ -182,7 +183,7 @@ class Trainer:
         self.state.loss_rows = 0
         with self.optimizer.averaged():
             result |= self.measure(quick=True)
-            result.pop("rows", None)
+            result = {name: value for name, value in result.items() if name.split("/")[-1] not in _COUNTS}
             self.state.history.append(result)
             for callback in self.callbacks:
                 callback.on_evaluation(self, dict(result))

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hashweave.config import DEFAULT_LABEL
 from hashweave.data.dataset import Dataset, scan_date_order
 from hashweave.data.inference import sample as sampling
 from hashweave.data.inference.overrides import find_overrides, revived_columns, with_date_order
 from hashweave.data.inference.roles import FRACTIONS, Role, Verdict, are_booleans, judge, judge_vectors
 from hashweave.data.inference.sample import few_distinct, present_texts
+from hashweave.data.inference.sequences import find_sequences
 from hashweave.data.inference.words import UNNAMED, is_of_an_edit, may_date_the_row
 from hashweave.data.names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, KEYS, NameIndex, fold, some
 from hashweave.data.prefetch import prefetch_map
@@ -43,7 +43,12 @@ _ROLES: dict[str, Role] = {"numeric": "number", "categorical": "id", "multi": "l
 
 def _judge_sample(dataset: Dataset, sample: _Texts, names: list[str], label: str | None) -> _Verdicts:
     is_positive = np.zeros(len(next(iter(sample.values()))), bool)
-    if label is not None:  # any one class will do
+    if label is not None and dataset.config.loss:
+        amounts = np.nan_to_num(
+            read_numbers(sample[label], dataset.mark_of(dataset.tables[0], [sample[label]]))[0]
+        )
+        is_positive = amounts > np.median(amounts)
+    elif label is not None:  # any one class will do
         distinct, indices = distinct_texts(sample[label])
         classes = np.array([class_name(text)[:100] for text in distinct])
         is_positive = (classes == classes[0])[indices]
@@ -111,12 +116,24 @@ def _judge_columns(
 def _sparse_schema(dataset: Dataset) -> Schema:
     table = dataset.tables[0]
     config = dataset.config
-    named = (config.numeric, config.categorical, config.multi, config.drop, config.weight, config.date_order)
-    if any(named) or config.label_name != DEFAULT_LABEL:
+    named = (
+        "numeric",
+        "categorical",
+        "multi",
+        "sequence",
+        "candidate",
+        "drop",
+        "weight",
+        "time",
+        "date_order",
+    )
+    labels = config.named_targets
+    if any(getattr(config, name) for name in named) or not all(map(table.find, labels)):
         raise InputError(f"{table.path} is {table.kind}, which has no columns for a setting to name")
-    reasons = {DEFAULT_LABEL: "libsvm's first word", KEYS: "libsvm's index:value pairs"}
-    schema = Schema(DEFAULT_LABEL, (), (), sparse=True, reasons=reasons, task=config.task)
-    return dataclasses.replace(schema, keys_by_field=table.fields_share_indices)
+    reasons = dict.fromkeys(labels, "libsvm's first word") | {KEYS: "libsvm's index:value pairs"}
+    schema = Schema(labels[0], (), (), sparse=True, reasons=reasons, task=config.task)
+    others: dict[str, list[str]] = {name: [] for name in labels[1:]}
+    return dataclasses.replace(schema, other_targets=others, keys_by_field=table.fields_share_indices)
 
 
 def _by_criteos_names(table: Table) -> _Verdicts:
@@ -158,6 +175,29 @@ def _time_column(dates: dict[str, np.ndarray], numeric: Sequence[str], samples: 
     return None
 
 
+def with_time(schema: Schema, dataset: Dataset) -> Schema:
+    """Take the column of times that the config names, if it does. That need be no feature."""
+    given = dataset.config.time
+    if given is None:
+        return schema
+    name = (NameIndex(schema.roles).matches(given) or [given])[0]
+    dataset.tables[0].require([name])
+    if name in schema.targets:
+        raise InputError(f"{setting('time')} cannot be a target, as {name!r} is")
+    schema = dataclasses.replace(schema, time=name, time_order=None)
+    if not schema.has_time_aside:
+        return schema
+    texts = present_texts(sampling.first_rows(dataset.tables, [name]).columns[name])
+    is_numeral = pc.match_substring_regex(texts, r"^[-+]?[0-9]*[.,]?[0-9]+(e[-+]?[0-9]+)?$")
+    if is_numeral.true_count >= is_numeral.false_count:
+        return schema
+    column = DateColumn(texts)
+    order = dataset.config.date_order or date_order([column])
+    if not order and column.needs_an_order:
+        order = scan_date_order(dataset.tables, name)
+    return dataclasses.replace(schema, time_order=order)
+
+
 def _optional(features: Sequence[str], tables: Sequence[Table]) -> tuple[str, ...]:
     """Return the features that some file lacks, unless it has a new one, which may be their new name."""
     of_the_first = set(Table.locate(tables[0], features))
@@ -184,7 +224,8 @@ def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
         return _sparse_schema(dataset)
     tables = [table for table in dataset.tables if not table.is_sparse]  # which the reading refuses
     settings, separators = find_overrides(config, tables, needs_label=needs_label)
-    by_setting = {key: name for name, key in settings.items()}
+    labels = [name for name, key in settings.items() if key == "label"]
+    by_setting = {key: name for name, key in reversed(settings.items())}
     overridden = {name: Verdict(_ROLES.get(key, "dropped"), setting(key)) for name, key in settings.items()}
     verdicts = _by_criteos_names(tables[0]) | overridden
     open_names = [name for name in all_columns(tables) if name not in verdicts]
@@ -198,6 +239,14 @@ def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
     verdicts = {name: verdicts[name] for name in all_columns(tables, list(verdicts))}
     if config.label is None and "label" in by_setting:
         verdicts[by_setting["label"]] = Verdict("dropped", "its name")
+    # A candidate's integers may have been taken for numbers, or in a small sample for unique.
+    kinds = ("id", "number", "dropped")
+    possible = [name for name, verdict in verdicts.items() if verdict.role in kinds]
+    possible = [name for name in possible if settings.get(name, "categorical") == "categorical"]
+    of_sequences = {name: separators[name] for name, key in settings.items() if key == "sequence"}
+    sequences = find_sequences(dataset, of_sequences, possible)
+    for name, sequence in sequences.items():
+        verdicts[sequence["candidate"]] = Verdict("id", f"the candidate of {name!r}")
 
     def having(role: Role) -> tuple[str, ...]:
         return tuple(name for name, verdict in verdicts.items() if verdict.role == role)
@@ -222,9 +271,11 @@ def infer_schema(dataset: Dataset, *, needs_label: bool = True) -> Schema:
         booleans=tuple(name for name in singles if are_booleans(samples[name], verdicts[name].role == "id")),
         time=_time_column(seconds, having("number"), samples),
         task=config.task,
+        other_targets={name: [] for name in labels[1:]},
+        sequences=sequences,
     )
     schema = dataclasses.replace(schema, optional=_optional(schema.features, tables))
-    return with_date_order(schema, config.date_order)
+    return with_time(with_date_order(schema, config.date_order), dataset)
 
 
 def with_new_columns(schema: Schema, dataset: Dataset) -> Schema:
@@ -235,7 +286,7 @@ def with_new_columns(schema: Schema, dataset: Dataset) -> Schema:
     if schema.sparse or not any(map(wanted.matches, all_columns(dataset.tables))):
         return schema
     judged = copy.copy(dataset)
-    judged.config = dataset.config.model_copy(update={"label": schema.label})
+    judged.config = dataset.config.model_copy(update={"label": schema.targets, "loss": schema.loss or None})
     inferred = infer_schema(judged)
     added = tuple(filter(wanted.matches, inferred.features))
     if added:
@@ -245,7 +296,12 @@ def with_new_columns(schema: Schema, dataset: Dataset) -> Schema:
     changes: dict[str, Any] = {"optional": schema.optional + added, "tables": tables | schema.tables}
     for field in ("numeric", "categorical", "booleans"):
         changes[field] = getattr(schema, field) + tuple(filter(wanted.matches, getattr(inferred, field)))
-    for field in ("lists", "dates", "placeholders", "vectors", "reasons"):
+    for field in ("lists", "dates", "placeholders", "vectors", "sequences", "reasons"):
         values = getattr(inferred, field)
         changes[field] = getattr(schema, field) | {key: values[key] for key in values if wanted.matches(key)}
+    for name, sequence in changes["sequences"].items():
+        candidates = NameIndex(changes["categorical"]).matches(sequence["candidate"])
+        if not candidates:
+            raise InputError(f"the candidate of {name!r} is no id to the trained model. Train anew")
+        changes["sequences"][name] = sequence | {"candidate": candidates[0]}
     return dataclasses.replace(schema, **changes)

@@ -14,14 +14,19 @@ _ESCAPES = {"\\t": "\t", "tab": "\t", "space": " "}
 _ROLES = {"numeric": "number", "categorical": "id", "drop": "dropped", "multi": "list of ids"}
 
 
+def _split_names(value: str, index: NameIndex) -> list[str]:
+    """A column's name may have commas."""
+    return [value] if index.matches(value) else [name.strip() for name in value.split(",")]
+
+
 def _named_columns(config: DataConfig, index: NameIndex) -> list[tuple[str, str]]:
     """Return each column that the config names, with the setting that does."""
-    pairs = [] if config.label is None else [(config.label, "label")]
+    labels = _split_names(config.label, index) if isinstance(config.label, str) else config.label or ()
+    pairs = [(name, "label") for name in labels]
     for key in ("numeric", "categorical", "drop"):
-        for value in getattr(config, key):
-            names = [value] if index.matches(value) else value.split(",")  # a column's name may have commas
-            pairs += [(name.strip(), key) for name in names]
-    pairs += [(_list_and_separator(index, value)[0], "multi") for value in config.multi]
+        pairs += [(name, key) for value in getattr(config, key) for name in _split_names(value, index)]
+    for key in ("multi", "sequence"):
+        pairs += [(name, key) for name in _separators(config, key, index)]
     return pairs if config.weight is None else [*pairs, (config.weight, "weight")]
 
 
@@ -37,14 +42,19 @@ def find_overrides(config: DataConfig, tables: list[Table], *, needs_label: bool
         later = index.matches(name)
         return later[0] if len(later) == 1 and not first.find(name) else first.require([name])[name]
 
-    pairs = []
-    if needs_label or config.label is not None or first.find(DEFAULT_LABEL):
-        hint = f"Name the label's column with {setting('label')}."
-        pairs.append((first.require([config.label_name], hint)[config.label_name], "label"))
-    pairs += [(spelled(name), key) for name, key in _named_columns(config, index) if key != "label"]
+    named = _named_columns(config, index)
+    labels = [name for name, key in named if key == "label"]
+    if not labels and (needs_label or first.find(DEFAULT_LABEL)):
+        labels = [DEFAULT_LABEL]
+    hint = f"Name the label's column with {setting('label')}."
+    if config.label is None:
+        hint += f" Interactions that have none need {setting('task', 'recommend')}."
+    spellings = first.require(labels, hint) if labels else {}
+    pairs = [(spellings[name], "label") for name in labels]
+    pairs += [(spelled(name), key) for name, key in named if key != "label"]
     _refuse_repeats(name for name, _ in pairs)
-    lists = (_list_and_separator(index, value) for value in config.multi)
-    return [dict(pairs), {spelled(name): separator for name, separator in lists}]
+    separators = _separators(config, "multi", index) | _separators(config, "sequence", index)
+    return [dict(pairs), {spelled(name): separator for name, separator in separators.items()}]
 
 
 def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = ()) -> Schema:
@@ -64,12 +74,13 @@ def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = 
         new = _ROLES.get(key, key)
         if {old, new} == {"dropped", "weight"}:
             weight = column if new == "weight" else None
-        elif old != new and (old, new) != ("list of numbers", "number"):
+        elif old != new and (old, new) not in (("list of numbers", "number"), ("time", "dropped")):
             raise InputError(f"to the trained model, column {name!r} is {old!r}, and cannot become {new!r}")
-    lists = [_list_and_separator(index, value) for value in config.multi]
-    _refuse_repeats(index.matches(name)[0] for name, _ in lists)
-    separators = {index.matches(name)[0]: separator for name, separator in lists}
-    schema = dataclasses.replace(schema, lists=schema.lists | separators, weight=weight)
+    lists = schema.lists | _separators(config, "multi", index)
+    sequences = dict(schema.sequences)
+    for name, separator in _separators(config, "sequence", index).items():
+        sequences[name] = sequences[name] | {"separator": separator}
+    schema = dataclasses.replace(schema, lists=lists, sequences=sequences, weight=weight)
     return with_date_order(schema, config.date_order)
 
 
@@ -86,7 +97,7 @@ def with_date_order(schema: Schema, order: str | None) -> Schema:
     if order not in ORDERS:
         raise InputError(f"the order of dates must be one of {some(ORDERS)}, not {order!r}")
     dates = {name: saved if saved == TO_THE_HOUR else order for name, saved in schema.dates.items()}
-    return dataclasses.replace(schema, dates=dates)
+    return dataclasses.replace(schema, dates=dates, time_order=None if schema.time_order is None else order)
 
 
 def _refuse_repeats(names: Iterable[str]) -> None:
@@ -95,11 +106,16 @@ def _refuse_repeats(names: Iterable[str]) -> None:
         raise InputError(f"{twice} may stand only once among the label and the settings that name columns")
 
 
-def _list_and_separator(index: NameIndex, value: str) -> tuple[str, str]:
-    """Split COLUMN:SEPARATOR, of which either half may hold a colon."""
-    halves = [(value[:at], value[at + 1 :]) for at, mark in enumerate(value[:-1]) if mark == ":"]
-    if not halves:
-        form = "a column and its separator, as in 'tags:|'"
-        raise InputError(f"{setting('multi')} takes {form}, not {value!r}")
-    name, separator = next((half for half in halves if index.matches(half[0])), halves[0])
-    return name, _ESCAPES.get(separator, separator)
+def _separators(config: DataConfig, key: str, index: NameIndex) -> dict[str, str]:
+    """Split each COLUMN:SEPARATOR of a setting, of which either half may hold a colon."""
+    pairs = []
+    for value in getattr(config, key):
+        halves = [(value[:at], value[at + 1 :]) for at, mark in enumerate(value[:-1]) if mark == ":"]
+        if not halves:
+            form = "a column and its separator, as in 'tags:|'"
+            raise InputError(f"{setting(key)} takes {form}, not {value!r}")
+        name, separator = next((half for half in halves if index.matches(half[0])), halves[0])
+        spellings = index.matches(name)
+        pairs.append((spellings[0] if len(spellings) == 1 else name, _ESCAPES.get(separator, separator)))
+    _refuse_repeats(name for name, _ in pairs)
+    return dict(pairs)

@@ -44,7 +44,7 @@ def _are_flat(records: Sequence[Mapping[Any, Any]]) -> bool:
     return not any(issubclass(kind, dict) for kind in kinds)
 
 
-def _named_columns(rows: Any) -> list[tuple[str, Any]]:
+def named_columns(rows: Any) -> list[tuple[str, Any]]:
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         return _columns_of_records(list(rows) if _are_flat(rows) else [flat_record(row) for row in rows])
     if isinstance(rows, Mapping) or (hasattr(rows, "iloc") and hasattr(rows, "columns")):
@@ -62,7 +62,7 @@ def _named_columns(rows: Any) -> list[tuple[str, Any]]:
 def _with_nested_fields(name: str, values: Any) -> dict[str, Any]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return dict(flat_columns([name], [values]))
-    return dict(_named_columns([{name: value} if isinstance(value, Mapping) else {} for value in values]))
+    return dict(named_columns([{name: value} if isinstance(value, Mapping) else {} for value in values]))
 
 
 def _column(name: str, values: Any) -> Column:
@@ -92,10 +92,14 @@ class MemoryTable(Table):
     def __init__(self, rows: Any, extra: Mapping[str, Any] | None = None) -> None:
         """`extra` are further columns, such as labels, which replace any of their names."""
         extra = extra or {}
-        pairs = [*(pair for pair in _named_columns(rows) if pair[0] not in extra), *extra.items()]
+        pairs = [*(pair for pair in named_columns(rows) if pair[0] not in extra), *extra.items()]
         self._values = dict(pairs)
         self._is_empty = isinstance(rows, list | tuple) and not rows
         super().__init__(Path("the input"), "rows in memory", [name for name, _ in pairs])
+
+    def add_column(self, name: str, values: Any) -> None:
+        self._values[name] = values
+        self.add_columns([name])
 
     @property
     def identity(self) -> object:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hashweave.data.chunks import Chunk, field_bounds, text_kernel
 from hashweave.data.names import some
@@ -14,9 +15,13 @@ from hashweave.data.values.ids import canonical_spaces, hash_ids, id_of
 from hashweave.data.values.numbers import MISSING
 from hashweave.data.values.text import as_text, distinct_texts
 from hashweave.distributed import Ranks
-from hashweave.errors import InputError
+from hashweave.errors import InputError, setting
 
 MAX_CLASSES = 10_000
+BLANK = 2 * MAX_CLASSES  # in place of a class number
+_BLANKS = set(MISSING) - {"none", "?", "-", "."}  # which could be meant as classes
+_NO_CLASS = "0.5e-999"
+_MAX_NUMBERED_CLASSES = 100
 _MAX_KERNEL_LABELS = 16  # each is tried in turn
 _BINARY = {"0": 0, "-1": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 _LETTERS = ({"f": 0, "t": 1}, {"n": 0, "y": 1})  # which are also classes like any other
@@ -59,8 +64,11 @@ def _fill_known(
 class Labels:
     """Numbers the labels of chunks. No `classes` stands for the usual spellings of two."""
 
-    def __init__(self, column: str, classes: Sequence[str], hint: str = "") -> None:
+    def __init__(
+        self, column: str, classes: Sequence[str], hint: str = "", *, may_be_blank: bool = False
+    ) -> None:
         self._column = column
+        self._blanks = _BLANKS - {name.casefold() for name in classes} if may_be_blank else set()
         self._classes = list(classes)
         self._hint = hint and f". {hint}"
         self._numbers = {canonical_spaces(name).casefold(): index for index, name in enumerate(classes)}
@@ -99,7 +107,9 @@ class Labels:
             place = fields.places[self._column]
             if _fill_known(fields.text, fields.bounds, place, self._plain[chunk.origin], numbers):
                 return []
-        column, _ = as_text(chunk.columns[self._column])
+        column, refused = as_text(chunk.columns[self._column])
+        if refused.any():  # such as a float with a fraction, which must not pass for a blank
+            column = pc.if_else(pa.array(refused), _NO_CLASS, column)
         rows = chunk.are_good() if chunk.faults else slice(None)  # so that no bad row can bring a class
         distinct, indices = distinct_texts(column.filter(rows) if chunk.faults else column)
         known = [self._accepted.get(chunk.origin, {}).get(text, -1) for text in distinct]
@@ -108,7 +118,11 @@ class Labels:
 
     def fill_new(self, chunk: Chunk, texts: list[str], numbers: np.ndarray) -> None:
         """Number the labels that `fill_known` has returned. Chunks must come in their order."""
-        results = {text: self._number(class_name(text), chunk.origin) for text in texts}
+        names = {text: class_name(text) for text in texts}
+        results = {
+            text: BLANK if name.casefold() in self._blanks else self._number(name, chunk.origin)
+            for text, name in names.items()
+        }
         problems = [result for result in results.values() if isinstance(result, str)]
         accepted = self._accepted.setdefault(chunk.origin, {})
         accepted |= {text: result for text, result in results.items() if isinstance(result, int)}
@@ -162,6 +176,20 @@ def class_number(label: str, classes: Sequence[str]) -> int | None:
     return None if isinstance(number, str) else number
 
 
+def if_amounts() -> str:
+    return f"To predict an amount, use {setting('task', 'regress')}"
+
+
+def refuse_amounts(label: str, classes: Sequence[str], *, may_fill_a_range: bool, remedy: str) -> None:
+    """Raise for so many whole numbers that they are likely amounts, unless they may count the classes."""
+    if len(classes) <= _MAX_NUMBERED_CLASSES or not all(map(_WHOLE.fullmatch, classes)):
+        return
+    numbers = sorted(map(int, classes))
+    if not may_fill_a_range or numbers[-1] - numbers[0] >= len(numbers):
+        problem = f"{label!r} has {len(classes):,} whole numbers, as an amount would"
+        raise InputError(f"{problem}. {if_amounts()}. If they are classes, {remedy}")
+
+
 def require_two_classes(what: str, counts: np.ndarray, classes: Sequence[str] = (), hint: str = "") -> None:
     if not counts.any():
         raise InputError(f"there are no {what}. {hint}".strip())
@@ -174,8 +202,8 @@ def require_two_classes(what: str, counts: np.ndarray, classes: Sequence[str] = 
 class GatheredLabels(Labels):
     """Takes each new label for a class."""
 
-    def __init__(self, column: str) -> None:
-        super().__init__(column, ())
+    def __init__(self, column: str, *, may_be_blank: bool = False) -> None:
+        super().__init__(column, (), may_be_blank=may_be_blank)
         # 0 and 1 are kept for their usual spellings, so that such rows need no second pass to renumber them.
         self._classes = ["", ""]
 
@@ -185,9 +213,10 @@ class GatheredLabels(Labels):
             self._negatives.add((origin, name))
         if key not in self._numbers:
             if key in MISSING or _FRACTIONAL.fullmatch(key):
-                return "but a label must be one class: a whole number or a word"
+                hint = f". {if_amounts()}" * (key not in MISSING)
+                return f"but a label must be one class: a whole number or a word{hint}"
             if len(self._numbers) == MAX_CLASSES:
-                return f"but there are already {MAX_CLASSES:,} classes, which is the limit"
+                return f"but there are already {MAX_CLASSES:,} classes, which is the limit. {if_amounts()}"
             is_free = key in _SPELLINGS and not self._classes[_SPELLINGS[key]]
             self._numbers[key] = _SPELLINGS[key] if is_free else len(self._classes)
             self._classes += [] if is_free else [""]

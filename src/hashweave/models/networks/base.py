@@ -44,7 +44,9 @@ class Network(nn.Module):
     A subclass is built as `cls(inputs, features, dim, **sizes)`. Its keyword-only arguments are its sizes.
     """
 
-    head: nn.Linear  # the model adds it
+    # The model adds these.
+    head: nn.Linear
+    attentions: nn.ModuleList
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -1,0 +1,1 @@
+"""The recommender's model: a catalogue, a vector for each item, and an encoder of histories."""
