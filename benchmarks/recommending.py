@@ -1,4 +1,4 @@
-"""The recommender beside the `implicit` package's ALS, and the regressor beside CatBoost and a factorisation."""
+"""The recommender beside `implicit`'s ALS, and the regressor beside CatBoost and a factorisation."""
 
 import functools
 import itertools
@@ -30,8 +30,8 @@ _RUNS = {
     "Gowalla": ("gowalla", None, 20, ("18.1MB", "1.81MB", "603kB", "181kB")),
     "Beauty": ("beauty", "position", 10, ("310kB",)),
 }
-_ALS_GRID = {"alpha": (3, 10, 30), "regularization": (3, 30)}
-_PENALTIES = (5, 10, 20, 40)
+_ALS_GRID = {"alpha": (10, 30, 100), "regularization": (0.3, 10, 100)}
+_FACTORISATION_GRID = ((8, 32), (40, 55, 75), (3, 10))  # dims, and the penalties of vectors and of biases
 
 
 class _Als:
@@ -43,9 +43,8 @@ class _Als:
         rows, self.users = pd.factorize(log["user_id"])
         columns, self.items = pd.factorize(log["item_id"])
         self.matrix = scipy.sparse.csr_matrix((np.ones(len(log), np.float32), (rows, columns)))
-        with threadpool_limits(1, "blas"):
-            self.model = AlternatingLeastSquares(_DIM, num_threads=1, random_state=0, **settings)
-            self.model.fit(self.matrix, show_progress=False)
+        self.model = AlternatingLeastSquares(_DIM, num_threads=1, random_state=0, **settings)
+        self.model.fit(self.matrix, show_progress=False)
 
     def top(self, k: int) -> np.ndarray:
         return self.model.recommend(np.arange(len(self.users)), self.matrix, k)[0]
@@ -80,42 +79,40 @@ def _median_seconds(work: Callable[[], Any]) -> str:
     return f"{statistics.median(_timed(work)[1] for _ in range(3)):.2f}"
 
 
-def recommending(data: Path) -> _Rows:
-    for title, (name, time_column, k, budgets) in _RUNS.items():
-        log, test = (pd.read_csv(data / f"{name}_{part}.csv.gz") for part in ("train", "test"))
+def _one_data_set(data: Path, title: str) -> _Rows:
+    name, time_column, k, budgets = _RUNS[title]
+    log, test = (pd.read_csv(data / f"{name}_{part}.csv.gz") for part in ("train", "test"))
 
-        def row(
-            model: str, size: str, metrics: dict[str, Any], prefix: str = "", *times: str
-        ) -> dict[str, str]:
-            cells = [
-                f"{title}, k = {k}",
-                model,
-                size,
-                *(f"{metrics[f'{prefix}{key}@{k}']:.4f}" for key in ("recall", "ndcg")),
-            ]
-            names = ["Data", "Model", "Vectors", "Recall", "NDCG", "Training, s", "Top 10 for all users, s"]
-            return dict(zip(names, [*cells, *times], strict=False))
+    def row(model: str, size: str, metrics: dict[str, Any], *times: str, prefix: str = "") -> dict[str, str]:
+        scores = (f"{metrics[f'{prefix}{key}@{k}']:.4f}" for key in ("recall", "ndcg"))
+        names = ["Data", "Model", "Vectors", "Recall", "NDCG", "Training, s", "Top 10 for all users, s"]
+        return dict(zip(names, [f"{title}, k = {k}", model, size, *scores, *times], strict=False))
 
-        for budget in budgets:
-            model = hw.Recommender(time=time_column, budget=budget, device="cpu", verbose=False)
-            seconds = _timed(functools.partial(model.fit, log))[1]
-            metrics = model.evaluate(log, test, k)
-            size = f"{format_size(metrics['embedding_bytes'])}, and {format_size(metrics['catalogue_bytes'])} of ids"
-            searching = _median_seconds(functools.partial(model.recommend, log))
-            yield row(f"hashweave, budget {budget}", size, metrics, "", f"{seconds:.0f}", searching)
-        settings = _tuned_als(log, k, time_column is not None)
-        als, seconds = _timed(functools.partial(_Als, log, **settings))
-        size = format_size(als.model.user_factors.nbytes + als.model.item_factors.nbytes)
-        label = "ALS, alpha {alpha}, penalty {regularization}".format(**settings)
+    for budget in budgets:
+        model = hw.Recommender(time=time_column, budget=budget, device="cpu", verbose=False)
+        seconds = _timed(functools.partial(model.fit, log))[1]
+        metrics = model.evaluate(log, test, k)
+        vectors, ids = (format_size(metrics[f"{part}_bytes"]) for part in ("embedding", "catalogue"))
+        searching = _median_seconds(functools.partial(model.recommend, log))
         yield row(
-            label,
-            size,
-            als.evaluate(test, k),
-            "",
+            f"hashweave, budget {budget}",
+            f"{vectors}, and {ids} of ids",
+            metrics,
             f"{seconds:.0f}",
-            _median_seconds(functools.partial(als.top, 10)),
+            searching,
         )
-        yield row("Popularity", "", metrics, "popularity_")
+    settings = _tuned_als(log, k, time_column is not None)
+    als, seconds = _timed(lambda: _Als(log, **settings))
+    size = format_size(als.model.user_factors.nbytes + als.model.item_factors.nbytes)
+    label = "ALS, alpha {alpha}, penalty {regularization}".format(**settings)
+    yield row(label, size, als.evaluate(test, k), f"{seconds:.0f}", _median_seconds(lambda: als.top(10)))
+    yield row("Popularity", "", metrics, prefix="popularity_")
+
+
+def recommending(data: Path) -> _Rows:
+    with threadpool_limits(1, "blas"):
+        for title in _RUNS:
+            yield from _one_data_set(data, title)
 
 
 def _catalogue(items: int) -> dict[str, str]:
@@ -159,7 +156,7 @@ def catalogues(_: Path) -> _Rows:
 
 
 @numba.njit
-def _solve_side(rows: Any, others: np.ndarray, penalty: float, out: np.ndarray) -> None:
+def _solve_side(rows: Any, others: np.ndarray, penalty: float, bias_penalty: float, out: np.ndarray) -> None:
     """One half of alternating least squares. Column 0 holds the biases."""
     starts, columns, ratings = rows
     for row in range(len(out)):
@@ -167,11 +164,13 @@ def _solve_side(rows: Any, others: np.ndarray, penalty: float, out: np.ndarray) 
         targets = ratings[starts[row] : starts[row + 1]] - inputs[:, 0]
         inputs[:, 0] = 1
         gram = inputs.T @ inputs + penalty * np.eye(out.shape[1])
-        gram[0, 0] += 2 - penalty
+        gram[0, 0] += bias_penalty - penalty
         out[row] = np.linalg.solve(gram, inputs.T @ targets)
 
 
-def _factorisation(training: pd.DataFrame, test: pd.DataFrame, dim: int, penalty: float) -> tuple[float, int]:
+def _factorisation(
+    training: pd.DataFrame, test: pd.DataFrame, dim: int, *penalties: float
+) -> tuple[float, int]:
     """Return a biased factorisation's RMSE and bytes. An unknown id reads a row of zeros."""
     rows, users = pd.factorize(training["user_id"])
     columns, games = pd.factorize(training["game_id"])
@@ -185,8 +184,8 @@ def _factorisation(training: pd.DataFrame, test: pd.DataFrame, dim: int, penalty
     left, right = (np.zeros((len(each) + 1, dim + 1)) for each in (users, games))
     right[:-1, 1:] = np.random.default_rng(0).normal(0, 0.1, (len(games), dim))
     for _ in range(10):
-        _solve_side(sides[0], right, penalty, left[:-1])
-        _solve_side(sides[1], left, penalty, right[:-1])
+        _solve_side(sides[0], right, *penalties, left[:-1])
+        _solve_side(sides[1], left, *penalties, right[:-1])
     first = left[users.get_indexer(test["user_id"])]
     second = right[games.get_indexer(test["game_id"])]
     predicted = mean + first[:, 0] + second[:, 0] + (first[:, 1:] * second[:, 1:]).sum(1)
@@ -209,8 +208,8 @@ def ratings(data: Path) -> _Rows:
     metrics = model.evaluate(test)
     yield row("hashweave", metrics["rmse"], seconds, metrics["model_bytes"])
     cut = len(training) * 9 // 10
-    grid = itertools.product((8, 16, 32), _PENALTIES)
-    dim, penalty = min(grid, key=lambda each: _factorisation(training[:cut], training[cut:], *each))
-    (error, size), seconds = _timed(lambda: _factorisation(training, test, dim, penalty))
-    yield row(f"Biased factorisation, dim {dim}, penalty {penalty}", error, seconds, size)
+    grid = itertools.product(*_FACTORISATION_GRID)
+    best = min(grid, key=lambda each: _factorisation(training[:cut], training[cut:], *each))
+    (error, size), seconds = _timed(lambda: _factorisation(training, test, *best))
+    yield row("Biased factorisation, dim {}, penalties {} and {}".format(*best), error, seconds, size)
     yield row("CatBoost", *rating_error(training, test))

@@ -16,7 +16,7 @@ from hashweave.serving.predictor import rows_from_memory
 from tests.cli.support import assert_same_run, copies_at_step, saved, write_log
 from tests.estimators.support import browsing, episodes, tastes, watch_times
 
-RECOMMEND = "--task recommend --dim 16 --budget 3kB --epochs 2"
+RECOMMEND = "--task recommend --dim 16 --epochs 2"
 FORMS = [pytest.param("onnx", marks=pytest.mark.slow), "pt2"]
 
 
@@ -30,7 +30,7 @@ def test_a_recommender_from_files_to_its_lists(hashweave):
     log = tastes().replace({"item_id": {"g0-0": "=cmd", "g0-1": "a,b", "g0-2": "007"}})
     log.to_csv("log.csv", index=False)
     assert "of 80 items' ids" in hashweave(f"train log.csv --out m {RECOMMEND} --device cpu")
-    model = hw.Recommender(dim=16, budget="3kB", epochs=2, device="cpu").fit(log)
+    model = hw.Recommender(dim=16, epochs=2, device="cpu").fit(log)
     assert np.array_equal(hw.load("m").item_vectors()[1], model.item_vectors()[1])
     Path("new.csv").write_text("User ID;Item ID\n+49;g0-5\n0012;\n")
     Path("few.csv").write_text('item_id\n=cmd\n"a,b"\n007\ng0-5\ng3-3\n')
@@ -73,7 +73,7 @@ def test_a_recommender_from_files_to_its_lists(hashweave):
 @pytest.mark.parametrize("flags", ["", "--time step"])
 def test_a_recommender_exports_a_user_tower_and_its_items(hashweave, flags, form):
     episodes(60).to_csv("log.csv", index=False)
-    hashweave(f"train log.csv --out m {RECOMMEND} --batch-size 30 {flags}")
+    hashweave(f"train log.csv --out m {RECOMMEND} --batch-size 30 --budget 600 {flags}")
     hashweave(f"export m --out tower.{form}")
     items = pd.read_parquet("tower.items.parquet")
     rows = pd.Index(items["item"]).get_indexer(["3", "20", "4"])
@@ -95,7 +95,8 @@ def test_several_targets_and_a_sequence_export(hashweave, flags, form):
     frame.to_csv("log.csv", index=False)
     task = "" if "--task" in flags else "--task regress"
     hashweave(
-        f"train log.csv --out m {task} {flags} --label label,other --sequence last_items:| --sequence-length 8 --epochs 1"
+        f"train log.csv --out m {task} {flags} --label label,other --epochs 1"
+        " --sequence last_items:| --sequence-length 8"
     )
     assert "outputs: label" in hashweave(f"export m --out m.{form}")
     predictor = hw.load("m")
@@ -106,7 +107,7 @@ def test_several_targets_and_a_sequence_export(hashweave, flags, form):
 
 @pytest.mark.parametrize(
     "flags",
-    [f"{RECOMMEND} --time step", "--task regress --label step,item_id --loss huber --epochs 2"],
+    [f"{RECOMMEND} --time step --budget 600", "--task regress --label step,item_id --loss huber --epochs 2"],
     ids=["recommend", "regress"],
 )
 def test_a_stopped_training_resumes_to_the_same_model(hashweave, flags):
@@ -129,7 +130,7 @@ def test_a_wrong_task_names_the_right_one(hashweave):
     ).to_csv("log.csv", index=False)
     Path("log.svm").write_text("".join(f"{int(200 * mean)} 1:{mean}\n" for mean in means))
     for flags, message in {
-        "log.csv --model linear": "whole numbers, as an amount would. To predict an amount, use --task regress",
+        "log.csv --model linear": "as an amount would. To predict an amount, use --task regress",
         "log.svm": "use --task regress",
         "log.csv --label rating": "use --task regress",
         "log.csv --loss huber": "--loss applies to --task regress",

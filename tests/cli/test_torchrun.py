@@ -11,6 +11,7 @@ import pytest
 import hashweave as hw
 from hashweave.data.sharding import file_owners
 from tests.cli.support import assert_same_run, saved, write_libsvm, write_log
+from tests.estimators.support import episodes, tastes
 from tests.support import ROOT, torchrun
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tested on Linux alone")
@@ -47,6 +48,11 @@ def write_inputs():
     Path("by-user").write_text("\n".join([rows[0], *sorted(rows[1:])]))
     twins = (f"{label},2024-01-{1 + item % 28:02},i{item},2\n" for label in (0, 1) for item in range(1503))
     Path("twins").write_text("label,day,item,count\n" + "".join(twins))
+    log = episodes(45).sort_index()
+    log.assign(odd=(log["item_id"] % 2).where(log.index % 3 > 0), ring=log["item_id"] % 3).to_csv(
+        "episodes", index=False
+    )
+    tastes(101).to_csv("tastes", index=False)  # the second rank's last batch is empty
     write_log("odd", 2 * 256 + 57, 2)  # 513 to train on: the second rank's last batch is empty
 
 
@@ -67,11 +73,23 @@ def test_two_ranks_match_one_process(hashweave, monkeypatch):
         "twins": "twins --epochs 1 --weight count",
         "odd": "odd --epochs 2 --multi request:-",
         "odd-linear": "odd --epochs 2 --model linear --multi request:-",
+        "heads": "episodes --label odd,ring --categorical item_id --epochs 2",
     }
-    statuses, notes = on_ranks(
-        2, [f"train {own.format(2)} --out {name}-2" for name, own in (steps | runs).items()]
-    )
-    assert statuses == [0] * 11, notes
+    recommend = "--task recommend --dim 8 --budget 1kB --epochs 2 --batch-size"
+    others = {
+        "amounts": "episodes --task regress --label odd,ring --loss huber --categorical item_id --epochs 1",
+        "fewer": "test --negative-rate 0.5 --epochs 1",
+        "mean": f"tastes {recommend} 10",
+        "ordered": f"episodes {recommend} 4 --time step",
+    }
+    commands = [f"train {own.format(2)} --out {name}-2" for name, own in (steps | runs | others).items()]
+    statuses, notes = on_ranks(2, commands)
+    assert statuses == [0] * 16, notes
+    validations = {name: saved(f"{name}-2")["training"]["validation"] for name in others}
+    assert saved("amounts-2")["schema"]["scales"]["ring"] == pytest.approx([1, 1.4826])
+    assert validations["amounts"]["rows"] == 27 and validations["fewer"]["rows"] == 500
+    assert validations["mean"]["users"] == 25 and validations["mean"]["recall@10"] > 0.8
+    assert validations["ordered"]["users"] == 11 and validations["ordered"]["recall@10"] > 0.6
     assert notes.count("skipping days/3, line 1502") == notes.count("skipped 1 bad row of 12,004") == 1
     assert "it is sorted by 'user_id'" in notes
     assert "the latest by 'day'" in notes

@@ -30,7 +30,7 @@ def watch_times(count=2000, seed=0):
 
 
 def tastes(users=300, seed=0, first_user=0):
-    """Synthetic interactions. Each user has 6 of the 10 items of one of 8 genres; item `g3-7` is of genre 3."""
+    """Synthetic interactions. Each user has 6 of the 10 items of one of 8 genres. `g3-7` is of genre 3."""
     generator = np.random.default_rng(seed)
     chances = 1 / np.arange(1, 9)
     rows = [

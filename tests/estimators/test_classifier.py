@@ -271,7 +271,7 @@ def test_skipped_rows_keep_their_places():
         ({"device": "cuda:99"}, {}, "device='cuda:99' is not available"),
         ({"categorical": ["zip"]}, {}, "has no column 'zip'"),
         ({}, {"y": "clicked"}, "no column 'clicked'"),
-        ({}, {"y": ["label", "price"]}, "predicts one column"),
+        ({}, {"y": ["label", "price"]}, "column 'price' .* use hw.Regressor"),
         ({}, {"eval_set": (np.ones((9, 5)), [0, 1, 1] * 3)}, "X has 5 features"),
         ({}, {"eval_set": [clicks(50), clicks(50)["label"]]}, "must be one tuple"),
         ({}, {"y": ["a", None] * 300}, "missing label"),

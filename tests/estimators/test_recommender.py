@@ -12,7 +12,7 @@ from tests.estimators.support import episodes, tastes
 
 
 def recommender(**settings):
-    return hw.Recommender(**{"epochs": 3, "dim": 16, "budget": "3kB", "device": "cpu"} | settings)
+    return hw.Recommender(**{"epochs": 3, "dim": 16, "device": "cpu"} | settings)
 
 
 def lists_of(result):
@@ -25,7 +25,7 @@ def model():
 
 
 def test_new_users_get_the_rest_of_their_genre(real_device):
-    fitted = recommender(device=real_device).fit(tastes())
+    fitted = recommender(budget="1.5kB", device=real_device).fit(tastes())
     histories = tastes(50, seed=1, first_user=10**15)
     result = fitted.recommend(histories, k=4)
     assert list(result.columns) == ["user", "item", "rank", "score"]
@@ -38,7 +38,7 @@ def test_new_users_get_the_rest_of_their_genre(real_device):
         np.mean(whole) > 0.95
         and not result.merge(histories, left_on=["user", "item"], right_on=["user_id", "item_id"]).size
     )
-    assert fitted.evaluate(histories[::2], histories[1::2])["embedding_bytes"] <= 3000
+    assert fitted.evaluate(histories[::2], histories[1::2])["embedding_bytes"] <= 1500
     assert fitted.validation_["recall@10"] > 0.95 > 0.6 > fitted.validation_["popularity_recall@10"]
 
 
@@ -57,7 +57,7 @@ def test_with_times_the_order_counts(real_device):
     assert 19 in fitted.recommend(long, k=3, exclude_seen=False)["item"]
     with pytest.raises(ValueError, match="no column 'step'"):
         fitted.recommend({"user_id": [1], "item_id": [3]})
-    with pytest.raises(ValueError, match="row 0: .* each item needs a time"):
+    with pytest.raises(ValueError, match=r"row 0: .* each item needs a time"):
         fitted.recommend({"user_id": [1], "item_id": [3], "step": [None]})
 
 

@@ -91,7 +91,7 @@ def test_the_command_line_gives_the_same_model(hashweave):
     assert loaded.loss == "huber" and loaded.score(frame, "seconds") == pytest.approx(
         model.score(frame, frame["seconds"])
     )
-    with pytest.raises(ValueError, match="hw.Regressor.load"):
+    with pytest.raises(ValueError, match=r"hw.Regressor.load"):
         hw.Classifier.load("cli")
 
 
@@ -139,10 +139,10 @@ def test_a_bad_target_is_named_or_skipped(loss, value, message):
 
 def test_a_constant_target_and_a_wrong_estimator_are_refused():
     frame, means, _ = watch_times()
-    with pytest.raises(ValueError, match="is 0.1 in all training rows"):
+    with pytest.raises(ValueError, match=r"is 0.1 in all training rows"):
         regressor().fit(frame, np.full(len(frame), 0.1))
     for amounts in (means, (300 * means).astype(int)):
-        with pytest.raises(ValueError, match="hw.Regressor"):
+        with pytest.raises(ValueError, match=r"hw.Regressor"):
             quick(model="linear").fit(frame, amounts)
-        with pytest.raises(ValueError, match="hw.Regressor"):
+        with pytest.raises(ValueError, match=r"hw.Regressor"):
             quick(model="linear").fit(frame.assign(label=amounts))

@@ -35,7 +35,7 @@ def test_only_the_last_items_count_in_any_form_and_in_their_order():
 
 def test_a_candidate_that_is_in_doubt_must_be_named():
     frame = browsing(600).rename(columns={"last_items": "history"})
-    with pytest.raises(ValueError, match="could be those of 'user_id', 'item'.* candidate"):
+    with pytest.raises(ValueError, match=r"could be those of 'user_id', 'item'.* candidate"):
         quick(sequence={"history": "|"}).fit(frame)
     with pytest.raises(ValueError, match="candidate='label' must be one of"):
         quick(sequence={"history": "|"}, candidate="label").fit(frame)

@@ -1,4 +1,4 @@
-"""A log of who had which item, as each user's history. The ids' own spellings are kept beside their hashes."""
+"""A log of who had which item, as each user's history. The ids' spellings are kept beside their hashes."""
 
 import contextlib
 import dataclasses

@@ -87,7 +87,7 @@ class Schema:
 
     @functools.cached_property
     def id_inputs(self) -> tuple[str, ...]:
-        """The model's single ids: the categorical columns, the parts of each date, and the sequences' items."""
+        """The model's single ids: the categorical columns, each date's parts, and the sequences' items."""
         calendar = (f"{name}[{part}]" for name in self.dates for part in CALENDAR)
         return (*self.categorical, *calendar, *self.sequence_items)
 

@@ -125,7 +125,7 @@ def _relabelled(rows: Rows, numbers: Sequence[np.ndarray]) -> Rows:
 
 
 def class_weights_by_target(stream: Iterable[Rows], targets: int, *, weighted: bool) -> np.ndarray:
-    """Return [targets, MAX_CLASSES + 2]: each class's rows, or their weight, where there are several targets."""
+    """Return [targets, MAX_CLASSES + 2]: the count or the weight of each target's classes."""
     totals = np.zeros((targets, MAX_CLASSES + 2))
     for rows in stream:
         for total, column in zip(totals, rows.records["targets"].T, strict=True):

@@ -191,7 +191,7 @@ class Classifier(ClassifierMixin, TabularEstimator):
             sample_weight: as for `fit`. If `y` names a column, as for `evaluate`.
 
         Returns:
-            The weighted share of the rows whose likeliest class is their label. With several targets, the mean of those.
+            The weighted share of the rows whose likeliest class is their label, averaged over targets.
         """
         check_is_fitted(self)
         if (

@@ -79,10 +79,10 @@ class Recommender(Estimator):
         """Train a new model, until its loss on held-out items stops falling.
 
         Args:
-            interactions: a row for each item that a user had: a pandas or Polars frame, an Arrow table, a dict of
-                columns, a list of dicts, or the paths or URLs of files. Other columns are ignored.
-            eval_set: later interactions of those users, which are never learned. By default some items of some
-                users are held out, and learned at the end.
+            interactions: a row for each item that a user had: a pandas or Polars frame, an Arrow table, a
+                dict of columns, a list of dicts, or the paths or URLs of files. Other columns are ignored.
+            eval_set: later interactions of those users, which are never learned. By default some items of
+                some users are held out, and learned at the end.
             callbacks: as for `Classifier.fit`.
 
         Returns:
@@ -120,15 +120,16 @@ class Recommender(Estimator):
         """Find each user's best items, among all that the model knows.
 
         Args:
-            histories: rows as for `fit`. A blank item only names a user. One with no known item gets the popular.
+            histories: rows as for `fit`. A blank item only names a user. One with no known item gets the
+                popular ones.
             k: how many for each user. Where fewer are left, the user gets those.
             exclude_seen: whether to hide the items of a user's history.
             allow: the only ids that may be recommended.
             deny: ids that may not, even if they are allowed.
 
         Returns:
-            The columns `user`, `item`, `rank` (from 1) and `score`, with users in the order of their first row. It
-            is a frame of the library that `histories` is from, or else a dict of NumPy arrays.
+            The columns `user`, `item`, `rank` (from 1) and `score`, with users in the order of their first
+            row. It is a frame of the library that `histories` is from, or else a dict of NumPy arrays.
 
         Raises:
             ValueError: a column is missing, a value is bad, or `k` is below 1.
@@ -173,7 +174,7 @@ class Recommender(Estimator):
         return self._retriever().user_vectors(histories)
 
     def evaluate(self, histories: Any, held_out: Any, k: int | Iterable[int] = (10, 20)) -> dict[str, Any]:
-        """Measure how many held-out items are among each user's first k, of all that are not in their history.
+        """Measure how many held-out items are among each user's first k unseen ones.
 
         Args:
             histories: as for `recommend`.

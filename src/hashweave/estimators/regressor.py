@@ -22,8 +22,8 @@ class Regressor(RegressorMixin, TabularEstimator):
     but for `classes_`.
 
     Args:
-        loss: "squared" for the mean, "huber" where some targets are outliers, "poisson" for counts, or "tweedie"
-            for amounts that are often 0. The last two need targets of 0 or more.
+        loss: "squared" for the mean, "huber" where some targets are outliers, "poisson" for counts, or
+            "tweedie" for amounts that are often 0. The last two need targets of 0 or more.
         tweedie_power: between Poisson's 1 and the gamma distribution's 2. By default 1.5.
         budget: as for `Classifier`.
         model: as for `Classifier`.

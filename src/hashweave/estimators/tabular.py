@@ -232,9 +232,10 @@ class TabularEstimator(Estimator):
             importance: whether to find by how much the loss rises when each column is shuffled.
 
         Returns:
-            `rows`, `embedding_bytes` and `model_bytes`. For classes, `auc` (None for more than two), `logloss`,
-            `accuracy` and `calibration`. For amounts, `rmse`, `mae`, `r2`, `loss` and `calibration`. On request,
-            `gauc`, `ndcg` and `importance`. With several targets, each has its own, as in `click/auc`.
+            `rows`, `embedding_bytes` and `model_bytes`. For classes, `auc` (None for more than two),
+            `logloss`, `accuracy` and `calibration`. For amounts, `rmse`, `mae`, `r2`, `loss` and
+            `calibration`. On request, `gauc`, `ndcg` and `importance`. Each of several targets has its own,
+            as in `click/auc`.
 
         Raises:
             ValueError: a value is bad, a label is no class of the model's, or one of two classes is absent.

@@ -22,7 +22,7 @@ from hashweave.sizes import format_size
 logger = logging.getLogger(__package__)
 logger.addFilter(lambda record: "warmup" not in str(record.threadName))  # whose model is thrown away
 
-# Takes the logits of some rows of a batch, and which rows they are. Runs their backward and returns their loss.
+# Takes logits, and the rows of the batch that they are of. Runs their backward and returns their loss.
 Backward = Callable[[Tensor, slice | Tensor], Tensor]
 
 # The weights, their average and the best average; or the weights, Adagrad's sums and the best weights.

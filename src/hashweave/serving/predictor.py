@@ -74,7 +74,7 @@ class Predictor:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Their names, in the order of the probabilities. A model of amounts or of several targets has none."""
+        """Their names, in the order of the probabilities. Amounts and several targets have none."""
         return self.model.schema.class_names if self.model.schema.has_one_class else ()
 
     @property

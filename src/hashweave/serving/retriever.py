@@ -60,7 +60,7 @@ def _like(given: Any, table: pa.Table) -> Any:
 class Retriever:
     """What `hashweave.load` returns for a recommender. Any number of threads may share one.
 
-    Its methods are those of `hashweave.Recommender`, which describes them. `reading` has the settings for inputs.
+    `hashweave.Recommender` describes its methods. `reading` has the settings for inputs.
     """
 
     def __init__(self, model: TwoTowers, reading: DataConfig | None = None) -> None:

@@ -1,4 +1,4 @@
-"""A user's next items, from their history alone. The schema's two columns of ids are the user and the item."""
+"""A user's next items, from their history alone. The schema's ids are the user and the item."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -69,8 +69,7 @@ class Callback:
 
         Args:
             trainer: the one that evaluated.
-            result: `epoch`, `training_logloss`, and the validation rows' `auc`, `logloss`, `accuracy` and
-                `calibration`.
+            result: `epoch`, the training loss, and the validation rows' metrics, such as `auc` or `rmse`.
         """
 
     def on_best_model(self, trainer: "Trainer") -> None:

@@ -29,7 +29,7 @@ class NegativeSampler:
 
 
 def score_offsets(negatives: Tensor, log_chances: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
-    """Return [histories, negatives]. A history's own items are no negatives, as a recommendation hides them."""
+    """Return [histories, negatives]. A history's own items are no negatives, since lists hide them."""
     offsets = (-log_chances).repeat(len(lengths), 1)
     places = torch.searchsorted(negatives[:-1], positions)
     is_drawn = negatives[places] == positions
@@ -38,7 +38,7 @@ def score_offsets(negatives: Tensor, log_chances: Tensor, positions: Tensor, len
 
 
 class LogSumExp(torch.autograd.Function):
-    """Of `queries @ items.T + offsets[owners]`, by rows. It holds one such matrix, where autograd takes five."""
+    """Of `queries @ items.T + offsets[owners]`, by rows. It holds only one such matrix."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, items: Tensor, offsets: Tensor, owners: Tensor) -> Tensor:

@@ -29,9 +29,8 @@ from hashweave.models.retrieval.sampled_softmax import LogSumExp, NegativeSample
 from hashweave.nn import Embedding, HashedEmbedding
 from hashweave.schemes import Codes, Robe
 
-DEFAULT_DIM = 64
 CODEBOOK_DTYPE = torch.float16
-INITIAL_STD = 0.1
+_INITIAL_STD = 0.1
 # On validation rows of two logs, 0.07 and 0.14 both lost 3 to 6% of the recall.
 _TEMPERATURE = 0.1
 _FIRST_PRIOR = 0.5
@@ -67,9 +66,10 @@ class TwoTowers(Model):
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
         self.embeddings: Any
         with SeededInit(architecture.seed):
-            self.encoder = ENCODERS[architecture.network](dim)
+            with torch.device("cpu"):  # arithmetic on meta would take seconds to import
+                self.encoder = ENCODERS[architecture.network](dim)
             if architecture.scheme == "table":
-                weight = torch.randn(architecture.memory_numel // dim, dim) * INITIAL_STD
+                weight = torch.randn(architecture.memory_numel // dim, dim) * _INITIAL_STD
                 self.embeddings = Embedding.from_pretrained(weight, freeze=False, sparse=True)
             else:  # a state_dict that is loaded brings the codes
                 self.embeddings = HashedEmbedding(
@@ -96,6 +96,7 @@ class TwoTowers(Model):
         model.embeddings = HashedEmbedding(memory, architecture.dim, scheme=scheme, sparse=True)
         model.take_over(self)
         model.catalogue = self.catalogue
+        model.record = self.record
         return model.to(self.device)
 
     def take_over(self, other: "TwoTowers") -> None:
