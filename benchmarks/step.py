@@ -54,7 +54,8 @@ class AsInTrain(Contender):
         self.batches = batches
         self.taken = 0
         size = len(batches[0])
-        config = TrainConfig(batch_size=size, **model.training_defaults(model.schema, 0, size, steps=100))
+        defaults = model.training_defaults(model.architecture.network, model.schema, 0, size, steps=100)
+        config = TrainConfig(batch_size=size, **defaults)
         self.run = TrainStep(model, config, rows=10**12)
 
     def step(self, batch: int) -> None:

@@ -99,7 +99,8 @@ def test_ranks_write_a_checkpoint_and_stop_when_torchrun_is_killed(tmp_path, mon
     Path("rank.py").write_text(SLOW_RANK)
     flags = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     program = ["--no-python", "sh", "-c", '"$0" rank.py; exit', sys.executable] if wrapped else ["rank.py"]
-    variables = {"PYTHONPATH": str(ROOT / "src"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    paths = os.pathsep.join([str(ROOT / "src"), *sys.path])
+    variables = {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), *program]
     with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as launcher:
         deadline = time.monotonic() + 300

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _SETTINGS = {
     "budget": ("SIZE", "Bytes for all embeddings; by default 64MB."),
     "task": ("NAME", "classify, regress or recommend; by default, classify."),
-    "model": ("NAME", "dcn, dlrm or linear; to recommend, mean or transformer. The input tells a default."),
+    "model": ("NAME", "dcn, dlrm, deepfm or linear; to recommend, mean or transformer."),
     "label": ("COLS", "The column to predict, or several: a,b. By default, label."),
     "loss": ("NAME", "To regress: squared, huber, poisson or tweedie; by default, squared."),
     "tweedie_power": ("P", "Between 1 and 2; by default 1.5."),
@@ -41,7 +41,7 @@ _SETTINGS = {
     "learning_rate": ("RATE", "Of all weights but the embeddings."),
     "embedding_learning_rate": ("RATE", "Of the embeddings."),
     "l2": ("SIZE", "The penalty on the embeddings' squared norm."),
-    "dim": ("N", "The length of an id's vector; by default 16, and 64 to recommend."),
+    "dim": ("N", "The length of an id's vector; by default 16, for deepfm 32, and to recommend 64."),
     "top": ("WIDTHS", "The hidden layers before the logit; by default 256,128."),
     "bottom": ("WIDTHS", "dlrm's hidden layers for the numbers; by default 64."),
     "cross_layers": ("N", "dcn's count of cross layers; by default 2."),

@@ -237,6 +237,8 @@ def load_splits(
         _refuse_both_negatives(labels, ranks)
         hint = f"To learn from interactions alone, use {setting('task', 'recommend')}"
         _require_rows("training rows", training, schema, ranks, hint * bool(order.total))
+        if order.total == 1 and valid is None:
+            raise InputError("the input is one sample, and a training needs more rows")
         record: dict[str, object] = {
             "input_checksum": _checksum(training, ranks) + _checksum(validation, ranks),
             "last_rows": last_row_marks(training, order),

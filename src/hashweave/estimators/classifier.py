@@ -31,8 +31,8 @@ class Classifier(ClassifierMixin, TabularEstimator):
 
     Args:
         budget: bytes for all embeddings, as a count or as text such as "16MB". By default 64 MB.
-        model: "dcn", "dlrm" or "linear". By default "dcn", and "linear" for sparse rows.
-        dim: the length of an id's vector, by default 16.
+        model: "dcn", "dlrm", "deepfm" or "linear". By default "dcn", and "linear" for sparse rows.
+        dim: the length of an id's vector, by default 16, and 32 for DeepFM.
         top: the widths of the hidden layers, by default [256, 128].
         bottom: those of DLRM's layers for the numbers, by default [64].
         cross_layers: DCNv2's count of them, by default 2.

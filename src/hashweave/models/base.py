@@ -93,8 +93,10 @@ class Model(torch.nn.Module, abc.ABC):
         raise NotImplementedError
 
     @classmethod
-    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
-        """Return fields of TrainConfig, given a row's list entries and the steps between evaluations."""
+    def training_defaults(
+        cls, name: str, schema: Schema, entries: float, batch_size: int, steps: int
+    ) -> dict[str, Any]:
+        """Return fields of TrainConfig, for the model's name, a row's entries and an evaluation's steps."""
         raise NotImplementedError
 
     def extend(self, budget: int, stats: DatasetStats, seed: int) -> "Model":

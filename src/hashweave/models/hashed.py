@@ -17,7 +17,7 @@ from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting, using_temp_files
 from hashweave.models.base import check_capacity, logger
 from hashweave.models.derived_ids import DerivedIds
-from hashweave.models.networks import default_sizes
+from hashweave.models.networks import default_sizes, network_class
 from hashweave.models.neural import Architecture, NeuralModel, memory_of
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import max_int8_weights, stored_bytes
@@ -25,8 +25,6 @@ from hashweave.schemes import Robe
 from hashweave.schemes.admission import Admission, FullFilterWarning
 from hashweave.sizes import format_size
 
-# On four logs, some other dims from 4 to 32 and shorter chunks validated better on one, but none on all.
-_DIM = 16
 _FILTER_SHARE = 0.3
 _BITS_PER_ID = 5
 # Times what the filter's ids need. Growing leaves a filter as full as it was, so it then takes more at once.
@@ -50,8 +48,9 @@ def _wanted_weights(dim: int, ids: int) -> int:
 def fitting_architecture(config: ModelConfig, size: int, ids: int) -> Architecture:
     """Choose a memory of at most `size` bytes that serves so many ids."""
     sizes = default_sizes(str(config.model)) | config.sizes()
-    dim = sizes.pop("dim", _DIM)
-    chunk = Robe()._layout(dim).chunk
+    network = network_class(str(config.model))
+    dim = sizes.pop("dim", network.default_dim)
+    chunk = network.chunk if network.chunk and dim % network.chunk == 0 else Robe()._layout(dim).chunk
     numel = min(_wanted_weights(dim, ids), _max_weights(size)) // chunk * chunk
     if not numel:
         problem = f"the budget leaves {size} bytes for the memory"

@@ -177,7 +177,9 @@ class LinearModel(Model):
         return model
 
     @classmethod
-    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
+    def training_defaults(
+        cls, name: str, schema: Schema, entries: float, batch_size: int, steps: int
+    ) -> dict[str, Any]:
         # Each key's values are near 1, so a step moves a logit the more, the more keys a row has.
         keys = max(1, entries if schema.sparse else len(set(_tables(schema).values())))
         rates = {"learning_rate": 0.1, "embedding_learning_rate": 0.5 / math.sqrt(keys)}

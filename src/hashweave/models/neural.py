@@ -88,7 +88,7 @@ class NeuralModel(Model):
         dim = self.architecture.dim
         shape = (2 * len(self.schema.number_inputs), len(self.derived.pooled) or 1, dim)
         network = network_class(self.architecture.network)(*shape, **self.architecture.sizes)
-        network.head = torch.nn.Linear(network.width, self.outputs)
+        network.add_head(self.outputs)
         lengths = (sequence["length"] for sequence in self.schema.sequences.values())
         network.attentions = torch.nn.ModuleList(CandidateAttention(dim, length) for length in lengths)
         return network
@@ -105,11 +105,14 @@ class NeuralModel(Model):
             raise InputError(f"{setting('bottom')} {problem}")
 
     @classmethod
-    def training_defaults(cls, schema: Schema, entries: float, batch_size: int, steps: int) -> dict[str, Any]:
+    def training_defaults(
+        cls, name: str, schema: Schema, entries: float, batch_size: int, steps: int
+    ) -> dict[str, Any]:
+        network = network_class(name)
         return LEARNING_RATES | {
             "optimizer": "adam",
-            "l2": 10.0,
-            "ema_steps": steps,
+            "l2": network.l2,
+            "ema_steps": network.ema_evaluations * steps,
             "id_dropout": ID_DROPOUT,
         }
 
@@ -146,9 +149,10 @@ class NeuralModel(Model):
 
     @property
     def is_capturable(self) -> bool:
-        """The reference backend waits for the GPU."""
+        """The reference backend waits for the GPU, as a table of frequent ids does on lists."""
         kernels = backends.kernels_beside(self.embedding_weight, backends.override.reference)
-        return kernels is not backends.reference
+        is_hashed = isinstance(self.embeddings, HashedEmbeddingCollection)
+        return kernels is not backends.reference and (is_hashed or not self.schema.lists)
 
     def training_precision(self) -> AbstractContextManager[None]:
         """On a GPU with tensor cores for it, bfloat16 from the vectors on. The weights stay in float32."""

@@ -254,11 +254,6 @@ class TableModel(NeuralModel):
             yield name, TableRows(ids, weight[places], self.frequencies[places], weight[default])
 
     @property
-    def is_capturable(self) -> bool:
-        """Telling which table each key of a list belongs to waits for the GPU."""
-        return super().is_capturable and not self.schema.lists
-
-    @property
     def embedding_bytes(self) -> int:
         return self.embedding_weight.nbytes + self.embeddings.keys.nbytes
 

@@ -139,7 +139,9 @@ class RowTask(Task):
 
     @property
     def model_names(self) -> list[str]:
-        default = "linear" if self.schema.sparse else "dcn"
+        # On ratings, DCNv2 was 0.5% behind a factorisation's RMSE, and DeepFM as far ahead.
+        has_pairs = self.schema.loss and len(self.schema.categorical) > 1
+        default = "linear" if self.schema.sparse else "deepfm" if has_pairs else "dcn"
         return sorted(row_model_names(), key=lambda name: name != default)
 
     def fit_schema(self, data: DataSplits) -> Schema:

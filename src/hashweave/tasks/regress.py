@@ -93,9 +93,7 @@ def _centre_and_spread(data: DataSplits, column: int) -> list[float]:
     mean = total(np.asarray) / weight
     std = math.sqrt(total(lambda values: (values - mean) ** 2) / weight)
     if std <= 1e-14 * abs(mean):
-        raise InputError(
-            f"{name!r} is {mean:.12g} in all training rows (n_samples={data.rows}): nothing varies"
-        )
+        raise InputError(f"{name!r} is {mean:.12g} in all training rows: nothing varies")
     if data.schema.loss != "huber":
         return [mean, std]
     step = 1 + data.rows // _ROWS_FOR_A_MEDIAN

@@ -209,7 +209,7 @@ def train_config_for(config: Config, data: DataSplits) -> TrainConfig:
     batch_size = config.train.batch_size or batch_size + -batch_size % ranks
     steps = math.ceil(data.rows / batch_size)
     eval_every = min(max(math.ceil(steps / 4), 16), steps)
-    defaults = kind.training_defaults(data.schema, entries, batch_size, eval_every)
+    defaults = kind.training_defaults(str(config.model.model), data.schema, entries, batch_size, eval_every)
     defaults |= {"batch_size": batch_size, "eval_every": eval_every}
     return TrainConfig(**defaults | config.train.given())
 

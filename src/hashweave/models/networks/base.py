@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,6 +44,11 @@ class Network(nn.Module):
     A subclass is built as `cls(inputs, features, dim, **sizes)`. Its keyword-only arguments are its sizes.
     """
 
+    # On four logs, some other dims from 4 to 32 and shorter chunks validated better on one, but none on all.
+    default_dim: ClassVar[int] = 16
+    chunk: ClassVar[int | None] = None  # of the hashed memory, where it divides the dim. By default Robe's
+    l2: ClassVar[float] = 10.0
+    ema_evaluations: ClassVar[int] = 1  # how far back the moving average of the weights reaches
     # The model adds these.
     head: nn.Linear
     attentions: nn.ModuleList
@@ -51,6 +56,9 @@ class Network(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
+
+    def add_head(self, outputs: int) -> None:
+        self.head = nn.Linear(self.width, outputs)
 
     def encode(self, inputs: Tensor, vectors: Tensor) -> Tensor:
         """Map float32 inputs [rows, inputs] and vectors [rows, features, dim] to [rows, width]."""
