@@ -69,7 +69,7 @@ def test_the_same_rows_in_any_form_give_the_same_model_and_predictions(hashweave
     assert len(set(printed.pop().split())) > 850
 
 
-@pytest.mark.parametrize("network", ["dcn", "dlrm", "linear"])
+@pytest.mark.parametrize("network", ["dcn", "dlrm", "deepfm", "linear"])
 def test_lists_are_learned(hashweave, real_device, network):
     write_csv("log.csv", tagged_rows(4000, 0)[0])
     table, best = tagged_rows(2000, 1)

@@ -265,7 +265,7 @@ def test_skipped_rows_keep_their_places():
         ({"epochs": 0}, {}, "epochs cannot be 0"),
         ({"random_state": -1}, {}, "random_state cannot be -1"),
         ({"learning_rate": float("nan")}, {}, "learning_rate cannot be nan"),
-        ({"model": "forest"}, {}, "model must be one of dcn, dlrm, linear"),
+        ({"model": "forest"}, {}, "model must be one of dcn, deepfm, dlrm, linear"),
         ({"bottom": [8]}, {}, "bottom does not apply to model='dcn'"),
         ({"log_dir": "s3://logs"}, {}, "log_dir must be a local folder"),
         ({"device": "cuda:99"}, {}, "device='cuda:99' is not available"),

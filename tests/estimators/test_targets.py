@@ -20,7 +20,7 @@ def funnel(count=2000):
     return frame
 
 
-@pytest.mark.parametrize("network", ["dcn", "dlrm", "linear"])
+@pytest.mark.parametrize("network", ["dcn", "dlrm", "deepfm", "linear"])
 def test_each_head_learns_and_is_measured_on_its_own_rows(real_device, network):
     frame = funnel()
     model = quick(

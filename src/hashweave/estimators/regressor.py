@@ -26,7 +26,7 @@ class Regressor(RegressorMixin, TabularEstimator):
             "tweedie" for amounts that are often 0. The last two need targets of 0 or more.
         tweedie_power: between Poisson's 1 and the gamma distribution's 2. By default 1.5.
         budget: as for `Classifier`.
-        model: as for `Classifier`.
+        model: as for `Classifier`, but by default "deepfm" where there are two columns of ids or more.
         dim: as for `Classifier`.
         top: as for `Classifier`.
         bottom: as for `Classifier`.
