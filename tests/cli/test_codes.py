@@ -137,6 +137,7 @@ def test_nights_learn_new_ids_and_keep_the_absent_ones(hashweave, trained, real_
     assert len(list(Path("m").glob("*.state"))) == 1
 
 
+@pytest.mark.slow
 def test_many_small_nights_forget_nothing(trained):
     model = copy.deepcopy(trained)
     for night in range(10):
@@ -145,6 +146,7 @@ def test_many_small_nights_forget_nothing(trained):
     assert model.evaluate(rows)["auc"] > trained.evaluate(rows)["auc"] - 0.01
 
 
+@pytest.mark.slow
 def test_a_night_with_empty_lists_keeps_their_codes():
     rows = log(OLD, 24_000, 0)
     rows["tags"] = rows.pop("user")

@@ -187,6 +187,7 @@ def test_doctor_as_a_module():
 
 
 @needs_shared
+@pytest.mark.slow
 def test_real_criteo_rows_in_100_kilobytes(hashweave, real_device):
     Path("data").symlink_to(SHARED)
     hashweave(f"train data/criteo_train.tsv.gz --budget 100kB --out m --device {real_device}")

@@ -82,6 +82,7 @@ def test_lists_are_learned(hashweave, real_device, network):
     assert "cannot become 'list of ids'" in hashweave("predict m test.csv --multi town:/", fails=True)
 
 
+@pytest.mark.slow
 def test_sweep_takes_lists(hashweave, real_device):
     table, best = tagged_rows(3000, 0)
     write_csv("log.csv", table)

@@ -56,7 +56,13 @@ def test_a_recommender_from_files_to_its_lists(hashweave):
     assert "mean model" in hashweave("inspect m") and "the item" in hashweave(
         "inspect log.csv --task recommend"
     )
+    hashweave("train before.csv --out night --init-from m --epochs 1")
+    assert hw.load("night").item_vectors()[1].shape == (80, 16)
+    assert hw.load("m").recommend(log[:1], allow=Path("not.csv"))["item"].tolist() == ["g3-3"]
+    Path("bare").write_text("1\n2\n")
     for command, message in {
+        "recommend m new.csv --allow bare": "under the name 'item_id'",
+        "recommend m new.csv --out best.jsonl": "must end in .csv or .parquet",
         "predict m new.csv": "Use recommend",
         "evaluate m after.csv": "--history",
         "recommend m new.csv --out new.csv": "would replace one of the inputs",
@@ -87,7 +93,12 @@ def test_a_recommender_exports_a_user_tower_and_its_items(hashweave, flags, form
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    "flags", ["--loss squared", "--loss tweedie --model linear", "--task classify --model dlrm"]
+    "flags",
+    [
+        "--loss squared",
+        "--loss tweedie --model linear",
+        pytest.param("--task classify --model dlrm", marks=pytest.mark.slow),
+    ],
 )
 def test_several_targets_and_a_sequence_export(hashweave, flags, form):
     frame = browsing(300)
@@ -208,3 +219,10 @@ def test_fewer_negatives_leave_the_probabilities_calibrated(hashweave, model):
     predicted = hw.load("m").predict({"user_id": range(10)})
     assert predicted.mean() == pytest.approx(0.055, rel=0.1) and predicted[9] > 4 * predicted[0]
     assert "keeps none" in hashweave("train log.csv --out n --negative-rate 1e-9", fails=True)
+
+
+def test_of_two_named_classes_the_commoner_is_sampled(hashweave):
+    labels = np.where(np.arange(1000) % 10 == 0, "click", "skip")
+    pd.DataFrame({"x": np.arange(1000) % 7, "label": labels}).to_csv("log.csv", index=False)
+    hashweave("train log.csv --out m --model linear --negative-rate 0.2 --epochs 1")
+    assert "of the 810 rows of class 'skip' are kept" in hashweave.notes

@@ -144,6 +144,7 @@ def test_the_command_itself(hashweave, real_device):
     assert hw.load("m").predict({"user_id": [3], "price": [0.1]}) > 0.8
 
 
+@pytest.mark.slow
 def test_a_bad_row_on_one_rank_ends_all(hashweave):
     write_log("a", 600, 0)
     Path("b").write_text(Path("a").read_text() + "\n1,1,maybe,r")

@@ -101,6 +101,7 @@ def test_values_that_nothing_sets_are_refused():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_100_gigabytes_of_tables_take_a_step_in_under_2():
     result = run_python("""
         import re, torch, hashweave as hw

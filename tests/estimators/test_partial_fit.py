@@ -7,7 +7,7 @@ import pytest
 import hashweave as hw
 from tests.estimators.support import clicks, quick
 
-NETWORKS = ["dcn", "dlrm", "linear"]
+NETWORKS = ["dcn", "dlrm", "deepfm", "linear"]
 
 
 def with_new_columns(frame):

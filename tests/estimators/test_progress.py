@@ -27,6 +27,7 @@ def test_in_a_terminal():
     assert b" rows" in shown and b"AUC 1.0000" in shown
 
 
+@pytest.mark.slow
 def test_in_a_notebook():
     manager = pytest.importorskip("jupyter_client.manager")
     variables = os.environ | {"PYTHONPATH": str(ROOT / "src")}

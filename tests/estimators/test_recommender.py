@@ -170,7 +170,8 @@ def test_each_kind_of_frame_gets_its_own(model):
     assert pd.DataFrame(model.recommend(histories.to_dict("records"))).equals(expected)
     assert model.recommend(pd.concat([histories, histories[:4]])).equals(expected)
     polars = pytest.importorskip("polars")
-    assert model.recommend(polars.from_pandas(histories)).to_pandas().equals(expected)
+    categories = polars.from_pandas(histories).cast({"item_id": polars.Categorical})
+    assert model.recommend(categories).to_pandas().equals(expected)
 
 
 def test_a_night_learns_new_items_and_keeps_the_absent(model):
@@ -201,3 +202,13 @@ def test_a_night_learns_new_items_and_keeps_the_absent(model):
 def test_bad_settings_and_inputs_are_named(settings, change, message):
     with pytest.raises(ValueError, match=message):
         recommender(**settings).fit(tastes().assign(**change))
+
+
+def test_a_night_with_times_validates_on_what_the_earlier_model_has_not_learned(caplog):
+    log = episodes(600).sort_index()
+    model = recommender(time="step", model="mean", epochs=1, batch_size=64).fit(log)
+    active = log.groupby("user_id").tail(1)[:120]
+    model.partial_fit(pd.concat([log, active.assign(item_id=(active["item_id"] + 1) % 40, step=6)]))
+    assert model.validation_["users"] == 120 // 4 and "flatter" not in caplog.text
+    model.partial_fit(log)
+    assert "flatter" in caplog.text

@@ -146,3 +146,8 @@ def test_a_constant_target_and_a_wrong_estimator_are_refused():
             quick(model="linear").fit(frame, amounts)
         with pytest.raises(ValueError, match=r"hw.Regressor"):
             quick(model="linear").fit(frame.assign(label=amounts))
+
+
+def test_labels_that_fill_their_range_are_classes():
+    frame, _, _ = watch_times(600)
+    assert len(quick(model="linear", epochs=1).fit(frame, np.arange(600) % 150).classes_) == 150

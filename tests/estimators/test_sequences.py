@@ -9,7 +9,7 @@ from tests.estimators.support import browsing, quick
 SEQUENCE = {"sequence": {"last_items": "|"}, "sequence_length": 8, "single_model": True}
 
 
-@pytest.mark.parametrize("network", ["dcn", "dlrm"])
+@pytest.mark.parametrize("network", ["dcn", "dlrm", "deepfm"])
 def test_attention_finds_the_candidate_where_a_list_cannot(real_device, network):
     test = browsing(1000, seed=1)
     settings = {"model": network, "epochs": 4, "device": real_device, "learning_rate": 0.01}
@@ -55,3 +55,13 @@ def test_a_night_adds_a_sequence():
     np.testing.assert_allclose(model.predict_proba(frame), before, atol=1e-5)
     model.set_params(learning_rate=0.01, embedding_learning_rate=None, epochs=4).partial_fit(frame)
     assert model.evaluate(browsing(1000, seed=1))["auc"] > 0.97
+
+
+def test_a_wrong_separator_and_a_changed_sequence_are_named(caplog):
+    frame = browsing(300)
+    frame = frame[frame["last_items"].str.contains("|", regex=False)]
+    model = quick(**SEQUENCE | {"sequence": {"last_items": ";"}, "candidate": "item", "epochs": 1}).fit(frame)
+    assert "Does ';' separate them?" in caplog.text
+    for change in ({"sequence_length": 9}, {"sequence_length": 8, "candidate": "user_id"}):
+        with pytest.raises(ValueError, match="cannot change"):
+            model.set_params(**change).partial_fit(frame)

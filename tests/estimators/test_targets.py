@@ -105,3 +105,27 @@ def test_a_head_whose_labels_are_all_early_still_validates():
 def test_a_target_that_cannot_be_learned_is_named(values, message):
     with pytest.raises(ValueError, match=message):
         quick().fit(funnel(200).assign(bought=values), TARGETS)
+
+
+def test_targets_are_matched_by_name_whatever_their_case_and_order():
+    frame = funnel(600)
+    model = quick().fit(frame, TARGETS)
+    expected = model.evaluate(frame, importance=True)
+    shouting = frame.rename(columns=str.upper)
+    names = [name.upper() for name in TARGETS[::-1]]
+    assert model.evaluate(shouting, names, importance=True) == expected
+    assert model.evaluate(frame.drop(columns=TARGETS), shouting[names], importance=True) == expected
+    with_blanks = pd.concat([frame, frame.assign(**dict.fromkeys(TARGETS))])
+    assert model.evaluate(with_blanks, importance=True)["importance"] == pytest.approx(expected["importance"])
+
+
+def test_a_target_neither_hides_a_feature_nor_stays_as_one():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 3)))
+    settings = {"model": "linear", "epochs": 1, "device": "cpu", "skip_bad_rows": True}
+    assert hw.Regressor(**settings).fit(X, -X[[0, 1]]).n_features_in_ == 3
+    frame = X.rename(columns=dict(enumerate("abc")))
+    assert hw.Regressor(**settings).fit(frame, -frame[["a", "b"]]).n_features_in_ == 3
+    frame.loc[5, "c"] = np.nan
+    for y in (frame["c"], frame[["c"]], {"c": frame["c"].tolist()}, frame[["c", "b"]]):
+        model = hw.Regressor(**settings).fit(frame, y)
+        assert model.columns_["c"] == "label" and model.score(frame, y) < 0.1

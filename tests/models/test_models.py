@@ -5,6 +5,7 @@ import torch
 
 import hashweave as hw
 from hashweave.models.networks.dcn import DcnV2
+from hashweave.models.networks.deepfm import DeepFm
 from hashweave.models.networks.dlrm import Dlrm
 from hashweave.models.numbers import NumberTransform
 from hashweave.ops import networks
@@ -97,3 +98,14 @@ def test_fused_networks_match_the_reference(kind, outputs, triton_device, monkey
                 (logits, torch.autograd.grad(logits.square().sum(), [vectors, *network.parameters()]))
             )
     torch.testing.assert_close(*results)
+
+
+def test_deepfm_adds_the_dot_product_of_every_pair():
+    network = DeepFm(1, 4, 3, top=[5])
+    network.add_head(1)
+    inputs, vectors = torch.randn(6, 1), torch.randn(6, 4, 3)
+    dots = (vectors @ vectors.mT).tril(-1).sum((1, 2))
+    expected = (
+        network.head(network.deep(torch.cat([inputs, vectors.flatten(1)], 1)))[:, 0] + 4 / 6**0.5 * dots
+    )
+    torch.testing.assert_close(network(inputs, vectors), expected)

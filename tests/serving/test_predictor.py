@@ -137,6 +137,7 @@ def test_other_spellings_of_the_same_rows(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.slow
 def test_a_forked_worker_predicts(tmp_path):
     result = run_python(
         """

@@ -60,9 +60,9 @@ _SETTINGS = {
     "skip_bad_rows": ("", "Count bad rows, and do not stop at them."),
 }
 _REPEATABLE = ("classes", "numeric", "categorical", "multi", "sequence", "candidate", "drop")
-READING = ("multi", "decimal", "date_order", "encoding", "skip_bad_rows")
+READING = ("multi", "sequence", "decimal", "date_order", "encoding", "skip_bad_rows")
 COLUMNS = ("label", "numeric", "categorical", "weight", "drop")
-TASK = ("task", "user", "item", "time", "sequence", "candidate", "sequence_length")
+TASK = ("task", "user", "item", "time", "candidate", "sequence_length")
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -13,7 +13,7 @@ _Histories = Annotated[
 ]
 
 
-@options.with_settings(*options.READING[1:])
+@options.with_settings(*options.READING[2:])
 def recommend(
     config: Any,
     folder: options.ModelFolder,
@@ -40,6 +40,8 @@ def recommend(
     if not isinstance(loaded, Retriever):
         problem = f"{folder} holds a model of --task {loaded.model.schema.task}, which scores rows"
         raise InputError(f"{problem}. Use predict on it, or train with --task recommend")
+    if out is not None and out.suffix.lower() not in ("", ".csv", ".txt", ".parquet"):
+        raise InputError(f"--out writes CSV or Parquet, so {out} must end in .csv or .parquet")
     if similar and (include_seen or allow or deny):
         raise InputError("--similar takes none of --include-seen, --allow and --deny")
     retriever = Retriever(loaded.model, config.data)

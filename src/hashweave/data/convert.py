@@ -12,7 +12,7 @@ from numba import int64, uint64
 from hashweave.data.chunks import MAX_IDS_IN_A_ROW, Chunk, Fields, field_bounds, text_kernel
 from hashweave.data.names import KEYS, WEIGHT
 from hashweave.data.prefetch import BufferPool
-from hashweave.data.rows import Rows, as_words, runs
+from hashweave.data.rows import Rows, as_words
 from hashweave.data.schema import Schema
 from hashweave.data.values import ids
 from hashweave.data.values.dates import DateColumn, calendar_ids, date_order
@@ -220,11 +220,7 @@ def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
     for row in np.flatnonzero(lengths.sum(1) > MAX_IDS_IN_A_ROW):
         problem = f"and the row has more than the limit of {MAX_IDS_IN_A_ROW:,} ids"
         chunk.reject(list(schema.lists)[lengths[row].argmax()], np.arange(len(rows)) == row, problem)
-    starts = lengths.cumsum().reshape(lengths.shape) - lengths
-    entries = np.empty(lengths.sum(), rows.entries.dtype)
-    for index, hashes in enumerate(keys):
-        entries["key"][runs(starts[:, index], lengths[:, index])] = hashes
-    return Rows(rows.records, entries)
+    return rows.with_lists(keys)
 
 
 def _add_pairs(column: pa.ListArray, rows: Rows) -> Rows:

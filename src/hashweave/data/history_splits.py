@@ -8,13 +8,14 @@ import dataclasses
 import logging
 import zlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from hashweave.data.cache import RowCache, row_cache
 from hashweave.data.dataset import Dataset
-from hashweave.data.interactions import Histories, Names, read_interactions
-from hashweave.data.rows import Rows, entry_dtype, runs
+from hashweave.data.interactions import Histories, Interactions, Names, read_interactions
+from hashweave.data.rows import Rows, runs
 from hashweave.data.schema import Schema
 from hashweave.data.splits import DataSplits
 from hashweave.distributed import ALONE, Ranks
@@ -30,6 +31,7 @@ _MAX_SHARE_OF_USERS = 0.25
 # Each validation user is scored against all items.
 _MAX_USERS = 5000
 _MIN_USERS = 1000
+_MIN_NEW_USERS = 100
 _MAX_SCORES = 2**28
 _TRAINING = Schema("", (), (), {"history": ""})
 _VALIDATION = Schema("", (), (), {"history": "", "held_out": ""})
@@ -42,15 +44,17 @@ class HistorySplits(DataSplits):
     counts: np.ndarray  # of each item's users
 
 
+class _HeldOut(NamedTuple):
+    left: Histories  # for every user, as is the next
+    held_out: Histories
+    users: np.ndarray  # who validate
+    are_unlearned: bool  # whether it is sure that no earlier model has learned them
+
+
 def _as_rows(schema: Schema, *columns: Histories) -> Rows:
-    records = Rows.blank(schema, len(columns[0])).records
-    lengths = records["lengths"]
-    lengths[:] = np.stack([column.lengths for column in columns], 1)
-    starts = lengths.cumsum().reshape(lengths.shape) - lengths
-    entries = np.empty(lengths.sum(), entry_dtype(schema))
-    for index, column in enumerate(columns):
-        entries["key"][runs(starts[:, index], column.lengths)] = column.keys
-    return Rows(records, entries)
+    rows = Rows.blank(schema, len(columns[0]))
+    rows.records["lengths"] = np.stack([column.lengths for column in columns], 1)
+    return rows.with_lists([column.keys for column in columns])
 
 
 def _shuffled(histories: Histories) -> Histories:
@@ -78,23 +82,30 @@ def _validation_users(candidates: np.ndarray, items: int, share: float) -> np.nd
     return np.sort(np.random.default_rng(0).permutation(candidates)[:count])
 
 
-def _hold_out(histories: Histories, items: int, has_times: bool) -> tuple[Histories, Histories, np.ndarray]:
-    """Return what is left of each history, what is held out of it, and the users who validate.
-
-    With times, that is a user's last new item. Any repeats after it wait with it.
-    """
-    histories = histories if has_times else _shuffled(histories)
-    owners = histories.owners
-    is_first = histories.are_first()
-    counts = np.bincount(owners[is_first], minlength=len(histories))
-    users = _validation_users(np.flatnonzero(counts > 1), items, _MAX_SHARE_OF_USERS)
+def _hold_out_a_share(histories: Histories, items: int) -> _HeldOut:
+    histories = _shuffled(histories)
+    users = _validation_users(np.flatnonzero(histories.lengths > 1), items, _MAX_SHARE_OF_USERS)
     cuts = histories.lengths.copy()
-    if has_times:
-        cuts[users] = histories.places[is_first][counts.cumsum()[users] - 1]
-    else:
-        cuts[users] -= np.ceil(_HELD_OUT_SHARE * cuts[users]).astype(np.int64)
-    is_left = histories.places < cuts[owners]
-    return histories.where(is_left), histories.where(~is_left & is_first), users
+    cuts[users] -= np.ceil(_HELD_OUT_SHARE * cuts[users]).astype(np.int64)
+    is_left = histories.places < cuts[histories.owners]
+    return _HeldOut(histories.where(is_left), histories.where(~is_left), users, False)
+
+
+def _hold_out_the_last(log: Interactions, items: int, learned_up_to: float) -> _HeldOut:
+    """Take some users' last new item. Any repeats after it wait with it."""
+    histories = log.histories
+    is_first = histories.are_first()
+    counts = np.bincount(histories.owners[is_first], minlength=len(histories))
+    lasts = np.flatnonzero(is_first)[counts.cumsum() - 1]
+    has_news = (counts > 1) & (log.times[lasts] > learned_up_to)
+    are_unlearned = int(has_news.sum()) >= min(_MIN_NEW_USERS, int((counts > 1).sum()))
+    users = _validation_users(
+        np.flatnonzero(has_news if are_unlearned else counts > 1), items, _MAX_SHARE_OF_USERS
+    )
+    cuts = histories.lengths.copy()
+    cuts[users] = histories.places[lasts[users]]
+    is_left = histories.places < cuts[histories.owners]
+    return _HeldOut(histories.where(is_left), histories.where(~is_left & is_first), users, are_unlearned)
 
 
 def _checksum(*columns: Histories) -> str:
@@ -118,8 +129,12 @@ def load_histories(
     on_rows: Callable[[int], None],
     *,
     is_ordered: bool,
+    learned_up_to: float | None = None,
 ) -> Iterator[HistorySplits]:
-    """Read the interactions into caches. Without `valid`, some items of some users are held out."""
+    """Read the interactions into caches. Without `valid`, some items of some users are held out.
+
+    `learned_up_to` is the latest time of an earlier model's input, or infinite if that had no times.
+    """
     ranks = dataset.ranks
     for part in filter(None, [dataset, valid]):
         part.ranks = ALONE
@@ -129,7 +144,15 @@ def load_histories(
         problem = f"{len(log.histories.keys):,} interactions of {len(log.histories):,} users are too few"
         raise InputError(f"{problem}: a recommender learns from users with two different items or more")
     if valid is None:
-        left, held_out, users = _hold_out(log.histories, len(keys), schema.time is not None)
+        since = -np.inf if learned_up_to is None else learned_up_to
+        left, held_out, users, are_unlearned = (
+            _hold_out_the_last(log, len(keys), since)
+            if schema.time
+            else _hold_out_a_share(log.histories, len(keys))
+        )
+        if learned_up_to is not None and not are_unlearned:
+            doubt = "if the earlier model has learned the held-out items, their figures flatter"
+            logger.warning(f"{doubt}, and the training may overfit. {setting('valid')} takes newer ones")
         seen = left.take(users)
         held_out = held_out.take(users)
         origin = "the last new item" if schema.time else f"{_HELD_OUT_SHARE:.0%} of the items"
@@ -152,6 +175,7 @@ def load_histories(
     record: dict[str, object] = {
         "input_checksum": _checksum(log.histories) + _checksum(held_out) * (valid is not None),
         "validation_checksum": _checksum(seen, held_out),
+        "last_rows": str(log.times.max() if schema.time else np.inf),
         "skipped_rows": dataset.skipped + (valid.skipped if valid else 0),
         "rows": len(log.histories.keys),
         "ranks": ranks.size,

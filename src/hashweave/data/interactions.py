@@ -18,6 +18,7 @@ from hashweave.data.targets import Targets, times_of
 from hashweave.data.values.ids import BLANK_ID, id_texts
 from hashweave.data.values.numbers import Mark
 from hashweave.data.values.text import is_binary
+from hashweave.errors import InputError
 from hashweave.schemes.hashing import mix_all
 
 
@@ -86,10 +87,11 @@ class _Reader(Targets):
     def fill(self, chunk: Chunk, records: np.ndarray, mark: Mark) -> Any:
         names = self._schema.categorical
         are_blank = records["ids"].T == BLANK_ID
-        for name, is_blank in list(zip(names, are_blank, strict=True))[
-            : -1 if self._may_lack_items else None
-        ]:
-            chunk.reject(name, is_blank, "but an interaction needs a user and an item")
+        problem = "but an interaction needs a user and an item"
+        if len(names) > 1:
+            chunk.reject(names[0], are_blank[0], problem)
+        if not self._may_lack_items:
+            chunk.reject(names[-1], are_blank[-1], problem)
         for name in self.columns:
             records["time"][:, 0] = times_of(chunk, self._schema, mark)
             chunk.reject(name, np.isnan(records["time"][:, 0]) & ~are_blank[-1], "but each item needs a time")
@@ -121,6 +123,11 @@ def _read(
 
 def read_items(dataset: Dataset, schema: Schema) -> Names:
     """Read the column of items alone, and return the distinct ones in their order."""
+    for table in dataset.tables:
+        if table.is_sparse or (not table.find(schema.categorical[1]) and table.columns):
+            raise InputError(
+                f"{table.path} needs a column of items, under the name {schema.categorical[1]!r}"
+            )
     records, reader = _read(dataset, Schema("", (), schema.categorical[1:]), True, lambda _: None)
     names = reader.names(0)
     return names.take(np.flatnonzero(np.isin(names.keys, records["ids"])))  # and none of a skipped row
@@ -191,6 +198,7 @@ class Interactions(NamedTuple):
     users: Names  # in the order in which they first appear
     histories: Histories  # one for each user, with the latest item last
     items: Names
+    times: np.ndarray  # of the histories' items, or none
 
     def histories_of(self, users: np.ndarray) -> Histories:
         """Return those of other users, by their keys. One who is not here has an empty one."""
@@ -217,5 +225,8 @@ def read_interactions(
     numbers = np.argsort(by_appearance)[numbers]
     order = np.lexsort((*records["time"].T, numbers))
     histories = Histories(items[order], np.bincount(numbers, minlength=len(keys)))
-    histories = histories.where(histories.keys != BLANK_ID)
-    return Interactions(reader.names(0).of(keys[by_appearance]), histories, reader.names(1))
+    is_item = histories.keys != BLANK_ID
+    times = records["time"][order[is_item]].ravel()
+    return Interactions(
+        reader.names(0).of(keys[by_appearance]), histories.where(is_item), reader.names(1), times
+    )

@@ -78,6 +78,15 @@ class Rows:
         records["weight"] = 1
         return cls(records, np.empty(0, entry_dtype(schema)))
 
+    def with_lists(self, keys: Sequence[np.ndarray]) -> "Rows":
+        """Return these records with each list column's keys, whose `lengths` they have already."""
+        lengths = self.records["lengths"]
+        starts = lengths.cumsum().reshape(lengths.shape) - lengths
+        entries = np.empty(lengths.sum(), self.entries.dtype)
+        for index, column in enumerate(keys):
+            entries["key"][runs(starts[:, index], lengths[:, index])] = column
+        return Rows(self.records, entries)
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:

@@ -114,6 +114,11 @@ class Schema:
         return self.classes or ("0", "1")
 
     @property
+    def output_counts(self) -> list[int]:
+        """Each target's logits: one for an amount or two classes, and else one for each class."""
+        return [head.class_count if head.class_count > 2 else 1 for head in self.heads]
+
+    @property
     def class_count(self) -> int:
         return len(self.class_names)
 

@@ -57,6 +57,9 @@ class DataSplits:
     class_weights: np.ndarray
     is_held_out: bool  # whether the validation rows were part of the input, and are still to be learned
     record: dict[str, object]  # what a model folder notes of them
+    kept_share: float = dataclasses.field(
+        default=1.0, kw_only=True
+    )  # of the rows, where negatives are sampled
 
     @property
     def mean_weight(self) -> float:
@@ -171,8 +174,9 @@ def _fill_and_find_classes(cache: RowCache, dataset: Dataset, on_rows: _OnRows) 
     count = max(len(head.classes) for head in schema.heads)
     if count > max(2, order.total / 5):
         logger.warning(f"{count:,} classes in {order.total:,} rows: is the label an id? {if_amounts()}")
-    for head, counts in zip(schema.heads, _class_counts(cache), strict=True) if len(names) > 1 else ():
-        require_two_classes(f"rows with a label in {head.label!r}", ranks.sum(counts), head.classes)
+    if schema.other_targets:
+        for head, counts in zip(schema.heads, _class_counts(cache), strict=True):
+            require_two_classes(f"rows with a label in {head.label!r}", ranks.sum(counts), head.classes)
     return order, schema
 
 
@@ -186,24 +190,27 @@ def _require_rows(what: str, cache: RowCache, schema: Schema, ranks: Ranks, hint
 
 
 def _sample_negatives(cache: RowCache, schema: Schema, rate: float, ranks: Ranks) -> None:
-    """Keep that share of the rows of class 0. They weigh for those left out, which keeps the calibration."""
+    """Keep that share of the negative rows. They weigh for those left out, which keeps the calibration."""
     if not schema.has_one_class or schema.class_count > 2:
         raise InputError(f"{setting('negative_rate')} needs one label, of two classes")
+    counts = ranks.sum(cache.class_counts)
+    negative = int(counts.argmax()) if schema.classes else 0  # names such as click and skip do not tell
     generator = np.random.default_rng(ranks.rank)
-    before = int(ranks.sum(cache.class_counts)[0])
     draws = ((rows, generator.random(len(rows))) for rows in cache.in_order())
-    cache.keep(rows[(rows.records["label"] == 1) | (draw < rate)] for rows, draw in draws)
-    after = int(ranks.sum(cache.class_counts)[0])
+    cache.keep(rows[(rows.records["label"] != negative) | (draw < rate)] for rows, draw in draws)
+    before = int(counts[negative])
+    after = int(ranks.sum(cache.class_counts)[negative])
+    rows_of_it = f"{before:,} rows of class {schema.class_names[negative]!r}"
     if not after:
-        raise InputError(f"{setting('negative_rate', rate)} keeps none of the {before:,} negative rows")
+        raise InputError(f"{setting('negative_rate', rate)} keeps none of the {rows_of_it}")
 
     def reweighted(rows: Rows) -> Rows:
-        rows.records["weight"][rows.records["label"] == 0] *= before / after
+        rows.records["weight"][rows.records["label"] == negative] *= before / after
         return rows
 
     cache.keep(map(reweighted, cache.in_order()))
     cache.is_weighted = True
-    logger.info(f"{after:,} of {before:,} negative rows are kept, and weigh for them all")
+    logger.info(f"{after:,} of the {rows_of_it} are kept, and weigh for them all")
 
 
 @contextlib.contextmanager
@@ -251,6 +258,7 @@ def load_splits(
             origin = hold_out(training, validation, order, learned=learned, **options)
         hint = f"Give more rows, or name others with {setting('valid')}."
         _require_rows("validation rows", validation, schema, ranks, hint)
+        unsampled = int(ranks.sum(training.count))
         if (dataset.config.negative_rate or 1) < 1:
             _sample_negatives(training, schema, dataset.config.negative_rate or 1, ranks)
         even_out(training, ranks)
@@ -261,4 +269,15 @@ def load_splits(
         logger.info(f"{rows:,} training rows; {held_out:,} validation rows, {origin}")
         record |= {"rows": rows, "validation_checksum": _checksum(validation, ranks), "ranks": ranks.size}
         weights = ranks.sum(training.class_weights())
-        yield DataSplits(schema, training, validation, ranks, rows, entries, weights, valid is None, record)
+        yield DataSplits(
+            schema,
+            training,
+            validation,
+            ranks,
+            rows,
+            entries,
+            weights,
+            valid is None,
+            record,
+            kept_share=rows / unsampled,
+        )

@@ -31,7 +31,8 @@ from hashweave.training.job import Job
 from hashweave.training.progress import progress_bar
 
 Callbacks = Iterable[Callback | Callable[[EvalResult], object]] | None
-_READING = ("multi", "decimal", "date_order", "encoding", "skip_bad_rows")  # which apply to predicting too
+# These apply to predicting too.
+_READING = ("multi", "sequence", "decimal", "date_order", "encoding", "skip_bad_rows")
 
 
 class _Function(Callback):

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_consistent_length, column_or_1d
-from sklearn.utils.validation import check_is_fitted
 
 from hashweave.data.values.labels import class_name, class_number, refuse_amounts
 from hashweave.errors import InputError
@@ -95,7 +94,7 @@ class Classifier(ClassifierMixin, TabularEstimator):
         if parent is not None or named is not None:
             return settings | {"classes": named}
         names = [class_name(str(value)) for value in settings.get("classes", ())]
-        refuse_amounts("y", names, may_fill_a_range=False, remedy="name them with classes")
+        refuse_amounts("y", names, may_fill_a_range=True, remedy="name them with classes")
         return settings
 
     def _adopt(self, model: Model, history: list[EvalResult]) -> Self:
@@ -141,7 +140,7 @@ class Classifier(ClassifierMixin, TabularEstimator):
     def _chances(self, X: Any) -> list[np.ndarray]:
         """Return [rows, classes] for each target."""
         predictions = self._predictions(X)
-        widths = [len(order) if len(order) > 2 else 1 for order in self._orders]
+        widths = self.model_.schema.output_counts
         parts = np.split(predictions.reshape(len(predictions), sum(widths)), np.cumsum(widths)[:-1], 1)
         pairs = zip(parts, self._orders, strict=True)
         return [(np.hstack([1 - part, part]) if len(order) == 2 else part)[:, order] for part, order in pairs]
@@ -193,13 +192,7 @@ class Classifier(ClassifierMixin, TabularEstimator):
         Returns:
             The weighted share of the rows whose likeliest class is their label, averaged over targets.
         """
-        check_is_fitted(self)
-        if (
-            y is None
-            or isinstance(y, str)
-            or isinstance(sample_weight, str)
-            or self.model_.schema.other_targets
-        ):
+        if self._scores_by_evaluating(y, sample_weight):
             return self._mean_over_targets("accuracy", X, y, sample_weight)
         predicted = self._orders[0][np.searchsorted(self.classes_, self.predict(X))]
         values, codes = np.unique(column_or_1d(y), return_inverse=True)

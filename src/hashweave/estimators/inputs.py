@@ -1,6 +1,7 @@
 """From the `X`, `y` and `sample_weight` of scikit-learn's protocol to a dataset's source and settings."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,11 +14,13 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from hashweave.config import DEFAULT_LABEL
 from hashweave.data.dataset import Source, as_paths
-from hashweave.data.names import WEIGHT, some
+from hashweave.data.names import WEIGHT, fold, repeated, some
 from hashweave.data.schema import Schema
 from hashweave.data.sources.memory import MemoryTable, SparseMemoryTable, named_columns
 from hashweave.data.values.labels import class_number, if_amounts
 from hashweave.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def is_matrix(X: Any) -> bool:
@@ -48,7 +51,7 @@ def as_tuple(names: str | Sequence[str] | None) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
 
-def _as_names(y: Any, X: Any) -> str | tuple[str, ...] | None:
+def _named_targets(y: Any, X: Any) -> str | tuple[str, ...] | None:
     """Return the columns that `y` names, or None if it holds values."""
     if isinstance(y, str):
         return y
@@ -62,38 +65,70 @@ def _as_names(y: Any, X: Any) -> str | tuple[str, ...] | None:
     return tuple(y) if any(known) and len(set(y)) == len(y) <= len(table.columns) else None
 
 
-def _one_target(y: Any, table: MemoryTable, task: str, known: Sequence[str]) -> tuple[dict[str, Any], Any]:
-    """Return its column by name, and any classes."""
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    if object in (first.dtype, second.dtype):  # whose blanks are of many kinds
+        return list(map(str, first)) == list(map(str, second))
+    return np.array_equal(first, second, equal_nan=True)
+
+
+def _target_columns(y: Any) -> list[tuple[str, Any]]:
+    """Return each column of `y` with its name, or a blank for one that has none."""
+    if isinstance(y, Mapping) or hasattr(y, "columns"):
+        is_named = all(isinstance(name, str) for name in (y.columns if hasattr(y, "iloc") else ()))
+        return [(name * is_named, column) for name, column in named_columns(y)]
+    if isinstance(getattr(y, "name", None), str):
+        return [(y.name, y)]
+    matrix = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
+    return [("", column) for column in matrix.T] if matrix.ndim == 2 and matrix.shape[1] > 1 else [("", y)]
+
+
+def _is_column_of(table: MemoryTable, name: str, values: Any) -> bool:
+    """A series that was computed from a feature has its name too, so the values must tell."""
+    if not name or name not in table.columns:
+        return False
+    return _are_equal(_column(table, name), _column(MemoryTable({name: values}), name))
+
+
+def _matched(given: Sequence[str], known: Sequence[str]) -> Sequence[str] | None:
+    """Return a model's name for each given target, or None if the names are all new."""
+    by_fold = {fold(name).rstrip("_"): name for name in known}  # the mark is `_unused_name`'s
+    found = [name if name in known else by_fold.get(fold(name).rstrip("_")) for name in given]
+    if len(given) != len(known) or (any(found) and set(found) != set(known)):
+        raise InputError(f"the model's targets are {some(known)}, and y has {some(given)}")
+    return list(map(str, found)) if any(found) else None
+
+
+def _named_values(y: Any, table: MemoryTable, known: Sequence[str]) -> dict[str, Any]:
+    """Return the targets' columns, under the `known` names if there are any. None of them hides a feature."""
+    columns = _target_columns(y)
+    given = [name for name, _ in columns]
+    is_inside = [_is_column_of(table, *pair) for pair in columns]
+    if known and not all(is_inside):
+        return dict(zip(_matched(given, known) or known, (values for _, values in columns), strict=True))
+    named = {}
+    for index, (name, values) in enumerate(columns):
+        if not is_inside[index]:
+            if name and table.index.matches(name):
+                logger.warning(
+                    f"X has a column {name!r} that is not y, and is a feature. drop= would hide it"
+                )
+            name = _unused_name(name or DEFAULT_LABEL + f"_{index}" * (len(columns) > 1), table)
+        named[name] = values
+    if len(named) < len(columns):
+        raise InputError(f"y has several columns named {repeated(given)}")
+    return named
+
+
+def _as_classes(y: Any) -> tuple[pa.Array, np.ndarray]:
+    """Return one label's column as text, and its classes."""
     values = column_or_1d(y, warn=True)
-    if task == "classify":
-        if values.dtype == object and any(label is None or label != label for label in values):
-            raise InputError("y has a missing label. Leave those rows out")
-        if values.dtype.kind == "f" and (np.isfinite(values) & (values != values.round())).any():
-            raise InputError(f"Unknown label type: y is continuous. {if_amounts()}")
-        check_classification_targets(values)
-    name = y.name if isinstance(getattr(y, "name", None), str) and table.columns else ""
-    # A series that was computed from a feature has its name too, so the values must tell.
-    if name not in table.columns or not np.array_equal(_column(table, name), values):
-        name = known[0] if known else _unused_name(name or DEFAULT_LABEL, table)
-    if task != "classify":
-        return {name: values}, None
+    if values.dtype == object and any(label is None or label != label for label in values):
+        raise InputError("y has a missing label. Leave those rows out")
+    if values.dtype.kind == "f" and (np.isfinite(values) & (values != values.round())).any():
+        raise InputError(f"Unknown label type: y is continuous. {if_amounts()}")
+    check_classification_targets(values)
     classes, codes = np.unique(values, return_inverse=True)
-    return {name: pa.array(list(map(str, classes)), pa.string()).take(codes)}, classes
-
-
-def _several_targets(y: Any, table: MemoryTable, known: Sequence[str]) -> dict[str, Any]:
-    """Return their columns. One that `X` has under the same name is that column, and no feature."""
-    if is_matrix(y):
-        matrix = np.array(y, object) if isinstance(y, list | tuple) else np.asarray(y)
-        names = known or [_unused_name(f"{DEFAULT_LABEL}_{index}", table) for index in range(matrix.shape[1])]
-        columns = list(matrix.T)
-    else:
-        given = dict(named_columns(y))
-        names = list(given) if not known or set(given) & set(known) else known
-        columns = list(given.values())
-    if len(names) != len(columns):
-        raise InputError(f"y has {len(columns)} columns, and the targets are {some(names)}")
-    return dict(zip(names, columns, strict=True))
+    return pa.array(list(map(str, classes)), pa.string()).take(codes), classes
 
 
 def as_source(
@@ -103,7 +138,10 @@ def as_source(
 
     Returns the source, and its `label`, `weight` and, if `y` holds the values of one label, `classes`.
     """
-    named = {"label": _as_names(y, X), "weight": sample_weight if isinstance(sample_weight, str) else None}
+    named = {
+        "label": _named_targets(y, X),
+        "weight": sample_weight if isinstance(sample_weight, str) else None,
+    }
     settings: dict[str, Any] = {key: names for key, names in named.items() if names is not None}
     has_values = y is not None and "label" not in settings
     has_weights = sample_weight is not None and "weight" not in settings
@@ -116,14 +154,12 @@ def as_source(
     table = MemoryTable({} if is_sparse else X)
     extra: dict[str, Any] = {}
     if has_values:
-        shape = (
-            (0, len(y)) if isinstance(y, Mapping) else getattr(y, "shape", None) or np.array(y, object).shape
-        )
-        if len(shape) == 2 and shape[1] > 1:
-            extra = _several_targets(y, table, targets)
-        else:
-            extra, classes = _one_target(y, table, task, targets)
-            settings |= {} if classes is None else {"classes": classes}
+        extra = _named_values(y, table, targets)
+        first, *others = extra
+        if not others and task == "classify":
+            extra[first], settings["classes"] = _as_classes(extra[first])
+        elif not others:
+            extra[first] = column_or_1d(extra[first], warn=True)
         settings["label"] = tuple(extra)
     if has_weights:
         weights = np.asarray(sample_weight, np.float64)
@@ -149,12 +185,14 @@ def _renamed_targets(schema: Schema, given: tuple[str, ...]) -> Schema:
     old = schema.targets
     if len(given) == 1 < len(old):
         given = tuple(name.strip() for name in given[0].split(","))
-    if set(given) == set(old):
+    matched = _matched(given, old)
+    if matched is not None and all(fold(new) == fold(name) for new, name in zip(given, matched, strict=True)):
         return schema
-    if len(given) != len(old) or set(given) & set(old):
-        raise InputError(f"the model's targets are {some(old)}, and y has {some(given)}")
-    for name in set(given) & set(schema.features):
-        raise InputError(f"the model reads column {name!r} as a feature, so y cannot name it")
+    if matched is not None:
+        given = tuple(given[matched.index(name)] for name in old)
+    features = [name for name in given if name in schema.features]
+    if features:
+        raise InputError(f"the model reads column {features[0]!r} as a feature, so y cannot name it")
     others = dict(zip(given[1:], schema.other_targets.values(), strict=True))
     scales = dict(zip(given, schema.scales.values(), strict=False))
     return dataclasses.replace(schema, label=given[0], other_targets=others, scales=scales)

@@ -124,7 +124,7 @@ class Recommender(Estimator):
                 popular ones.
             k: how many for each user. Where fewer are left, the user gets those.
             exclude_seen: whether to hide the items of a user's history.
-            allow: the only ids that may be recommended.
+            allow: the only ids that may be recommended, or a frame or a `Path` with the column of items.
             deny: ids that may not, even if they are allowed.
 
         Returns:

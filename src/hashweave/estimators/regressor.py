@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_is_fitted
 
 from hashweave.data.targets import LOG_LINKED
 from hashweave.estimators.base import Callbacks
@@ -127,12 +126,6 @@ class Regressor(RegressorMixin, TabularEstimator):
         Returns:
             At most 1. With several targets, the mean of theirs.
         """
-        check_is_fitted(self)
-        if (
-            y is None
-            or isinstance(y, str)
-            or isinstance(sample_weight, str)
-            or self.model_.schema.other_targets
-        ):
+        if self._scores_by_evaluating(y, sample_weight):
             return self._mean_over_targets("r2", X, y, sample_weight)
         return float(r2_score(y, self.predict(X), sample_weight=sample_weight))

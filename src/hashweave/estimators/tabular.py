@@ -249,6 +249,12 @@ class TabularEstimator(Estimator):
         rows = predictor.read(Dataset(source, self._reading(), schema), schema, labelled=True, group=group)
         return predictor.evaluate(rows, importance=importance)
 
+    def _scores_by_evaluating(self, y: Any, sample_weight: Any) -> bool:
+        """Plain values of one target are scored as scikit-learn would, without the training's weights."""
+        check_is_fitted(self)
+        has_names = y is None or isinstance(y, str) or isinstance(sample_weight, str)
+        return has_names or self.skip_bad_rows or bool(self.model_.schema.other_targets)
+
     def _mean_over_targets(self, metric: str, X: Any, y: Any, sample_weight: Any) -> float:
         metrics = self.evaluate(X, y, sample_weight)
         values = [

@@ -26,8 +26,7 @@ def as_cell(name: str, is_csv: bool) -> str:
     return text
 
 
-def _likeliest(probabilities: np.ndarray, names: list[list[str]]) -> list[str]:
-    widths = [len(each) if len(each) > 2 else 1 for each in names]
+def _likeliest(probabilities: np.ndarray, names: list[list[str]], widths: list[int]) -> list[str]:
     columns = []
     for each, part in zip(names, np.split(probabilities, np.cumsum(widths)[:-1], 1), strict=True):
         likeliest = part[:, 0] > 0.5 if len(each) == 2 else part.argmax(1)
@@ -46,11 +45,12 @@ def as_lines(
     """`gaps` records the dataset's skipped rows. Each gets `nan`, so that the lines match the input's."""
     names = [[as_cell(name, is_csv) for name in head.class_names] for head in task.schema.heads]
     gap = "\t".join(["nan"] * (len(names) if labels else task.outputs)) + "\n"
+    widths = task.schema.output_counts
     digits = 15 if task.schema.loss else 9  # an amount may be a timestamp
     done = 0
     for batch in batches:
         predictions = batch.reshape(len(batch), task.outputs)
-        lines = _likeliest(predictions, names) if labels else _numbers(predictions, digits)
+        lines = _likeliest(predictions, names, widths) if labels else _numbers(predictions, digits)
         start = 0
         while gaps and gaps[0] < done + len(lines):
             end = gaps.popleft() - done

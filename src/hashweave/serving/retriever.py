@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -80,9 +81,9 @@ class Retriever:
         return read_interactions(self._dataset(rows), schema, may_lack_items=True)
 
     def _items(self, ids: Any) -> tuple[Names, Tensor]:
-        """Read one id, many, or a frame's column of items. Return the distinct ones, and their positions."""
+        """Read one id, many, or those of a frame or a Path. Return the distinct ones, and their positions."""
         limit_threads_if_forked()
-        if not (isinstance(ids, Dataset | Mapping) or hasattr(ids, "columns")):
+        if not (isinstance(ids, Dataset | Mapping | os.PathLike) or hasattr(ids, "columns")):
             is_one = isinstance(ids, str | bytes) or not isinstance(ids, Iterable)
             is_array = hasattr(ids, "dtype") or isinstance(ids, pa.Array | pa.ChunkedArray)
             ids = {self.model.schema.categorical[1]: [ids] if is_one else ids if is_array else list(ids)}

@@ -146,7 +146,7 @@ class RowTask(Task):
 
     def fit_schema(self, data: DataSplits) -> Schema:
         """Return a new model's schema, with what the task needs to know of the training rows' targets."""
-        return self.schema
+        return data.schema
 
     @abc.abstractmethod
     def initial_bias(self, stats: DatasetStats) -> Tensor:

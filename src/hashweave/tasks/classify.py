@@ -81,7 +81,7 @@ class Classify(RowTask):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
-        self.outputs = schema.class_count if schema.class_count > 2 else 1
+        self.outputs = schema.output_counts[0]
         self.score_name = "auc" if self.outputs == 1 else "accuracy"
 
     def initial_bias(self, stats: DatasetStats) -> Tensor:

@@ -26,6 +26,8 @@ def _shuffled(rows: Rows, schema: Schema, column: str, order: np.ndarray) -> Row
 def permutation_importances(model: Model, rows: Rows) -> dict[str, float]:
     """Return by how much the rows' mean loss rises when each column is shuffled among them."""
     task = row_task_for(model.schema)
+    if model.schema.other_targets:
+        rows = rows[~np.isnan(rows.records["targets"]).all(1)]
     order = np.random.default_rng(0).permutation(len(rows))
 
     def loss_with(column: str) -> float:

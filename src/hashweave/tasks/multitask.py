@@ -73,7 +73,7 @@ class MultiTask(RowTask):
             )
 
     def fit_schema(self, data: DataSplits) -> Schema:
-        for head in self.heads if self.schema.loss else ():
+        for head in self.heads:
             data = dataclasses.replace(data, schema=head.fit_schema(data))
         return data.schema
 

@@ -38,7 +38,10 @@ def read_histories(
 ) -> AbstractContextManager[DataSplits]:
     job.announce("reading")
     is_ordered = ENCODERS[str(job.config.model.model)].is_ordered
-    return load_histories(dataset, valid, schema, job.advance, is_ordered=is_ordered)
+    learned = job.record.get("init_from_last_rows")
+    return load_histories(
+        dataset, valid, schema, job.advance, is_ordered=is_ordered, learned_up_to=learned and float(learned)
+    )
 
 
 def _config_for(job: Job, data: DataSplits) -> TrainConfig:
@@ -61,7 +64,7 @@ class _StopTuning(Callback):
         trainer.should_stop = trainer.step + 1 >= _TUNING_STEPS
 
 
-class _Stages:
+class _RetrievalStages:
     """The reported figures are the codes'. The table then learns the held-out items, and is coded again."""
 
     def __init__(self, job: Job, data: HistorySplits, checkpoints: CheckpointManager | None) -> None:
@@ -148,4 +151,4 @@ class _Stages:
 def fit_histories(job: Job, data: DataSplits, checkpoints: CheckpointManager | None = None) -> TrainResult:
     assert isinstance(data, HistorySplits)
     with job.running():
-        return _Stages(job, data, checkpoints).run()
+        return _RetrievalStages(job, data, checkpoints).run()

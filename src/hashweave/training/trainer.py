@@ -78,7 +78,8 @@ class Trainer:
         self.has_converged = False  # by which EarlyStopping ends it, and not the whole training
         self.should_interrupt = False  # a CheckpointManager obeys it
         self._batch_size = config.batch_size
-        self._step = TrainStep(model, config, data.rows, mean_weight or data.mean_weight, data.ranks)
+        rows = round(data.rows / data.kept_share)  # so that sampling leaves the penalty as strong as it was
+        self._step = TrainStep(model, config, rows, mean_weight or data.mean_weight, data.ranks)
         self.optimizer = self._step.optimizer
         self._best: dict[str, Tensor] = {}
         self._resident: list[Batch] = []

@@ -76,6 +76,13 @@ def with_overrides(schema: Schema, config: DataConfig, present: Sequence[str] = 
             weight = column if new == "weight" else None
         elif old != new and (old, new) not in (("list of numbers", "number"), ("time", "dropped")):
             raise InputError(f"to the trained model, column {name!r} is {old!r}, and cannot become {new!r}")
+    labels = {index.matches(name)[0] for name, key in _named_columns(config, index) if key == "label"}
+    if labels and labels != set(schema.targets):
+        raise InputError(f"the trained model's targets, {some(schema.targets)}, cannot change")
+    candidates = NameIndex(sequence["candidate"] for sequence in schema.sequences.values())
+    lengths = [sequence["length"] for sequence in schema.sequences.values()]
+    if not all(map(candidates.matches, config.candidate)) or config.sequence_length not in (None, *lengths):
+        raise InputError("the candidate and the length of a trained model's sequence cannot change")
     lists = schema.lists | _separators(config, "multi", index)
     sequences = dict(schema.sequences)
     for name, separator in _separators(config, "sequence", index).items():

@@ -75,7 +75,8 @@ def _column(name: str, values: Any) -> Column:
     if not hasattr(values, "dtype") or not getattr(values, "shape", ()):
         forms = "a list or an array, with a value for each row"
         raise TypeError(f"column {name!r} must be {forms}, not {values!r:.60}")
-    if str(getattr(values.dtype, "categories", values).dtype).startswith("interval"):  # as pandas.cut makes
+    kind = getattr(getattr(values.dtype, "categories", values), "dtype", "")
+    if str(kind).startswith("interval"):  # as pandas.cut makes
         return as_column([str(value) if value == value else None for value in values])
     if len(values.shape) == 1 and str(values.dtype) not in ("object", "category"):
         with contextlib.suppress(pa.ArrowException, TypeError):

@@ -56,7 +56,7 @@ def new_table(
     counts[: len(old.keys)] = 0 if parent is None else _COUNTS_KEPT * item_counts(parent)
     counts[Catalogue(names).find(torch.from_numpy(data.items.keys)).numpy()] += data.counts
     order = np.argsort(-counts, kind="stable")
-    dim = config.dim or _DIM
+    dim = (config.dim or _DIM) if parent is None else parent.architecture.dim
     needed = smallest_size(torch.empty(len(order), dim, dtype=CODEBOOK_DTYPE, device="meta"))
     if config.budget < needed:
         raise InputError(f"{len(order):,} items need a {setting('budget')} of {needed:,} bytes or more")

@@ -78,8 +78,9 @@ class TwoTowers(Model):
 
     @classmethod
     def check(cls, config: ModelConfig, schema: Schema) -> None:
-        for name in config.sizes().keys() - {"dim"}:
-            raise InputError(f"{setting(name)} does not apply to {setting('task', schema.task)}")
+        others = config.sizes().keys() - {"dim"}
+        if others:
+            raise InputError(f"{setting(min(others))} does not apply to {setting('task', schema.task)}")
         if config.dim == 1:
             raise InputError(f"{setting('dim')} must be 2 or more, since one element holds the popularity")
         if ENCODERS[str(config.model)].is_ordered and schema.time is None:
