@@ -332,3 +332,9 @@ def test_torchrecs_collections_keep_their_class_and_outputs(on_the_reference):
         report = hw.quantize(model, stored_bytes(model) // 3, data=[batch])
         assert type(model) is kind and not report.skipped
         assert relative_error(read(model(batch)), expected) < 0.05
+
+
+def test_a_table_of_clusters_spends_its_budget():
+    """Its best shapes of codes are far apart in size, so one price for a byte leaves a fifth unspent."""
+    values = torch.randn(200, 32)[torch.randint(200, (6000,))] + 0.3 * torch.randn(6000, 32)
+    assert 18_500 < hw.quantize(embedding(values), 20_000).bytes_after <= 20_000

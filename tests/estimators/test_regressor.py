@@ -151,3 +151,11 @@ def test_a_constant_target_and_a_wrong_estimator_are_refused():
 def test_labels_that_fill_their_range_are_classes():
     frame, _, _ = watch_times(600)
     assert len(quick(model="linear", epochs=1).fit(frame, np.arange(600) % 150).classes_) == 150
+
+
+def test_a_spreadsheets_row_of_totals_is_no_target():
+    frame, means, _ = watch_times(200)
+    frame["revenue"] = (100 * means).round(2)
+    pd.concat([frame, frame.sum().to_frame().T.assign(user_id="Total")]).to_csv("log.csv", index=False)
+    with pytest.raises(ValueError, match=r"line 202: .* row of totals"):
+        regressor().fit("log.csv", "revenue")

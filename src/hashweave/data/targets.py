@@ -1,5 +1,6 @@
 """What a labelled row has beside its features: classes or amounts, and any time or group."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from hashweave.data.values.numbers import Mark
 from hashweave.errors import setting
 
 LOG_LINKED = ("poisson", "tweedie")
+_MIN_TOTAL = 4  # times the largest term
 
 
 def known_labels(schema: Schema, hint: str = "") -> list[Labels]:
@@ -29,6 +31,14 @@ def times_of(chunk: Chunk, schema: Schema, mark: Mark) -> np.ndarray:
     return seconds_of(chunk, name, schema.time_order, ())
 
 
+def _ends_in_a_total(amounts: np.ndarray) -> bool:
+    """A sum that is no larger than some of its terms could be chance, and would do little harm."""
+    terms = amounts[:-1][np.isfinite(amounts[:-1])]
+    if not len(terms) or not abs(amounts[-1]) > _MIN_TOTAL * np.abs(terms).max():
+        return False
+    return math.isclose(amounts[-1], terms.sum(), rel_tol=1e-4)
+
+
 def _amounts(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
     amounts = numbers_of(chunk, name, mark, f". To predict a class, use {setting('task', 'classify')}")
     if not schema.other_targets:
@@ -36,6 +46,9 @@ def _amounts(chunk: Chunk, name: str, schema: Schema, mark: Mark) -> np.ndarray:
     chunk.reject(name, np.abs(amounts) > LARGEST, f"but an amount must lie within {LARGEST:.2g} of 0")
     if schema.loss in LOG_LINKED:
         chunk.reject(name, amounts < 0, f"but {setting('loss', schema.loss)} needs amounts of 0 or more")
+    if _ends_in_a_total(amounts):
+        is_last = np.arange(len(amounts)) == len(amounts) - 1
+        chunk.reject(name, is_last, "which is the sum of all above it, as in a spreadsheet's row of totals")
     return amounts
 
 

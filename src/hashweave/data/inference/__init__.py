@@ -47,7 +47,7 @@ def _judge_sample(dataset: Dataset, sample: _Texts, names: list[str], label: str
         amounts = np.nan_to_num(
             read_numbers(sample[label], dataset.mark_of(dataset.tables[0], [sample[label]]))[0]
         )
-        is_positive = amounts > np.median(amounts)
+        is_positive = amounts > np.sort(amounts)[len(amounts) // 2]
     elif label is not None:  # any one class will do
         distinct, indices = distinct_texts(sample[label])
         classes = np.array([class_name(text)[:100] for text in distinct])
