@@ -56,7 +56,7 @@ def train(
     calibration = f", calibration {metrics['calibration']:.3f}" if metrics.get("calibration") else ""
     where = place if ranks.size == 1 else f"{ranks.size} ranks ({place.type})"
     listed = sum(tensor.nbytes for tensor in trained.training_state.values())
-    ids = f" They are learned codes, and {format_size(listed)} more list their ids for --init-from alone."
+    ids = f" They are learned codes, and {format_size(listed)} more are for --init-from alone."
     catalogue = getattr(trained, "catalogue", None)
     names = "" if catalogue is None else f"{format_size(catalogue.nbytes)} of {len(catalogue):,} items' ids, "
     print(

@@ -35,7 +35,7 @@ class Recommender(Estimator):
         batch_size: histories in a step.
         learning_rate: of all weights but the items' vectors, by default 0.002.
         embedding_learning_rate: of those, by default 0.02.
-        l2: as for `Classifier`, but by default 0.
+        l2: as for `Classifier`. By default there is none, but in `partial_fit`.
         decimal: as for `Classifier`.
         date_order: as for `Classifier`.
         encoding: as for `Classifier`.

@@ -28,6 +28,8 @@ _STEPS_IN_AN_EPOCH = 48  # unless a batch would then be too small or too large
 _MIN_BATCH_SIZE = 4
 _MAX_BATCH_ENTRIES = 2**14  # for each rank
 _MAX_STEPS_BETWEEN_EVALUATIONS = 1024
+# About the curvature of one interaction's loss, in a direction's element. It pulls to the earlier vectors.
+_NIGHT_L2 = 1.5
 _LAST_PASSES = 2
 _TUNING_STEPS = 64
 _TUNING_RATES = {"learning_rate": 5e-4, "embedding_learning_rate": 2e-3}
@@ -54,7 +56,7 @@ def _config_for(job: Job, data: DataSplits) -> TrainConfig:
         "batch_size": batch_size,
         "eval_every": steps,
         "ema_steps": steps,
-        "l2": 0.0,
+        "l2": 0.0 if job.parent is None else _NIGHT_L2 / data.mean_weight,
     }
     return TrainConfig(**defaults | job.config.train.given())
 
@@ -94,11 +96,13 @@ class _RetrievalStages:
             return exact
         model = self._job.ranks.run_on_first(lambda: coded(table, budget))
         model.record = table.record
+        # All items share the codebooks, which a night of few users must not bend to itself.
+        share = min(2 * float(self._data.counts.sum() / item_counts(table).sum()), 1)
         rates = {
-            name: rate * min(getattr(self._config, name) / _RATES[name], 1)
+            name: rate * share * min(getattr(self._config, name) / _RATES[name], 1)
             for name, rate in _TUNING_RATES.items()
         }
-        changes = rates | {"epochs": 2, "eval_every": None, "ema_steps": _TUNING_STEPS // 4}
+        changes = rates | {"l2": 0.0, "epochs": 2, "eval_every": None, "ema_steps": _TUNING_STEPS // 4}
         self._trainer(model, data, [_StopTuning()], **changes).fit()
         return model
 

@@ -21,8 +21,8 @@ from hashweave.schemes import Codes
 logger = logging.getLogger(__name__)
 
 _DIM = 64
-_TRAINED_NORM = 3.0  # as rows had after 20 epochs, on two logs. It sets how far a step turns one
-_COUNTS_KEPT = 0.8  # of an earlier training's, in the order of popularity
+# An interaction counts as a target and in a history, and again in the last passes.
+_FIRMNESS = 4
 _KNOTS = 32
 _MAX_EXACT_ITEMS = 2**12
 _SPARE_BYTES = 2**16  # for codebooks, beside a byte for each element. More would change no recommendation
@@ -45,6 +45,14 @@ def _directions(model: TwoTowers) -> Iterator[Tensor]:
         yield model.directions(model.embeddings(positions))
 
 
+def _trained_directions(model: TwoTowers) -> Iterator[Tensor]:
+    """Yield those from before the coding, if the model has kept them."""
+    if not model.training_state:
+        return _directions(model)
+    blocks = model.training_state["directions"].split(_ITEMS_AT_ONCE)
+    return (torch.nn.functional.normalize(block.float()) for block in blocks)
+
+
 @torch.no_grad()
 def new_table(
     config: ModelConfig, data: HistorySplits, parent: TwoTowers | None, seed: int, device: torch.device
@@ -53,7 +61,9 @@ def new_table(
     old = NO_NAMES if parent is None else parent.catalogue.names
     names = old.then(data.items)
     counts = np.zeros(len(names.keys))
-    counts[: len(old.keys)] = 0 if parent is None else _COUNTS_KEPT * item_counts(parent)
+    if parent is not None:
+        earlier = item_counts(parent)
+        counts[: len(earlier)] = earlier * earlier.sum() / (earlier.sum() + data.counts.sum())
     counts[Catalogue(names).find(torch.from_numpy(data.items.keys)).numpy()] += data.counts
     order = np.argsort(-counts, kind="stable")
     dim = (config.dim or _DIM) if parent is None else parent.architecture.dim
@@ -66,9 +76,11 @@ def new_table(
     model.record = {"item_counts": counts[order][_knots(len(order))].tolist()}
     if parent is not None:
         model.take_over(parent)
+        # A long row is slow to turn. So the penalty holds each item as firmly as its earlier users did.
+        norms = torch.from_numpy(np.sqrt(_FIRMNESS * (1 + earlier))).float().split(_ITEMS_AT_ONCE)
         positions = model.catalogue.find(torch.from_numpy(old.keys)).split(_ITEMS_AT_ONCE)
-        for part, directions in zip(positions, _directions(parent), strict=True):
-            model.embedding_weight[part] = _TRAINED_NORM * directions
+        for part, directions, norm in zip(positions, _trained_directions(parent), norms, strict=True):
+            model.embedding_weight[part] = norm[:, None] * directions
         logger.info(f"the catalogue has {len(order):,} items, and had {len(old.keys):,}")
     return model
 
@@ -95,7 +107,14 @@ def coded(table: TwoTowers, budget: int) -> TwoTowers:
     weights = torch.from_numpy(np.sqrt(item_counts(table))).to(table.device)
     metric = torch.eye(directions.shape[1], dtype=torch.float64, device=table.device)
     sensitivity = Sensitivity((weights / weights.sum()).float(), metric)
-    budget = min(budget, smallest_size(directions) + directions.numel() + _SPARE_BYTES)
+    ample = smallest_size(directions) + directions.numel() + _SPARE_BYTES
     generator = torch.Generator().manual_seed(table.architecture.seed)
-    (codes,) = code_tables([directions], [sensitivity], budget, generator)
-    return table.with_codes(*codes).cpu()
+    (codes,) = code_tables([directions], [sensitivity], min(budget, ample), generator)
+    model = table.with_codes(*codes).cpu()
+    if budget < ample:
+        # To code what was decoded loses more each night: 3% of the recall, at 15 bytes an item.
+        blocks = (
+            block * (127 / block.abs().amax(1, keepdim=True).clamp(min=1e-6)) for block in _directions(table)
+        )
+        model.training_state = {"directions": torch.cat([block.round().char().cpu() for block in blocks])}
+    return model
