@@ -6,12 +6,10 @@ import typer
 from hashweave.cli import options
 from hashweave.cli.console import reporting
 from hashweave.errors import InputError
-from hashweave.paths import as_path
 from hashweave.sizes import format_size
 from hashweave.terminal import aligned, printable
 
-_HELP = "Files, or a model."
-_Paths = Annotated[list[Any], typer.Argument(metavar="FILE...|DIR", help=_HELP, parser=as_path)]
+_Paths = Annotated[list[Any], options.files_argument("FILE...|DIR", "Files, or a model.")]
 _CHECKSUMS = ("files", "fingerprint", "checksum", "last_rows")
 _UNSHOWN = (*_CHECKSUMS, "unknown_ids", "validation", "curve", "importances", "bins", "item_counts")
 

@@ -60,7 +60,8 @@ _SETTINGS = {
     "skip_bad_rows": ("", "Count bad rows, and do not stop at them."),
 }
 _REPEATABLE = ("classes", "numeric", "categorical", "multi", "sequence", "candidate", "drop")
-READING = ("multi", "sequence", "decimal", "date_order", "encoding", "skip_bad_rows")
+PARSING = ("decimal", "date_order", "encoding", "skip_bad_rows")
+READING = ("multi", "sequence", *PARSING)
 COLUMNS = ("label", "numeric", "categorical", "weight", "drop")
 TASK = ("task", "user", "item", "time", "candidate", "sequence_length")
 

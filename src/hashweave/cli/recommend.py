@@ -13,7 +13,7 @@ _Histories = Annotated[
 ]
 
 
-@options.with_settings(*options.READING[2:])
+@options.with_settings(*options.PARSING)
 def recommend(
     config: Any,
     folder: options.ModelFolder,
@@ -52,8 +52,11 @@ def recommend(
         )
         inputs = [path for dataset in (rows, allowed, denied) if dataset for path in dataset.paths]
         with options.destination(out, [*inputs, *model_files(folder)]) as file:
-            tables = retriever.recommendations(rows, k, not include_seen, allowed, denied)
-            tables = iter([retriever.neighbours(rows, k)]) if similar else tables
+            tables = (
+                iter([retriever.neighbours(rows, k)])
+                if similar
+                else retriever.recommendations(rows, k, not include_seen, allowed, denied)
+            )
             if out is None or out.suffix.lower() != ".parquet":
                 file.writelines(map(str.encode, as_csv(tables)))
                 file.flush()

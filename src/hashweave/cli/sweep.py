@@ -7,7 +7,7 @@ from hashweave.cli.console import reporting
 from hashweave.errors import InputError
 
 
-@options.with_settings("model", "epochs", *options.COLUMNS, "multi", *options.READING[2:])
+@options.with_settings("model", "epochs", *options.COLUMNS, "multi", *options.PARSING)
 def sweep(
     config: Any,
     files: options.Files,

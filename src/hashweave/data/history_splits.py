@@ -139,8 +139,11 @@ def load_histories(
     for part in filter(None, [dataset, valid]):
         part.ranks = ALONE
     log = read_interactions(dataset, schema, on_rows=on_rows)
-    keys, counts = np.unique(log.histories.distinct().keys, return_counts=True)
-    if np.count_nonzero(log.histories.distinct().lengths > 1) < 1 + (valid is None):
+    distinct = log.histories.distinct()
+    keys, counts = np.unique(distinct.keys, return_counts=True)
+    learnable_users = np.count_nonzero(distinct.lengths > 1)
+    del distinct  # which is about as large as the log
+    if learnable_users < 1 + (valid is None):
         problem = f"{len(log.histories.keys):,} interactions of {len(log.histories):,} users are too few"
         raise InputError(f"{problem}: a recommender learns from users with two different items or more")
     if valid is None:

@@ -38,7 +38,7 @@ class Schema:
     scales: dict[str, list[float]] = field(default_factory=dict)  # each amount's centre and spread
     sequences: dict[str, dict[str, Any]] = field(default_factory=dict)  # separator, candidate and length
     time_order: str | None = None  # of a `time` that is no feature, and holds dates
-    group: str | None = None  # the column within whose ids an evaluation ranks. It is never saved
+    group: str | None = None  # the column within whose ids an evaluation ranks. None in a saved model
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:

@@ -14,7 +14,7 @@ from hashweave.terminal import printable
 _FORMULA = r"[\s\"]*[-+=@]"  # as a spreadsheet takes the start of a cell
 
 
-def as_cell(name: str, is_csv: bool) -> str:
+def _as_cell(name: str, is_csv: bool) -> str:
     """A user's name or id as one line that stays text, in a terminal or in a spreadsheet."""
     text = printable(" ".join(name.splitlines()))
     if re.match(_FORMULA, text) and not re.fullmatch(r"-[0-9]+", text):
@@ -43,7 +43,7 @@ def as_lines(
     batches: Iterable[np.ndarray], task: RowTask, gaps: collections.deque[int], *, labels: bool, is_csv: bool
 ) -> Iterator[str]:
     """`gaps` records the dataset's skipped rows. Each gets `nan`, so that the lines match the input's."""
-    names = [[as_cell(name, is_csv) for name in head.class_names] for head in task.schema.heads]
+    names = [[_as_cell(name, is_csv) for name in head.class_names] for head in task.schema.heads]
     gap = "\t".join(["nan"] * (len(names) if labels else task.outputs)) + "\n"
     widths = task.schema.output_counts
     digits = 15 if task.schema.loss else 9  # an amount may be a timestamp
@@ -66,7 +66,7 @@ def _cells(column: pa.ChunkedArray) -> pa.Array:
         return column.combine_chunks().cast(pa.string())
     encoded = column.combine_chunks().cast(pa.binary()).dictionary_encode()
     texts = (raw.decode(errors="backslashreplace") for raw in encoded.dictionary.to_pylist())
-    return pa.array([as_cell(text, is_csv=True) for text in texts], pa.string()).take(encoded.indices)
+    return pa.array([_as_cell(text, is_csv=True) for text in texts], pa.string()).take(encoded.indices)
 
 
 def as_csv(tables: Iterable[pa.Table]) -> Iterator[str]:

@@ -27,7 +27,7 @@ class Found(NamedTuple):
 def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the highest of [items, queries] as [queries, k], with their places.
 
-    They lie in the k runs with the highest maxima, and a maximum takes a tenth of `topk`'s time.
+    They lie in the k runs with the highest maxima, so `topk` need not see the others.
     """
     if 4 * k * _RUN > len(scores):
         return scores.T.topk(min(k, len(scores)), sorted=False)
