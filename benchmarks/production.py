@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
 from command import SOURCE, train_command
 from sklearn.metrics import roc_auc_score
 
@@ -16,11 +15,11 @@ import hashweave as hw
 from hashweave.config import DataConfig
 from hashweave.data.dataset import Dataset
 from hashweave.data.rows import Rows
-from hashweave.io.model_folder import load_model
+from hashweave.io.model_folder import load_frozen_model
 from hashweave.serving.export import export
-from hashweave.serving.graph import graph_inputs
+from hashweave.serving.padded import padded_inputs
 
-CPU, SEEDS = torch.device("cpu"), range(3)
+SEEDS = range(3)
 TORCHRUN = shlex.split("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2")
 
 
@@ -31,8 +30,8 @@ def _measure(folder: Path, test: Path) -> dict[str, str]:
     chances = predictor.join(predictor.predict_batches([rows]))
     exported = []
     for int8 in (False, True):
-        export(load_model(folder, CPU), "onnx", path := folder / "model.onnx", int8)
-        exported.append(onnxruntime.InferenceSession(path).run(None, graph_inputs(rows, model.schema))[0])
+        export(load_frozen_model(folder), "onnx", path := folder / "model.onnx", int8)
+        exported.append(onnxruntime.InferenceSession(path).run(None, padded_inputs(rows, model.schema))[0])
     auc, int8_auc = (roc_auc_score(rows.records["label"], own) for own in (chances, exported[1]))
     error = np.abs(exported[0] - chances).max()
     return {

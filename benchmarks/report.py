@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import step_tables
-import targets
 
 RESULTS = Path(__file__).with_name("results.csv")
 FIGURES = RESULTS.with_name("figures.json")  # the tables that are not of a forward and a step
@@ -94,7 +93,7 @@ def all_tables() -> dict[str, str]:
     for name, stored in figures.items():
         arrange = step_tables.ARRANGEMENTS.get(name.split()[-1], list)
         tables[name] = _with_machine(stored, arrange(stored["rows"]))
-    return tables | {"targets": markdown(list(targets.rows(results, figures)))}
+    return tables
 
 
 def page_with_tables(page: str) -> str:

@@ -21,6 +21,7 @@ import pipeline
 import plain
 import plots
 import report
+import serving
 import shapes
 import step
 import torch
@@ -49,6 +50,9 @@ FIGURES = {
     "pipeline": (pipeline.figures, "cpu cuda"),
     "host": (host.figures, "cpu cuda"),
     "latency": (latency.figures, "cpu cuda"),
+    "serving": (lambda _: serving.latency(), "cpu"),
+    "serving-threads": (lambda _: serving.threads(), "cpu"),
+    "serving-ram": (lambda _: serving.ram(), "cpu"),
     "codes": (codes.lookups, "cpu cuda"),
     "static-function": (lambda _: codes.building(), "cpu"),
     "traffic": (lambda _: traffic.figures(), "cpu"),

@@ -53,21 +53,27 @@ def describe_cache() -> str:
 
 
 def compile_kernel(
-    function: Any, variant: object = "", *, parallel: bool = False, fused: bool = True, **names: Any
+    function: Any,
+    variant: object = "",
+    *,
+    parallel: bool = False,
+    fused: bool = True,
+    nogil: bool = True,
+    **names: Any,
 ) -> Any:
     """Compiles lazily. `variant` must tell apart all that `function` closes over, and `names` adds globals.
 
     Each variant gets a name of its own. Numba's cache files and symbols go by name, so variants that shared
     one could be mixed up by processes that compile at the same time.
     """
-    tag = hashlib.sha256(f"{_source_digest()} {variant} {parallel} {fused}".encode()).hexdigest()[:16]
+    tag = hashlib.sha256(f"{_source_digest()} {variant} {parallel} {fused} {nogil}".encode()).hexdigest()[:16]
     renamed = types.FunctionType(
         function.__code__, function.__globals__ | names, closure=function.__closure__
     )
     renamed.__qualname__ = f"{function.__name__}_{tag}"
     dispatcher = numba.njit(
         renamed,
-        nogil=True,
+        nogil=nogil,
         parallel=parallel,
         error_model="numpy",
         fastmath={"contract"} if fused else False,

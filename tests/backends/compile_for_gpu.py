@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import hashweave as hw
 from hashweave import backends
+from hashweave.nn.frozen import FrozenMemory
 from hashweave.ops import networks
 from hashweave.optim.lazy import LazyAdam
 from tests.backends.test_agreement import SETTINGS, skewed_inputs
@@ -48,6 +49,12 @@ def run_other_layers():
             output.sum().backward()
     plain = hw.nn.Embedding(9, 4, sparse=True)
     torch.autograd.grad(plain(ids).sum(), plain.weight)
+
+
+def run_int8():
+    layer = hw.nn.HashedEmbeddingBag(hw.Memory(numel=640), 16, scheme=hw.schemes.Robe())
+    layer.memory = FrozenMemory(torch.zeros(650, dtype=torch.int8), 640)
+    layer(torch.zeros(2048, dtype=torch.int64), torch.tensor([0, 7]))
 
 
 def run_admission():
@@ -174,6 +181,7 @@ def run_every_kernel(settings):
     torch.use_deterministic_algorithms(False)
     run_other_layers()
     run_admission()
+    run_int8()
     run_codes()
     run_dense_layers()
     run_networks()

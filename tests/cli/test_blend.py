@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hashweave as hw
-from hashweave.serving.graph import graph_inputs
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
+from hashweave.serving.padded import padded_inputs
 from tests.cli.support import assert_same_run, copies_at_step, saved
 from tests.cli.test_codes import write
 from tests.cli.test_torchrun import on_ranks
@@ -162,7 +162,7 @@ def test_the_exported_graph_holds_both(hashweave, trained, flags, error):
     hashweave(f"export m --out graph.onnx {flags}")
     predictor = hw.load("m")
     rows = log(OLD, 300, 1)
-    inputs = graph_inputs(next(rows_from_memory(rows, predictor.model.schema)), predictor.model.schema)
+    inputs = padded_inputs(next(RowEncoder(predictor.model.schema).encode(rows)), predictor.model.schema)
     np.testing.assert_allclose(runner("graph.onnx", "onnx")(inputs), predictor.predict(rows), atol=error)
 
 

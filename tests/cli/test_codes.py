@@ -15,8 +15,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import hashweave as hw
-from hashweave.serving.graph import graph_inputs
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
+from hashweave.serving.padded import padded_inputs
 from hashweave.training.callbacks import CheckpointManager
 from tests.cli.support import assert_same_run, saved
 from tests.cli.test_torchrun import on_ranks
@@ -248,7 +248,7 @@ def test_lists_weights_and_many_classes_are_coded_and_exported(hashweave, form):
     expected = predictor.predict(rows)
     assert (expected.argmax(1) == rows["label"]).mean() > 0.75
     hashweave(f"export m --format {form} --out graph.{form}")
-    inputs = graph_inputs(next(rows_from_memory(rows, predictor.model.schema)), predictor.model.schema)
+    inputs = padded_inputs(next(RowEncoder(predictor.model.schema).encode(rows)), predictor.model.schema)
     np.testing.assert_allclose(runner(f"graph.{form}", form)(inputs), expected, atol=1e-5)
 
 

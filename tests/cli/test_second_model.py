@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hashweave as hw
-from hashweave.serving.graph import graph_inputs
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
+from hashweave.serving.padded import padded_inputs
 from tests.cli.support import assert_same_run, copies_at_step, saved
 from tests.cli.test_codes import write
 from tests.serving.test_export import runner
@@ -53,7 +53,7 @@ def test_the_exported_graph_derives_them_itself(hashweave, trained):
     predictor = hw.load("m")
     rows = log(300, 1)
     rows["price"][:3] = [*predictor.model.architecture.bins["price"][:2], 1e300]
-    inputs = graph_inputs(next(rows_from_memory(rows, predictor.model.schema)), predictor.model.schema)
+    inputs = padded_inputs(next(RowEncoder(predictor.model.schema).encode(rows)), predictor.model.schema)
     assert inputs["ids"].shape == (300, 2)
     np.testing.assert_allclose(runner("graph.onnx", "onnx")(inputs), predictor.predict(rows), atol=1e-5)
 

@@ -11,8 +11,8 @@ import torch
 from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
 import hashweave as hw
-from hashweave.serving.graph import graph_inputs
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
+from hashweave.serving.padded import padded_inputs
 from tests.cli.support import assert_same_run, copies_at_step, saved, write_log
 from tests.estimators.support import browsing, episodes, tastes, watch_times
 
@@ -45,7 +45,7 @@ def test_a_recommender_from_files_to_its_lists(hashweave):
         "007",
     }
     assert (
-        printed["user"][0] == "'+49"
+        printed["user"][0] == "+49"
         and printed["item"].tolist() == table["item"].replace("=cmd", "'=cmd").tolist()
     )
     assert hashweave("recommend m not.csv --similar -k 1").splitlines()[1].startswith("g3-3,g3-")
@@ -62,7 +62,7 @@ def test_a_recommender_from_files_to_its_lists(hashweave):
     Path("bare").write_text("1\n2\n")
     for command, message in {
         "recommend m new.csv --allow bare": "under the name 'item_id'",
-        "recommend m new.csv --out best.jsonl": "must end in .csv or .parquet",
+        "recommend m new.csv --out best.xlsx": "It may end in .csv",
         "predict m new.csv": "Use recommend",
         "evaluate m after.csv": "--history",
         "recommend m new.csv --out new.csv": "would replace one of the inputs",
@@ -111,8 +111,8 @@ def test_several_targets_and_a_sequence_export(hashweave, flags, form):
     )
     assert "outputs: label" in hashweave(f"export m --out m.{form}")
     predictor = hw.load("m")
-    (rows,) = rows_from_memory(frame, predictor.model.schema)
-    found = run_graph(f"m.{form}", graph_inputs(rows, predictor.model.schema))
+    (rows,) = RowEncoder(predictor.model.schema).encode(frame)
+    found = run_graph(f"m.{form}", padded_inputs(rows, predictor.model.schema))
     np.testing.assert_allclose(found, predictor.predict(frame), rtol=0, atol=1e-5)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hashweave.data.schema import Schema
 from hashweave.data.values.ids import canonical_ids, canonical_text
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
 from tests.data.support import ids_of, infer, read
 
 IDS = Schema("label", (), ("v",))
@@ -19,7 +19,7 @@ NOON = datetime.datetime(2024, 1, 2, 12, 0, 0, 500_000)
 
 
 def in_memory(column, schema=IDS):
-    return next(rows_from_memory({"v": column}, schema)).records
+    return next(RowEncoder(schema).encode({"v": column})).records
 
 
 def as_tsv(texts):
@@ -44,7 +44,7 @@ def test_texts_of_one_value(write, canonical, texts):
         assert read(write(content), IDS).records["ids"][:, 0].tolist() == expected
         verbatim = read(write(content), dataclasses.replace(IDS, verbatim_ids=True))
         assert verbatim.records["ids"][:, 0].tolist() == ids_of(*texts)
-    listed = next(rows_from_memory({"v": [texts]}, Schema("label", (), (), {"v": "|"})))
+    listed = next(RowEncoder(Schema("label", (), (), {"v": "|"})).encode({"v": [texts]}))
     assert listed.entries["key"].tolist() == (expected if canonical else [])
 
 

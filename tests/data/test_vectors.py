@@ -7,7 +7,7 @@ import torch
 
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
 from tests.data.support import ids_of, infer, read
 
 EXPECTED = [[0.5, 0, -2], [0, 0.25, 0], [np.nan] * 3]
@@ -63,7 +63,7 @@ def test_a_vector_in_each_form(write, content):
     ],
 )
 def test_a_vector_in_memory(rows):
-    np.testing.assert_array_equal(next(rows_from_memory(rows, VECTORS)).records["numbers"], EXPECTED)
+    np.testing.assert_array_equal(next(RowEncoder(VECTORS).encode(rows)).records["numbers"], EXPECTED)
 
 
 def test_lists_of_many_lengths_are_summed_up(write):

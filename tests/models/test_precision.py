@@ -2,26 +2,27 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hashweave.backends.int8 import max_int8_weights
 from hashweave.config import ModelConfig
 from hashweave.models.hashed import fitting_architecture
-from hashweave.models.precision import from_int8, max_int8_weights, stored_bytes, to_int8
+from hashweave.models.precision import from_int8, stored_bytes, to_int8
 
 
 @given(count=st.integers(1, 300), power=st.sampled_from([0, -20, 100, -140]))
 def test_rounding_is_within_half_a_step_and_happens_once(real_device, count, power):
     weights = (torch.randn(count).double() * 2.0**power).float().to(real_device)
     weights[64:128] *= 1000 * (count % 2)  # a block of large weights, or of zeros
-    numbers, exponents = to_int8(weights)
-    rounded = from_int8(numbers, exponents)
-    assert numbers.nbytes + exponents.nbytes == stored_bytes(count, "int8")
+    memory = to_int8(weights)
+    rounded = from_int8(memory)
+    assert memory.nbytes == stored_bytes(count, "int8")
     for exact, near in zip(weights.split(64), rounded.split(64), strict=True):
         assert (exact - near).abs().max() <= max(exact.abs().max() / 127, 2.0**-127)
-    assert torch.equal(from_int8(*to_int8(rounded)), rounded)
+    assert torch.equal(from_int8(to_int8(rounded)), rounded)
 
 
 def test_pinned_numbers():
-    assert [part.tolist() for part in to_int8(torch.tensor([127.0, -2.6, 0]))] == [[127, -3, 0], [0]]
-    assert [part.tolist() for part in to_int8(torch.tensor([-127.9, 2.6]) / 16)] == [[-64, 1], [-3]]
+    assert to_int8(torch.tensor([127.0, -2.6, 0])).tolist() == [127, -3, 0, 0]
+    assert to_int8(torch.tensor([-127.9, 2.6]) / 16).tolist() == [-64, 1, -3]
 
 
 @settings(max_examples=200)

@@ -36,7 +36,7 @@ def test_the_transformer_reads_only_the_earlier_items_of_one_history(monkeypatch
     items = torch.randn(int(LENGTHS.sum()), 5, dtype=torch.float64)
     queries = encoder.queries(items, LENGTHS, torch.Generator())
     prefixes = [own[:end] for own in items.split(LENGTHS.tolist()) for end in range(1, len(own))]
-    expected = torch.cat([encoder.padded(own[None], torch.tensor([len(own)])) for own in prefixes])
+    expected = torch.cat([encoder(own[None], torch.tensor([len(own)])) for own in prefixes])
     torch.testing.assert_close(queries.vectors, expected, rtol=1e-6, atol=1e-6)
     assert all(
         items[target - 1].equal(own[-1]) for target, own in zip(queries.targets, prefixes, strict=True)

@@ -24,7 +24,11 @@ SCHEMAS = {
     "lists": Schema("label", (), (), {"tags": "|"}),
     "libsvm": Schema("label", (), (), sparse=True, classes=("a", "b", "c")),
 }
-_SIZES = {"dcn": {"cross_layers": 2, "cross_rank": 4, "top": [8]}, "dlrm": {"bottom": [8], "top": [8]}}
+_SIZES = {
+    "dcn": {"cross_layers": 2, "cross_rank": 4, "top": [8]},
+    "dlrm": {"bottom": [8], "top": [8]},
+    "deepfm": {"top": [8]},
+}
 
 
 def save_random_model(folder, network, kind="full"):

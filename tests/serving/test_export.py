@@ -7,10 +7,11 @@ import torch
 import hashweave as hw
 from hashweave.data.rows import Rows
 from hashweave.errors import InputError
-from hashweave.io.model_folder import load_model, save_model
+from hashweave.io.model_folder import load_frozen_model, load_model, save_model
+from hashweave.models.precision import from_int8, to_int8
 from hashweave.serving import export as exporting
-from hashweave.serving.graph import graph_inputs, round_to_int8
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
+from hashweave.serving.padded import padded_inputs
 from tests.serving.support import SCHEMAS, random_rows, save_random_model
 from tests.support import fit, run_python
 
@@ -38,8 +39,8 @@ def form(request):
 
 
 def inputs_of(rows, kind):
-    return graph_inputs(
-        Rows.joined([Rows.blank(SCHEMAS[kind], 0), *rows_from_memory(rows, SCHEMAS[kind])]), SCHEMAS[kind]
+    return padded_inputs(
+        Rows.joined([Rows.blank(SCHEMAS[kind], 0), *RowEncoder(SCHEMAS[kind]).encode(rows)]), SCHEMAS[kind]
     )
 
 
@@ -59,14 +60,16 @@ def runner(path, form):
 
 
 def round_the_memory(folder):
-    round_to_int8(model := load_model(folder, CPU))
+    model = load_model(folder)
+    weight = model.embedding_weight.detach()
+    weight.copy_(from_int8(to_int8(weight.flatten())).view_as(weight))
     save_model(model, folder)
 
 
 @pytest.mark.parametrize(("form", "network", "kind", "int8"), CASES, indirect=["form"])
 def test_a_graph_matches_predict_at_any_batch_size(tmp_path, form, network, kind, int8):
     folder, out = save_random_model(tmp_path / "m", network, kind), tmp_path / f"m.{form}"
-    exporting.export(load_model(folder, CPU), form, out, int8)
+    exporting.export(load_frozen_model(folder), form, out, int8)
     if int8:
         round_the_memory(folder)
     run, model = runner(out, form), hw.load(folder)
@@ -79,7 +82,7 @@ def test_a_graph_matches_predict_at_any_batch_size(tmp_path, form, network, kind
 def test_a_graph_runs_without_hashweave_and_int8_is_smaller(tmp_path, form):
     folder, rows, sizes = save_random_model(tmp_path / "m", "dcn"), random_rows(50), []
     for int8 in (True, False):
-        exporting.export(load_model(folder, CPU), form, out := tmp_path / f"m.{form}", int8)
+        exporting.export(load_frozen_model(folder), form, out := tmp_path / f"m.{form}", int8)
         sizes.append(out.stat().st_size)
     assert form == "pt2" or sizes[1] - sizes[0] > 20_000  # of 40,000, less the nodes that widen them
     np.savez(tmp_path / "inputs.npz", **inputs_of(rows, "full"))

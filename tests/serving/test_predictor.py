@@ -13,7 +13,7 @@ import torch
 
 import hashweave as hw
 from hashweave.data.schema import Schema
-from hashweave.serving.predictor import rows_from_memory
+from hashweave.serving.encoder import RowEncoder
 from tests.data.support import ids_of, read
 from tests.serving.support import random_rows, save_random_model
 from tests.support import run_python
@@ -24,7 +24,7 @@ def from_file(model, path):
 
 
 def ids(values, name="item"):
-    (rows,) = rows_from_memory({"item": values}, Schema("label", (), (name,)))
+    (rows,) = RowEncoder(Schema("label", (), (name,))).encode({"item": values})
     return rows.records["ids"][:, 0].tolist()
 
 
@@ -71,8 +71,7 @@ def test_python_values_are_the_ids_that_a_file_would_give():
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        ({"item": "ab"}, TypeError, "column 'item' must be a list or an array"),
-        ({"age": np.int64(3)}, TypeError, "column 'age' must be a list"),
+        ({"item": {"a", "b"}}, ValueError, "row 0: .* no id"),
         ({"item": ["a"]}, ValueError, "'item' has 1"),
         ({"price": [1, "cheap"]}, ValueError, "row 1: column 'price' holds 'cheap'"),
         ({"price": [1, "1,234"]}, ValueError, "may set off decimals or thousands"),

@@ -35,6 +35,7 @@ from hashweave._compat.distributed import (
 )
 from hashweave._compat.modes import (
     CAN_SEE_DISPATCH_MODES,
+    DispatchMode,
     add_inductor_rewrite,
     are_transforms_active,
     below_autograd,

@@ -19,6 +19,7 @@ _is_profiling = find("torch", "_C._autograd._profiler_enabled")
 _set_eval_frame = find("torch._C._dynamo.eval_frame", "set_eval_frame")
 _disable_dynamo = find("torch", "_disable_dynamo")
 _TensorGuards = find("torch._C._dynamo.guards", "TensorGuards")
+_TorchDispatchMode: Any = find("torch.utils._python_dispatch", "TorchDispatchMode") or object
 _HAS_EXPORT_FLAG = has(torch.compiler, "_is_exporting_flag")
 
 CAN_SEE_DISPATCH_MODES = _dispatch_stack_size is not None
@@ -30,6 +31,14 @@ outside_transforms = find("torch", "_C._DisableFuncTorch") or contextlib.nullcon
 is_deterministic: Callable[[], bool] = (
     find("torch", "_C._get_deterministic_algorithms") or torch.are_deterministic_algorithms_enabled
 )
+
+
+class DispatchMode(_TorchDispatchMode):
+    """Sees the operators inside a `with` block. If torch has no such modes, the block raises TypeError."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would spend seconds on importing the compiler
 
 
 def _assume_so() -> bool:

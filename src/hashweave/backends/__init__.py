@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hashweave.backends import reference
@@ -62,6 +63,11 @@ def backend(name: str) -> Iterator[None]:
         yield
     finally:
         override.reference = previous
+
+
+def uses_reference() -> bool:
+    """Return whether a forward must be plain PyTorch: by this thread's choice, or for `torch.onnx.export`."""
+    return override.reference or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export())
 
 
 @functools.cache

@@ -13,7 +13,8 @@ MUST_NAME_A_ROW = "an id is out of range"
 
 def check_offsets(offsets: Tensor, id_count: int) -> None:
     """Raises ValueError where the values can be read for free, and asserts on the device elsewhere."""
-    falls = offsets[1:] < offsets[:-1]
+    # Padded, since export would refuse the count of bags at which a shorter slice has one element.
+    falls = offsets < torch.nn.functional.pad(offsets, (1, 0))[:-1]
     if offsets.device.type != "cpu" or torch.compiler.is_compiling():
         assert_on_device((offsets[:1] == 0).all(), MUST_START_AT_ZERO)
         assert_on_device(~falls.any(), MUST_NOT_FALL)
@@ -21,7 +22,7 @@ def check_offsets(offsets: Tensor, id_count: int) -> None:
     elif len(offsets) and offsets[0] != 0:
         raise ValueError(f"{MUST_START_AT_ZERO}, but the first is {int(offsets[0])}")
     elif falls.any():
-        at = int(falls.nonzero()[0])
+        at = int(falls.nonzero()[0]) - 1
         before, after = offsets[at : at + 2].tolist()
         raise ValueError(f"{MUST_NOT_FALL}, but offsets[{at}] is {before} and the next is {after}")
     elif len(offsets) and offsets[-1] > id_count:

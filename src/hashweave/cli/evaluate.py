@@ -66,13 +66,14 @@ def evaluate(
 ) -> None:
     """Measure a model on labelled files, or a recommender on held-out interactions."""
     from hashweave.data.dataset import Dataset
+    from hashweave.data.sources.pipe import with_pipes
     from hashweave.io.files import write_plot
     from hashweave.serving.retriever import Retriever
 
     loaded = hw.load(folder, options.resolve_device(device))
     schema = loaded.model.schema
     with reporting() as bar:
-        dataset = Dataset(files, config.data, schema)
+        dataset = Dataset(with_pipes(files), config.data, schema)
         if isinstance(loaded, Retriever):
             if group or importance or plot:
                 raise InputError(

@@ -21,14 +21,13 @@ def export(
     int8: Annotated[bool, typer.Option("--int8", help="Keep the memory in 8 bits a weight.")] = False,
 ) -> None:
     """Write a model as ONNX or as a torch.export program, which run without hashweave."""
-    from hashweave.io.model_folder import load_model, model_files
+    from hashweave.io.model_folder import load_frozen_model, model_files
     from hashweave.models.retrieval.towers import TwoTowers
     from hashweave.serving import export as exporting
-    from hashweave.serving.graph import is_saved_in_int8
 
     if form is None and out.suffix[1:].lower() not in list(Form):
         raise InputError(f"{out} does not end in .onnx or .pt2, so name the format with --format")
-    model = load_model(folder, options.resolve_device("cpu"))
+    model = load_frozen_model(folder)
     options.check_out_file(out, model_files(folder))
     if out.exists() and not out.is_file():
         raise InputError(f"cannot write {out}: it is not a regular file")
@@ -39,7 +38,7 @@ def export(
         print(f"Wrote the user tower to {out}, and the items to {exporting.items_path(out.resolve())}.")
         return
     exporting.export(model, form or out.suffix[1:].lower(), out.resolve(), int8)
-    memory = "an int8" if int8 or is_saved_in_int8(model) else "a float32"
+    memory = "a float32" if model.embedding_weight.is_floating_point() else "an int8"
     print(f"Wrote {out}: {format_size(out.stat().st_size)}, with {memory} memory.")
     layout = exporting.layout_of(model.schema) | {"keys, values": ["libsvm's pairs"] * model.schema.sparse}
     for name in ("numbers", "ids", "lists", "keys, values", "classes" if layout["classes"] else "outputs"):

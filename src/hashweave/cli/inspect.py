@@ -16,9 +16,9 @@ _UNSHOWN = (*_CHECKSUMS, "unknown_ids", "validation", "curve", "importances", "b
 
 def _describe_model(folder: Path) -> str:
     from hashweave.data.values.labels import MAX_CLASSES
-    from hashweave.io.model_folder import load_model, read_description
+    from hashweave.io.model_folder import load_frozen_model, read_description
 
-    model = load_model(folder)
+    model = load_frozen_model(folder)
     schema = model.schema
     description = read_description(folder)
     validation = {f"validation {name}": value for name, value in model.record.get("validation", {}).items()}

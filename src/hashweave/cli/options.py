@@ -130,6 +130,9 @@ Files = Annotated[list[Any], files_argument("FILE...", _FILES)]
 ModelFolder = Annotated[Any, files_argument("DIR", "What `train` wrote.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
 Valid = Annotated[list[Any] | None, path_option("FILE", "Validation rows. By default, a tenth of the input.")]
+OutFile = Annotated[
+    Any, path_option("FILE", "Write here, as its suffix says: .csv, .tsv, .jsonl or .parquet.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run left in --out.")]
 
 

@@ -14,7 +14,7 @@ class Bags(NamedTuple):
 
     keys: Tensor
     values: Tensor | None
-    offsets: Tensor  # [lists * rows + 1]
+    offsets: Tensor  # [lists * rows + 1]. Any keys after the last are in no list
 
 
 class Inputs(NamedTuple):

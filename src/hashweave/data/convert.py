@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numba import int64, uint64
 
@@ -223,15 +222,13 @@ def _add_lists(chunk: Chunk, schema: Schema, rows: Rows) -> Rows:
     return rows.with_lists(keys)
 
 
-def _add_pairs(column: pa.ListArray, rows: Rows) -> Rows:
+def with_pairs(rows: Rows, offsets: np.ndarray, keys: np.ndarray, values: np.ndarray) -> Rows:
     """Add libsvm's pairs to the rows. A value of zero is as an absent one, and so is NaN."""
-    keys, values = (part.to_numpy() for part in pc.list_flatten(column).flatten())
-    values = values.clip(-LARGEST, LARGEST).astype(np.float32)
+    values = values.astype(np.float64, copy=False).clip(-LARGEST, LARGEST).astype(np.float32)
     is_kept = np.abs(values) > 0
-    offsets = column.offsets.to_numpy()
     rows.records["lengths"][:, 0] = np.diff(np.concatenate([[0], is_kept.cumsum()])[offsets - offsets[0]])
     entries = np.empty(np.count_nonzero(is_kept), rows.entries.dtype)
-    entries["key"] = keys.view(np.int64)[is_kept]
+    entries["key"] = keys[is_kept].astype(np.int64)
     entries["value"] = values[is_kept]
     return Rows(rows.records, entries)
 
@@ -274,5 +271,7 @@ def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None
     if weight is not None and weight in chunk.columns:
         rows.records["weight"] = _numbers(chunk, weight, schema, mark)
     if schema.sparse:
-        return _add_pairs(chunk.columns[KEYS], rows)
+        pairs: Any = chunk.columns[KEYS]
+        keys, values = (part.to_numpy() for part in pc.list_flatten(pairs).flatten())
+        return with_pairs(rows, pairs.offsets.to_numpy(), keys, values)
     return _add_lists(chunk, schema, rows) if schema.lists else rows

@@ -18,6 +18,7 @@ from hashweave.config import DataConfig
 from hashweave.data.chunks import Chunk
 from hashweave.data.convert import convert
 from hashweave.data.files import find_files
+from hashweave.data.kept import KeptColumns
 from hashweave.data.names import WEIGHT, some
 from hashweave.data.prefetch import BufferPool, prefetch_map
 from hashweave.data.rows import Rows
@@ -25,6 +26,7 @@ from hashweave.data.schema import Schema
 from hashweave.data.sharding import Place, file_owners
 from hashweave.data.sources import open_table
 from hashweave.data.sources.lines import InputFile
+from hashweave.data.sources.pipe import Pipe
 from hashweave.data.sources.table import PendingChunk, Table, add_partitions, chunks_of
 from hashweave.data.targets import Targets, known_labels
 from hashweave.data.values.dates import DateColumn, date_order
@@ -51,6 +53,12 @@ def as_paths(rows: Any) -> list[Any] | None:
     """Return the paths, if `rows` is one or a list of them."""
     items = rows if isinstance(rows, list | tuple) else [rows]
     return list(items) if items and isinstance(items[0], str | os.PathLike) else None
+
+
+def _files_and_pipes(paths: Iterable[Any]) -> Iterator[Any]:
+    for are_pipes, run in itertools.groupby(paths, lambda path: isinstance(path, Pipe)):
+        given = list(run)
+        yield from given if are_pipes else find_files(list(map(as_path, given)))
 
 
 def _notice_first(chunk: Chunk, names: Iterable[str], pattern: str, doubt: str) -> None:
@@ -97,7 +105,7 @@ class Dataset:
             self.tables = [source]
             return
         names = config.named_targets if schema is None else [*filter(None, schema.targets), *schema.features]
-        paths = find_files(list(map(as_path, source)))
+        paths = _files_and_pipes(source)
         self.tables = [open_table(InputFile(path, config.encoding, names)) for path in paths]
         add_partitions(self.tables)
         for table in self.tables:
@@ -205,19 +213,29 @@ class Dataset:
         return chunk.bad_lines()
 
     def chunks(
-        self, schema: Schema, targets: Targets | None, *, needs_weights: bool = False, gaps: Gaps = None
+        self,
+        schema: Schema,
+        targets: Targets | None,
+        *,
+        needs_weights: bool = False,
+        gaps: Gaps = None,
+        kept: KeptColumns | None = None,
     ) -> Iterator[tuple[Place, Rows]]:
         """Yield this rank's good rows, in order, once all files' columns are checked. `finish` must follow.
 
         For each row that is skipped, `gaps` gets the count of good rows before it.
         """
         wanted = [(table, self._spellings(table, schema, targets, needs_weights)) for table in self.tables]
+        if kept:
+            wanted = [(table, table.require(kept.names) | spellings) for table, spellings in wanted]
         # Each NumPy call on a large array would wait for the GIL anew, so a sound chunk needs none here.
         for place, chunk, rows, unfinished in prefetch_map(self._tasks(schema, wanted, targets)):
             for notice, line in chunk.notices.items():
                 self._say_once(f"{chunk.origin} {line}: {notice}", chunk.origin + notice)
             if targets and unfinished is not None:
                 targets.finish(chunk, rows.records, unfinished)
+            if kept:
+                kept.add(chunk)
             if chunk.faults:
                 bad = self._bad_lines(chunk)
                 is_good = chunk.are_good()
@@ -240,8 +258,10 @@ class Dataset:
             rows = "row" if self.skipped == 1 else "rows"
             logger.info(f"skipped {self.skipped:,} bad {rows} of {given + self.skipped:,}")
 
-    def rows(self, schema: Schema, *, labelled: bool = True, gaps: Gaps = None) -> Iterator[Rows]:
+    def rows(
+        self, schema: Schema, *, labelled: bool = True, gaps: Gaps = None, kept: KeptColumns | None = None
+    ) -> Iterator[Rows]:
         """Yield the rows for a model that is already trained."""
         targets = Targets(schema, known_labels(schema)) if labelled else None
-        yield from (rows for _, rows in self.chunks(schema, targets, gaps=gaps))
+        yield from (rows for _, rows in self.chunks(schema, targets, gaps=gaps, kept=kept))
         self.finish()

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from hashweave.data.names import some
+from hashweave.data.sources.pipe import STANDARD_INPUT
 from hashweave.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -193,11 +194,11 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
     """Return the data files that these paths, folders and patterns stand for, in the order of reading."""
     files = []
     for given in _without_records(paths):
-        for path in [given] if given.exists() else _matches(given):
+        for path in [given] if given.exists() or given == STANDARD_INPUT else _matches(given):
             if path.is_dir():
                 files += _data_among((below for below in _tree(path, set()) if not below.is_dir()), path)
             elif path.is_file():
                 files.append(path)
             else:
-                raise InputError(f"{path} is not a regular file, and must be read twice")
+                raise InputError(f"{path} is not a regular file, and must be read twice. Save it as one")
     return files if len(paths) == 1 and paths[0].is_file() else _live_files(files)

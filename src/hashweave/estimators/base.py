@@ -148,7 +148,7 @@ class Estimator(BaseEstimator):
         Raises:
             ValueError: the folder holds no whole model of a known format, or one of another task.
         """
-        model = model_folder.load_model(as_path(folder), resolve_device(device), for_training=True)
+        model = model_folder.load_model(as_path(folder), resolve_device(device))
         if model.schema.task != cls._task:
             raise InputError(f"{folder} holds a model for {setting('task', model.schema.task)}.load to open")
         settings = model.record.get("settings", {}) | cls._kept_settings(model)

@@ -174,7 +174,16 @@ class TabularEstimator(Estimator):
             self.n_features_in_ = model.record.get("n_features") or len(columns)
         if not model.schema.sparse and columns != list(map(str, range(len(columns)))):
             self.feature_names_in_ = np.array(columns, object)
+        self._predictor = Predictor(model)
         return super()._adopt(model, history)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_predictor"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "model_" in state:
+            self._predictor = Predictor(self.model_)
 
     def fit(
         self,
@@ -208,7 +217,7 @@ class TabularEstimator(Estimator):
     def _predictions(self, X: Any) -> np.ndarray:
         """Return them as the predictor does. A row that is skipped gets NaN."""
         rows = self._as_fitted(X)
-        predictor = Predictor(self.model_)
+        predictor = self._predictor
         if not (as_paths(X) or self.skip_bad_rows):
             return predictor.predict(rows, decimal=self.decimal, date_order=self.date_order)  # type: ignore[arg-type]
         gaps = collections.deque[int]()
@@ -245,9 +254,9 @@ class TabularEstimator(Estimator):
         schema = inputs.retargeted(self.model_.schema, source, settings)
         if group is not None and not isinstance(group, str):
             group = inputs.add_groups(source, group)
-        predictor = Predictor(self.model_)
-        rows = predictor.read(Dataset(source, self._reading(), schema), schema, labelled=True, group=group)
-        return predictor.evaluate(rows, importance=importance)
+        dataset = Dataset(source, self._reading(), schema)
+        rows = self._predictor.read(dataset, schema, labelled=True, group=group)
+        return self._predictor.evaluate(rows, importance=importance)
 
     def _scores_by_evaluating(self, y: Any, sample_weight: Any) -> bool:
         """Plain values of one target are scored as scikit-learn would, without the training's weights."""

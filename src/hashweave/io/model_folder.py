@@ -1,10 +1,11 @@
 """A model on disk: model.json, and the safetensors files that it names. See docs/formats.md."""
 
+import contextlib
 import dataclasses
 import hashlib
-import itertools
 import json
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from hashweave.data.schema import Schema
 from hashweave.errors import InputError, setting
 from hashweave.io.files import replacing
 from hashweave.models import saved_class, settings_of
-from hashweave.models.base import Model
+from hashweave.models.base import MEMORY, Model
+from hashweave.paths import local_copy
 from hashweave.tasks import task_for
 from hashweave.version import __version__
 
@@ -41,6 +43,7 @@ _RENAMED = {
     "average_over": "ema_steps",
     "first_accumulator": "initial_accumulator",
 }
+_OLD_EXPONENTS = "embeddings.memory.exponents"
 _OLD_DEFAULTS = {"epochs": 20, "seed": 0}
 _OLD_DEFAULT_SIZES = {"budget": 64_000_000, "model": "dcn", "dim": 16, "top": [256, 128], "bottom": [64]}
 
@@ -64,7 +67,11 @@ def upgraded_description(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.replace("numbers.spread", "numbers.std"): tensor for name, tensor in tensors.items()}
+    """Bring the tensors of a model of version 3, or of its checkpoint, to today's form."""
+    upgraded = {name.replace("numbers.spread", "numbers.std"): tensor for name, tensor in tensors.items()}
+    if _OLD_EXPONENTS in upgraded:
+        upgraded[MEMORY] = torch.cat([upgraded[MEMORY], upgraded.pop(_OLD_EXPONENTS)])
+    return upgraded
 
 
 def outline_of(model: Model) -> dict[str, Any]:
@@ -169,23 +176,67 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}. Restore it, or delete it to train anew") from error
 
 
-def load_model(folder: Path, device: torch.device | str = "cpu", *, for_training: bool = False) -> Model:
-    """`for_training` also loads the model's training state, if the folder still has it."""
+@contextlib.contextmanager
+def _checked_file(folder: Path, description: dict[str, Any], part: str) -> Iterator[Path]:
+    """Yield a local file with this part of the model's tensors."""
+    name = _file_names(description)[part]
+    with local_copy(folder / name) as local:
+        with open(local, "rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != description[f"{part}_sha256"]:
+                raise InputError(f"the model in {folder} is damaged: {name} does not match its checksum")
+        yield Path(local)
+
+
+def _load(folder: Path, build: Callable[[dict[str, Any]], Model]) -> Model:
+    """Build a model from the folder's description. If a training replaces it meanwhile, build the new one."""
     description = read_description(folder)
-    contents = {}
-    for part, name in itertools.islice(_file_names(description).items(), None if for_training else 1):
-        try:
-            contents[part] = (folder / name).read_bytes()
-        except FileNotFoundError:
-            if read_description(folder) != description:  # a training has just replaced the model
-                return load_model(folder, device, for_training=for_training)
-            if part == "training":
-                break
-            raise InputError(f"the model in {folder} is damaged: {name} is missing") from None
-        if hashlib.sha256(contents[part]).hexdigest() != description[f"{part}_sha256"]:
-            raise InputError(f"the model in {folder} is damaged: {name} does not match its checksum")
     try:
-        model = deserialize(description, contents)
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        return build(description)
+    except InputError:
+        raise
+    except (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        if read_description(folder) != description:
+            return _load(folder, build)
+        if isinstance(error, FileNotFoundError):
+            name = _file_names(description)["weights"]
+            raise InputError(f"the model in {folder} is damaged: {name} is missing") from None
         raise InputError(f"{folder / DESCRIPTION} does not fit its weights: {error!r}") from error
-    return model.to(device)
+
+
+def load_model(folder: Path, device: torch.device | str = "cpu") -> Model:
+    """Load a model that can be trained further, with its training state if the folder still has that."""
+
+    def build(description: dict[str, Any]) -> Model:
+        contents = {}
+        for part in _file_names(description):
+            try:
+                with _checked_file(folder, description, part) as path:
+                    contents[part] = path.read_bytes()
+            except FileNotFoundError:
+                if part == "weights" or read_description(folder) != description:
+                    raise
+        return deserialize(description, contents)
+
+    return _load(folder, build).to(device)
+
+
+@torch.inference_mode(False)
+def frozen_model(description: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
+    """Build a model that is only served. All that depends on ids stays in these very tensors."""
+    model = from_outline(description)
+    # An empty tensor of a mapped file has an address that torch.export cannot save.
+    tensors = {name: tensor if tensor.numel() else tensor.clone() for name, tensor in tensors.items()}
+    model.load_frozen(upgraded_tensors(tensors))
+    model.record = description["training"]
+    return model.eval().requires_grad_(False)
+
+
+@torch.inference_mode(False)
+def load_frozen_model(folder: Path, device: torch.device | str = "cpu") -> Model:
+    """Load a model that is only served. On a CPU, it reads its mapped file."""
+
+    def build(description: dict[str, Any]) -> Model:
+        with _checked_file(folder, description, "weights") as path:
+            return frozen_model(description, safetensors.torch.load_file(path))
+
+    return _load(folder, build).to(device)

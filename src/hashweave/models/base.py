@@ -25,6 +25,8 @@ logger.addFilter(lambda record: "warmup" not in str(record.threadName))  # whose
 # Takes logits, and the rows of the batch that they are of. Runs their backward and returns their loss.
 Backward = Callable[[Tensor, slice | Tensor], Tensor]
 
+MEMORY = "embeddings.memory.weight"
+ADDRESSING = "embeddings._extra_state"
 # The weights, their average and the best average; or the weights, Adagrad's sums and the best weights.
 # An earlier model's weights, or the optimizer's state for each row, make up the rest.
 TRAINING_COPIES = 4
@@ -131,11 +133,6 @@ class Model(torch.nn.Module, abc.ABC):
         """For each id and its table's index, tell whether nothing was learned of it. All are on the CPU."""
 
     @property
-    def members(self) -> list[tuple["Model", float]]:
-        """The models whose logits add up to this one's, each with its share."""
-        return [(self, 1.0)]
-
-    @property
     def device(self) -> torch.device:
         return self.embedding_weight.device
 
@@ -172,3 +169,23 @@ class Model(torch.nn.Module, abc.ABC):
 
     def load_stored_state(self, stored: dict[str, Tensor]) -> None:
         self.load_state_dict(stored, assign=True)
+
+    def load_frozen(self, stored: dict[str, Tensor]) -> None:
+        """Load a model that is only served. All that depends on ids stays in these very tensors."""
+        self.load_stored_state(stored)
+
+    def freeze_in_int8(self) -> None:
+        """Round the weights that ids read to 8 bits, and from now on only serve."""
+        raise NotImplementedError
+
+
+def load_with_frozen_embeddings(model: Model, stored: dict[str, Tensor]) -> None:
+    """Load a model whose `embeddings` are a hashed layer."""
+    holder: Any = model
+    layer = holder.embeddings
+    layer._freeze(stored[MEMORY], stored[ADDRESSING])
+    holder.embeddings = None
+    # Copies, since a matmul's rounding and speed follow its weights' alignment.
+    others = {name: tensor.clone() for name, tensor in stored.items() if name not in (MEMORY, ADDRESSING)}
+    model.load_state_dict(others, assign=True)
+    holder.embeddings = layer

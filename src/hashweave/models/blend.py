@@ -22,6 +22,14 @@ class BlendArchitecture(Architecture):
     linear_share: float  # of the logits
 
 
+def _by_member(stored: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    states: dict[str, dict[str, Tensor]] = {"neural": {}, "linear": {}}
+    for key, tensor in stored.items():
+        prefix, name = key.split(".", 1)
+        states[prefix][name] = tensor
+    return states
+
+
 class Blend(Model):
     """It is only served: a training takes it apart."""
 
@@ -49,11 +57,6 @@ class Blend(Model):
         return blend
 
     @property
-    def members(self) -> list[tuple[Model, float]]:
-        share = self.architecture.linear_share
-        return [(self.neural, 1 - share), (self.linear, share)]
-
-    @property
     def embedding_weight(self) -> Tensor:
         return self.neural.embedding_weight
 
@@ -77,12 +80,18 @@ class Blend(Model):
         }
 
     def load_stored_state(self, stored: dict[str, Tensor]) -> None:
-        states: dict[str, dict[str, Tensor]] = {"neural": {}, "linear": {}}
-        for key, tensor in stored.items():
-            prefix, name = key.split(".", 1)
-            states[prefix][name] = tensor
+        states = _by_member(stored)
         self.neural.load_stored_state(states["neural"])
         self.linear.load_stored_state(states["linear"])
+
+    def load_frozen(self, stored: dict[str, Tensor]) -> None:
+        states = _by_member(stored)
+        self.neural.load_frozen(states["neural"])
+        self.linear.load_frozen(states["linear"])
+
+    def freeze_in_int8(self) -> None:
+        self.neural.freeze_in_int8()
+        self.linear.freeze_in_int8()
 
     def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
         logits = self.neural(numbers, ids, bags)

@@ -2,13 +2,12 @@
 
 import copy
 import dataclasses
-import functools
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from hashweave.backends.reference.addresses import locate
+from hashweave.backends.reference.addresses import locate, retrieved_key
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError, setting
 from hashweave.models.base import Model
@@ -16,7 +15,7 @@ from hashweave.models.neural import NeuralModel, memory_of
 from hashweave.models.precision import INT8_WEIGHT_BYTES, stored_bytes
 from hashweave.models.table import TableModel, TableRows, table_names
 from hashweave.quantization.ids import KeptIds, smallest_table
-from hashweave.schemes import Codes
+from hashweave.schemes.codes import PER_FEATURE, UNKNOWN_KEY, Codes
 
 _IDS_AT_ONCE = 2**14
 
@@ -51,16 +50,9 @@ class CodedModel(NeuralModel):
         addresses = locate(ids, features, layer._host_constants, layer._lookup, numel)[0]
         return addresses.unflatten(1, (-1, self.architecture.dim))
 
-    @functools.cached_property
-    def _default_addresses(self) -> Tensor:
-        """Where each feature's default vector starts."""
-        scheme = self.embeddings.scheme
-        places = torch.arange(self.architecture.memory_numel, device="cpu")
-        tables = self.schema.id_tables.values()
-        return torch.stack([scheme.codebooks(places, name)[0, 0, -1, 0] for name in tables])
-
     def are_unknown(self, ids: Tensor, features: Tensor) -> Tensor:
-        return self._addresses(ids, features)[:, 0, 0] == self._default_addresses[features]
+        constants = self.embeddings._host_constants
+        return retrieved_key(ids, features, constants) == constants[PER_FEATURE * features + UNKNOWN_KEY]
 
     def _decoded(self, name: str, ids: Tensor, frequencies: Tensor) -> TableRows:
         weight = self.embedding_weight.detach().cpu()

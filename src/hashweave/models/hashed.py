@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hashweave.backends.int8 import max_int8_weights
 from hashweave.config import ModelConfig
 from hashweave.data.batch import Batch
 from hashweave.data.loader import batches_in_order
@@ -20,7 +21,7 @@ from hashweave.models.derived_ids import DerivedIds
 from hashweave.models.networks import default_sizes, network_class
 from hashweave.models.neural import Architecture, NeuralModel, memory_of
 from hashweave.models.numbers import NumberTransform, fit_transforms
-from hashweave.models.precision import max_int8_weights, stored_bytes
+from hashweave.models.precision import stored_bytes
 from hashweave.schemes import Robe
 from hashweave.schemes.admission import Admission, FullFilterWarning
 from hashweave.sizes import format_size

@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from hashweave._compat import is_traced
+from hashweave.backends.int8 import MIN_EXPONENT, powers_of_two
 from hashweave.backends.reference.addresses import robe_key
+from hashweave.backends.reference.entries import bag_of_each, sums_by_row
 from hashweave.config import ModelConfig
 from hashweave.data.batch import Bags
 from hashweave.data.prefetch import prefetch_map
@@ -22,8 +26,9 @@ from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import InputError, setting
 from hashweave.models.base import Model, SeededInit, check_capacity, logger, places_among
 from hashweave.models.numbers import NumberTransform, fit_transforms
-from hashweave.models.precision import MIN_EXPONENT, powers_of_two
+from hashweave.models.precision import to_int8
 from hashweave.nn import IndexLinear
+from hashweave.nn.frozen import FrozenIndexLinear
 from hashweave.schemes.counting import estimate_distinct
 from hashweave.schemes.hashing import UNNAMED_TABLE, mix_all, table_salts
 
@@ -116,7 +121,7 @@ def _with_slots(
 def _places(rising: Tensor, keys: Tensor) -> Tensor:
     """Return where each key stands among the rising ones, if it does."""
     last = len(rising) - 1
-    if not torch.compiler.is_exporting():
+    if not is_traced():
         return torch.searchsorted(rising, keys).clamp(max=last)
     places = torch.zeros_like(keys)  # ONNX has no search
     for bit in reversed(range(last.bit_length())):
@@ -142,7 +147,7 @@ class LinearModel(Model):
         self.numbers = NumberTransform(count)
         self.plain_numbers = NumberTransform(count, takes_logs=False)
         with SeededInit(architecture.seed):
-            self.keys = IndexLinear(architecture.slots, outputs)
+            self.keys: Any = IndexLinear(architecture.slots, outputs)
         self.number_weights = torch.nn.Parameter(torch.zeros(3 * count, outputs))
         for parameter in self.keys.parameters():
             torch.nn.init.zeros_(parameter)
@@ -283,7 +288,6 @@ class LinearModel(Model):
 
     @property
     def bias(self) -> Tensor:
-        assert self.keys.bias is not None
         return self.keys.bias
 
     @property
@@ -294,6 +298,9 @@ class LinearModel(Model):
     @property
     def widest_activation(self) -> int:
         return self.outputs + len(self.schema.number_inputs) + len(self.schema.id_tables) + 2
+
+    def freeze_in_int8(self) -> None:
+        self.keys = FrozenIndexLinear(to_int8(self.keys.weight.flatten()), self.architecture.slots, self.bias)
 
     def squared_inputs(self, stream: Iterable[Rows]) -> Tensor:
         squares = torch.zeros(self.architecture.slots, device=self.device)
@@ -313,22 +320,18 @@ class LinearModel(Model):
         return ~self.keys.weight[slots].any(1).cpu()
 
     def _unscaled_pairs(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the slot and the value of each libsvm entry."""
+        """Return the slot and the value of each libsvm entry. A value of 0 is padding, and stays 0."""
         if self.architecture.takes_logs:
             values = values.sign() * values.abs().log1p()
         if self.architecture.centred:
             places = _places(self.centred_keys, keys)
-            values = values - self.centres[places] * (self.centred_keys[places] == keys)
+            values = values - self.centres[places] * ((self.centred_keys[places] == keys) & (values != 0))
         fits = (keys >= 0) & (keys < (self.architecture.first_hashed or self.architecture.slots))
         if self.architecture.hashes:
             return torch.where(fits, keys, self.slots_of(keys, keys.new_zeros(1))), values
         return keys * fits, values * fits
 
-    def scaled_pairs(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        slots, values = self._unscaled_pairs(keys, values)
-        return slots, (values / powers_of_two(self.exponents[slots])).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
-
-    def id_values(self, ids: Tensor) -> Tensor:
+    def _id_values(self, ids: Tensor) -> Tensor:
         """Return 1 for each single id. A sequence's items together weigh as one."""
         values = torch.ones_like(ids, dtype=torch.float32)
         parts = [values[:, : ids.shape[1] - len(self.schema.sequence_items)]]
@@ -337,33 +340,43 @@ class LinearModel(Model):
             parts.append(is_filled * is_filled.sum(1, keepdim=True).clamp(min=1).rsqrt())
         return torch.cat(parts, 1) if self.schema.sequences else values
 
-    def _ids(self, ids: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor, Tensor]:
-        count, width = ids.shape
-        device = ids.device
-        slots = self.slots_of(ids, torch.arange(width, device=device)).flatten()
-        offsets = torch.arange(count, device=device) * width
-        values = self.id_values(ids).flatten()
-        if bags is None:
-            return slots, values, offsets
-        lengths = bags.offsets.diff()
-        bag = torch.repeat_interleave(lengths, output_size=len(bags.keys))
-        rows = torch.cat([torch.arange(count, device=device).repeat_interleave(width), bag % count])
-        rows, order = rows.sort(stable=True)
-        slots = torch.cat([slots, self.slots_of(bags.keys, width + bag // count)])[order]
-        values = torch.cat([values, lengths[bag].float().rsqrt()])[order]  # a list weighs as one id
-        return slots, values, torch.searchsorted(rows, torch.arange(count, device=device))
+    def _with_lists(self, slots: Tensor, values: Tensor, bags: Bags) -> tuple[Tensor, Tensor, Tensor]:
+        """Put each row's lists after its single ids, of which these are [rows, ids]."""
+        count, width = slots.shape
+        device = slots.device
+        lengths = (bags.offsets[1:] - bags.offsets[:-1]).view(len(self.schema.lists), count)
+        sizes = width + lengths.sum(0)
+        offsets = sizes.cumsum(0) - sizes
+        starts = offsets + width + lengths.cumsum(0) - lengths
+        tables = width + torch.arange(len(self.schema.lists), device=device)[:, None].expand_as(lengths)
+        shares = lengths.clamp(min=1).float().rsqrt()  # a list weighs as one id
+        # Keys after the last offset are as one more list, which weighs nothing and stays at the end.
+        bag = bag_of_each(bags.offsets, bags.keys.shape[0])
+        tables, shares = (functional.pad(each.flatten(), (0, 1))[bag] for each in (tables, shares))
+        shifts = torch.cat([starts.flatten(), bags.offsets[-1:] + count * width]) - bags.offsets
+        of_singles = (offsets[:, None] + torch.arange(width, device=device)).flatten()
+        places = torch.cat([of_singles, torch.arange(bag.shape[0], device=device) + shifts[bag]])
+        slots = torch.cat([slots.flatten(), self.slots_of(bags.keys, tables)])
+        values = torch.cat([values.flatten(), shares])
+        total = places.shape[0]
+        return sums_by_row(slots, places, total), sums_by_row(values, places, total), offsets
 
     def entries(self, ids: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the slots, the values, and each row's offset."""
         if bags is not None and bags.values is not None:
-            return *self.scaled_pairs(bags.keys, bags.values), bags.offsets[:-1]
-        return self._ids(ids, bags)
+            slots, values = self._unscaled_pairs(bags.keys, bags.values)
+            scaled = values / powers_of_two(self.exponents[slots])
+            return slots, scaled.clamp(-_LARGEST_VALUE, _LARGEST_VALUE), bags.offsets[:-1]
+        count, width = ids.shape
+        slots = self.slots_of(ids, torch.arange(width, device=ids.device)) if width else ids
+        values = self._id_values(ids)
+        if bags is not None:
+            return self._with_lists(slots, values, bags)
+        return slots.flatten(), values.flatten(), torch.arange(count, device=ids.device) * width
 
-    def with_numbers(self, logits: Tensor, numbers: Tensor) -> Tensor:
+    def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
+        logits = self.keys(*self.entries(ids, bags))
         if self.schema.number_inputs:
             plain = self.plain_numbers(numbers)[:, : len(self.schema.number_inputs)]
             logits = logits + torch.cat([self.numbers(numbers), plain], 1) @ self.number_weights
         return logits if self.outputs > 1 else logits.squeeze(1)
-
-    def forward(self, numbers: Tensor, ids: Tensor, bags: Bags | None = None) -> Tensor:
-        return self.with_numbers(self.keys(*self.entries(ids, bags)), numbers)

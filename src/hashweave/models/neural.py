@@ -16,18 +16,26 @@ from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import InputError, setting
 from hashweave.memory import Memory
 from hashweave.models.attention import CandidateAttention
-from hashweave.models.base import Backward, Model, SeededInit, places_among
+from hashweave.models.base import (
+    ADDRESSING,
+    MEMORY,
+    Backward,
+    Model,
+    SeededInit,
+    load_with_frozen_embeddings,
+    places_among,
+)
 from hashweave.models.derived_ids import DerivedIds
 from hashweave.models.networks import default_sizes, network_class
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import from_int8, to_int8
 from hashweave.nn import HashedEmbeddingCollection
+from hashweave.nn.addressing_state import with_room, without_room
+from hashweave.nn.frozen import FrozenMemory
 from hashweave.schemes import Robe
 from hashweave.schemes.base import Scheme
 
-MEMORY = "embeddings.memory.weight"
 LEARNING_RATES = {"learning_rate": 2e-3, "embedding_learning_rate": 4e-3}
-_EXPONENTS = "embeddings.memory.exponents"
 # A column whose ids are all frequent would never train its default vector, and a new id would get any score.
 # On a log with new customers, this took the log loss from 0.53 to 0.48, and four other logs lost no AUC.
 ID_DROPOUT = 0.02
@@ -162,20 +170,32 @@ class NeuralModel(Model):
 
     def stored_state(self) -> dict[str, Tensor]:
         state = super().stored_state()
-        if self.architecture.precision == "int8":
-            state[MEMORY], state[_EXPONENTS] = to_int8(state[MEMORY])
+        if self.architecture.precision == "int8" and state[MEMORY].is_floating_point():
+            state[MEMORY] = to_int8(state[MEMORY])
+        if ADDRESSING in state:
+            state[ADDRESSING] = with_room(state[ADDRESSING], len(self.embeddings.features))
         return state
 
     def load_stored_state(self, stored: dict[str, Tensor]) -> None:
         state = dict(stored)
         if self.architecture.precision == "int8":
-            state[MEMORY] = from_int8(state[MEMORY], state.pop(_EXPONENTS))
+            state[MEMORY] = from_int8(state[MEMORY])
+        if ADDRESSING in state:
+            state[ADDRESSING] = without_room(state[ADDRESSING], len(self.embeddings.features))[0]
         super().load_stored_state(state)
+
+    def load_frozen(self, stored: dict[str, Tensor]) -> None:
+        load_with_frozen_embeddings(self, stored)
+
+    def freeze_in_int8(self) -> None:
+        weight = self.embedding_weight
+        if weight.is_floating_point():
+            self.embeddings.memory = FrozenMemory(to_int8(weight), len(weight))
 
     def vectors(self, ids: Tensor, bags: Bags | None) -> Tensor:
         """Look up [rows, features, dim]. `ids` has the derived ones too."""
         if bags is None:
-            return self.embeddings(ids if ids.shape[1] else ids.new_zeros(len(ids), 1))
+            return self.embeddings(ids if ids.shape[1] else ids.new_zeros(ids.shape[0], 1))
         offsets = torch.cat([torch.arange(ids.numel(), device=ids.device), ids.numel() + bags.offsets])
         return self.embeddings(torch.cat([ids.T.flatten(), bags.keys]), offsets)
 

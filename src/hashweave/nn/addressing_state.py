@@ -20,6 +20,7 @@ STATE_VERSION = 1
 _NUMBERS: dict[type, int] = {Robe: 1, Lma: 2, RandomSigns: 3, Uma: 4, Admitted: 8, Codes: 9}
 _MATRIX_NUMBERS: dict[type, int] = {Tiles: 5, Robe: 6, Rz: 7}
 _WITH_TABLE_BIAS = {1: 10, 6: 11}  # numbers of their own, so that an older release refuses them
+_ROOM_FOR_A_FEATURE = 8
 _DAMAGED = "a hashed layer's _extra_state is damaged, or comes from a newer hashweave"
 
 
@@ -92,7 +93,7 @@ def holds_codes(state: Tensor) -> bool:
 
 
 class _Reader:
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, copies: bool = True) -> None:
         if not isinstance(state, Tensor) or state.dtype != torch.int64 or state.dim() != 1:
             raise ValueError(
                 f"a hashed layer's _extra_state must be a flat int64 tensor, not {state!r}. "
@@ -100,6 +101,7 @@ class _Reader:
             )
         self.rest = state.cpu()
         self.table_bias = False
+        self._copies = copies
 
     def header(self, numbers: dict[type, int]) -> tuple[Any, ...]:
         """The scheme's number, dim, seed, chunk, align, signed and scale."""
@@ -126,7 +128,7 @@ class _Reader:
             raise ValueError(f"{_DAMAGED}: it ends early")
         taken = self.rest[:count]
         self.rest = self.rest[count:]
-        return taken.clone(memory_format=torch.contiguous_format)
+        return taken.clone(memory_format=torch.contiguous_format) if self._copies else taken
 
     def counted(self) -> Tensor:
         return self.take(int(self.take(1)))
@@ -152,9 +154,20 @@ class _Reader:
         )
 
 
-def unpack_state(state: object) -> tuple[Scheme, int, float]:
-    """The scheme, dim and scale that `pack_state` was given."""
-    reader = _Reader(state)
+def with_room(state: Tensor, features: int) -> Tensor:
+    """Put zeros around a state, so that its words can serve as the kernels' constants where they lie."""
+    return torch.nn.functional.pad(state, (_ROOM_FOR_A_FEATURE * features, 1))
+
+
+def without_room(stored: Tensor, features: int) -> tuple[Tensor, int]:
+    """Return the state within what `with_room` gave, and the room before it. A bare state has none."""
+    room = 0 if stored[0] else _ROOM_FOR_A_FEATURE * features
+    return stored[room:-1] if room else stored, room
+
+
+def unpack_state(state: object, *, copies: bool = True) -> tuple[Scheme, int, float]:
+    """Return the scheme, dim and scale that `pack_state` was given. Without copies, it holds views."""
+    reader = _Reader(state, copies)
     number, dim, seed, chunk, align, signed, scale = reader.header(_NUMBERS)
     scheme: Scheme
     if number == _NUMBERS[Robe]:

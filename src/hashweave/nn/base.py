@@ -12,7 +12,8 @@ from hashweave.backends.lookup import Bags, Lookup
 from hashweave.backends.reference.addresses import locate
 from hashweave.backends.value_checks import check_ids
 from hashweave.memory import Memory
-from hashweave.nn.addressing_state import pack_state, unpack_state
+from hashweave.nn.addressing_state import pack_state, unpack_state, without_room
+from hashweave.nn.frozen import FrozenMemory, look_up_frozen
 from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_lookup, check_memory
 from hashweave.ops.lookup import look_up
@@ -20,6 +21,7 @@ from hashweave.ops.prepare import (
     check_memory_suits,
     lasting_copy,
     make_lookup,
+    per_bag,
     single_ids,
 )
 from hashweave.ops.table_bias import look_up_with_bias
@@ -88,6 +90,9 @@ class HashedTables(AddressedLayer):
         if has_table_bias(self._scheme):
             return look_up_with_bias(weight, bags, self._lookup, squeezes)
         memory = child_of(self, "memory")
+        if type(memory) is FrozenMemory:
+            vectors = look_up_frozen(weight, bags, self._lookup)
+            return per_bag(vectors) if squeezes else vectors
         shares = memory is not None and len(memory._layouts) > 1
         return look_up(weight, bags, self._lookup, shares=shares, squeezes=squeezes)
 
@@ -164,6 +169,19 @@ class HashedTables(AddressedLayer):
         if self._fixed_memory.is_meta:  # `assign=True` gives every other layer the state's device
             self._fixed_memory = torch.empty(0, dtype=self._fixed_memory.dtype, device=state.device)
         self._configure(scheme, lookup)
+
+    def _freeze(self, weight: Tensor, stored: Tensor) -> None:
+        """From now on only serve, from these very tensors: a memory, and a state with or without room."""
+        state, room = without_room(stored, len(self._tables))
+        scheme, dim, scale = unpack_state(state, copies=False)
+        self._lookup = self._lookup_for(scheme, scale)
+        self._scheme = scheme = scheme._filled_in(dim, self._tables, self._claim_seed)
+        self.memory = FrozenMemory(weight, self.memory.weight.numel())
+        self._host_constants = self._constants = (
+            scheme._constants_within(stored, room, dim, self._tables)
+            if room
+            else scheme._constants(dim, self._tables)
+        )
 
     def _addresses(self, ids: Tensor, feature: int) -> Tensor:
         if self.memory is None:

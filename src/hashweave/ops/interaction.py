@@ -121,7 +121,7 @@ def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_t
     dense = autocast(dense)
     sparse = autocast(sparse)
     _check(dense, sparse)
-    if backends.override.reference:
+    if backends.uses_reference():
         return reference.interact(dense, sparse, order == "torchrec", pad_to)
     refuse_transforms()
     apply = interact if torch.compiler.is_compiling() else _EagerInteract.apply

@@ -248,13 +248,13 @@ def look_up(
     one feature's as [batch, dim], at less cost than a reshape that autograd must follow.
     """
     dtype = autocast_dtype(memory) if dtype is None else dtype
-    on_reference = backends.override.reference
+    on_reference = backends.uses_reference()
     # A compiled graph can return no sparse gradient, and can hand none to an optimizer.
     special = lookup.sparse or receiver_of(memory) is not None or (on_reference and lookup.by_frequency)
     needs_eager = special and memory.requires_grad and torch.is_grad_enabled()
     if on_reference:
         check_lookup(memory, bags, lookup)
-        if not needs_eager:
+        if not needs_eager or is_exporting():
             output = _differentiable_reference(memory, dtype, bags, lookup)
             return per_bag(output) if squeezes else output
     refuse_transforms()

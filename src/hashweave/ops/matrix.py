@@ -229,7 +229,7 @@ def _by_reference(memory: Tensor, constants: Tensor, matrix: Matrix) -> Tensor:
 
 def materialize(memory: Tensor, constants: Tensor, matrix: Matrix) -> Tensor:
     check_matrix_memory(memory, matrix)
-    if backends.override.reference:
+    if backends.uses_reference():
         return _by_reference(memory, constants, matrix).to(memory.dtype)
     refuse_transforms()
     if is_forward_ad_active() and forward_ad.unpack_dual(memory).tangent is not None:
@@ -248,7 +248,7 @@ def linear(
     if inputs.dtype != dtype:
         raise TypeError(f"the input is {given}, but the layer's memory is {memory.dtype}")
     bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
-    if backends.override.reference:
+    if backends.uses_reference():
         dense = _by_reference(memory, constants, matrix).to(dtype)
         return torch.nn.functional.linear(inputs, dense.T if flipped else dense, bias)
     refuse_transforms()

@@ -19,7 +19,7 @@ def limit_norms(table: Tensor, max_norm: float, norm_type: float, bags: Bags, lo
     if not (max_norm >= 0 and norm_type > 0):
         raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}")
     arguments = (table.detach(), float(max_norm), float(norm_type))
-    if backends.override.reference:
+    if backends.uses_reference():
         check_lookup(table, bags, lookup)
         reference.renormalize(*arguments, bags, lookup)
         return

@@ -332,15 +332,23 @@ class Admitted(Scheme):
             )
         return replace(self, robe=self.robe._filled_in(dim, tables, claim_seed))
 
-    def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
-        words = self.admission._words
-        seed = self.admission._seed
-        header = [len(words), SALT + PER_FEATURE * len(tables)]
+    def _header(self, dim: int, tables: tuple[str, ...], words_at: int) -> Tensor:
+        header = [len(self.admission._words), words_at]
         for table, salt in zip(tables, self.robe._constants(dim, tables).tolist(), strict=True):
             header += [
                 salt,
-                _filter_salt(seed, table),
+                _filter_salt(self.admission._seed, table),
                 self.admission._has_counted(table),
                 as_int64(mix(salt + GOLDEN)),
             ]
-        return torch.cat([torch.tensor(header, dtype=torch.int64, device="cpu"), words])
+        return torch.tensor(header, dtype=torch.int64, device="cpu")
+
+    def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
+        return torch.cat([self._header(dim, tables, SALT + PER_FEATURE * len(tables)), self.admission._words])
+
+    def _constants_within(self, stored: Tensor, room: int, dim: int, tables: tuple[str, ...]) -> Tensor:
+        header = self._header(
+            dim, tables, int(self.admission._words.storage_offset() - stored.storage_offset())
+        )
+        stored[:room][: len(header)] = header
+        return stored

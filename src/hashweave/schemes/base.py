@@ -32,6 +32,13 @@ class Scheme(ABC):
     def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
         """The int64 words that the backends' functions read, on the CPU. `tables` has each feature's."""
 
+    def _constants_within(self, stored: Tensor, room: int, dim: int, tables: tuple[str, ...]) -> Tensor:
+        """As `_constants`, without a copy of the scheme's own words, which are views of `stored`.
+
+        The first `room` words of that may be overwritten, and its last one is spare.
+        """
+        return self._constants(dim, tables)
+
     @property
     def _learns(self) -> bool:
         return True

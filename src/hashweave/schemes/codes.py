@@ -308,14 +308,11 @@ class Codes(Scheme):
         self._check_tables(tables)
         return self
 
-    def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
-        self._check_tables(tables)
-        if self._packed is not None:
-            return self._packed
+    def _header(self, tables: tuple[str, ...], starts: Mapping[str, int]) -> Tensor:
+        """`starts` tells where among the constants each table's words lie."""
         headers = {}
-        at = PER_FEATURE * len(tables)
-        for name in dict.fromkeys(tables):
-            bits, fingerprint_bits, shards, words = self._by_table[name]
+        for name, at in starts.items():
+            bits, fingerprint_bits, shards, _ = self._by_table[name]
             code_bits = self._stages * self._chunks * bits
             first = self._slots_before(name)
             # With codes of 0, an unknown id reads `2 ** bits` rows further on: the last of each codebook.
@@ -323,10 +320,27 @@ class Codes(Scheme):
             places = [shards, at, WORD_BITS * (at + shards + 1)]
             headers[name] = [table_salt(self._seed, name), *places, code_bits + fingerprint_bits, code_bits]
             headers[name] += keys
-            at += len(words)
-        header = torch.tensor([headers[name] for name in tables], dtype=torch.int64, device="cpu").flatten()
+        return torch.tensor([headers[name] for name in tables], dtype=torch.int64, device="cpu").flatten()
+
+    def _constants(self, dim: int, tables: tuple[str, ...]) -> Tensor:
+        self._check_tables(tables)
+        if self._packed is not None:
+            return self._packed
+        words = {name: self._by_table[name].words for name in tables}
+        starts = itertools.accumulate(map(len, words.values()), initial=PER_FEATURE * len(tables))
+        header = self._header(tables, dict(zip(words, starts, strict=False)))
         spare = header.new_zeros(1)  # for reads that overhang
-        return torch.cat([header, *(self._by_table[name].words for name in headers), spare])
+        return torch.cat([header, *words.values(), spare])
+
+    def _constants_within(self, stored: Tensor, room: int, dim: int, tables: tuple[str, ...]) -> Tensor:
+        if self._packed is not None:
+            return self._packed
+        origin = stored.storage_offset()
+        header = self._header(
+            tables, {name: int(self._by_table[name].words.storage_offset() - origin) for name in tables}
+        )
+        stored[:room][: len(header)] = header
+        return stored
 
     def __repr__(self) -> str:
         kind = "ids" if self._packed is None else f"{int(self._packed[packed_codes.ROWS]):,} rows"

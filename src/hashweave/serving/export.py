@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +18,12 @@ import torch
 from hashweave.backends import backend
 from hashweave.data.history_splits import SEQUENCE_LENGTH
 from hashweave.data.interactions import Histories, typed_ids
-from hashweave.data.rows import Rows, entry_dtype
 from hashweave.data.schema import Schema
-from hashweave.data.values.ids import BLANK_ID
 from hashweave.errors import InputError, setting
 from hashweave.io.files import replacing
 from hashweave.models.base import Model
 from hashweave.models.retrieval.towers import TwoTowers
-from hashweave.serving.graph import Graph, UserTower, graph_inputs, round_to_int8
+from hashweave.serving.padded import PaddedModel, padded_inputs, random_rows
 from hashweave.serving.retriever import Retriever
 from hashweave.sizes import format_size
 from hashweave.tasks import row_task_for
@@ -40,6 +38,22 @@ _Inputs = dict[str, np.ndarray]
 _Runner = Callable[[_Inputs], np.ndarray]
 
 
+class _Graph(NamedTuple):
+    module: torch.nn.Module  # whose forward takes `*tensors`
+    output_name: str
+    units: list[float] | float = 1  # of the outputs
+    may_shrink: bool = False
+
+
+class _UserTower(torch.nn.Module):
+    def __init__(self, model: TwoTowers) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.model(*tensors)
+
+
 def layout_of(schema: Schema) -> dict[str, Any]:
     """The columns of each input, and what the output is of."""
     columns = {"numbers": schema.number_inputs, "ids": schema.id_inputs, "lists": list(schema.lists)}
@@ -51,25 +65,6 @@ def layout_of(schema: Schema) -> dict[str, Any]:
         "outputs": row_task_for(schema).output_names,
         "written_by": __version__,
     }
-
-
-def _random_rows(model: Any, count: int, width: int) -> Rows:
-    generator = np.random.default_rng(count)
-    records = Rows.blank(model.schema, count).records
-    records["ids"] = generator.integers(-(2**63), 2**63, records["ids"].shape)
-    for span in map(model.schema.sequence_span, model.schema.sequences):
-        records["ids"][::2, span][:, width:] = BLANK_ID
-    deviations = generator.normal(size=records["numbers"].shape)
-    numbers = model.members[0][0].numbers
-    logs = (numbers.mean.numpy() + deviations * numbers.std.numpy()).clip(-80, 80)
-    records["numbers"] = np.where(deviations < -1, np.nan, np.sign(logs) * np.expm1(np.abs(logs)))
-    records["lengths"] = width - np.arange(count)[:, None] % (width + 1)
-    entries = np.zeros(records["lengths"].sum(), entry_dtype(model.schema))
-    entries["key"] = generator.integers(-(2**63), 2**63, len(entries))
-    if model.schema.sparse:
-        entries["key"][::2] %= model.architecture.slots
-        entries["value"] = generator.normal(size=len(entries))
-    return Rows(records, entries)
 
 
 def _tensors(inputs: _Inputs) -> tuple[torch.Tensor, ...]:
@@ -94,8 +89,8 @@ def _dynamic_shapes(inputs: _Inputs) -> tuple[Any, ...]:
     return (tuple({0: rows} | widths.get(name, {}) for name in inputs),)
 
 
-def _as_pt2(graph: torch.nn.Module, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
-    program = torch.export.export(graph, _tensors(inputs), dynamic_shapes=_dynamic_shapes(inputs))
+def _as_pt2(graph: _Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
+    program = torch.export.export(graph.module, _tensors(inputs), dynamic_shapes=_dynamic_shapes(inputs))
     file = io.BytesIO()
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -104,7 +99,7 @@ def _as_pt2(graph: torch.nn.Module, inputs: _Inputs, layout: str) -> tuple[bytes
 
 
 def _translations() -> dict[Any, Any]:
-    """ONNX shifts only unsigned words, and its log(1 + x) would lose a small x."""
+    """The exporter's own signed shift takes twice as long, and its log(1 + x) would lose a small x."""
     from onnxscript import INT64, UINT64
     from onnxscript import opset20 as op
 
@@ -121,18 +116,18 @@ def _translations() -> dict[Any, Any]:
         return op.Where(op.Equal(rounded, one), value, corrected)
 
     aten = torch.ops.aten
-    shifts = dict.fromkeys([aten.__rshift__.Tensor, aten.__rshift__.Scalar], shift_right)
+    shifts = dict.fromkeys([aten.bitwise_right_shift.Tensor, aten.__rshift__.Scalar], shift_right)
     return {**shifts, aten.log1p.default: log1p}
 
 
-def _as_onnx(graph: Any, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
+def _as_onnx(graph: _Graph, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
     for name in _ONNX_PACKAGES:
         if importlib.util.find_spec(name) is None:
             raise InputError(f"ONNX needs {name}: pip install 'hashweave[onnx]'")
     import onnxruntime
 
     program = torch.onnx.export(
-        graph,
+        graph.module,
         _tensors(inputs),
         dynamic_shapes=_dynamic_shapes(inputs),
         input_names=list(inputs),
@@ -157,10 +152,10 @@ def _as_onnx(graph: Any, inputs: _Inputs, layout: str) -> tuple[bytes, _Runner]:
     return content, lambda rows: session.run(None, rows)[0]
 
 
-def _checked(graph: Any, form: str, layout: dict[str, Any], trials: list[_Inputs], expected: Any) -> bytes:
+def _checked(graph: _Graph, form: str, layout: dict[str, Any], trials: list[_Inputs], expected: Any) -> bytes:
     """Trace the first of the trials, and return the file if the others give what is `expected`."""
     with backend("reference"), torch.no_grad(), _quiet_exporters():
-        content, run = (_as_onnx if form == "onnx" else _as_pt2)(graph.eval(), trials[0], json.dumps(layout))
+        content, run = (_as_onnx if form == "onnx" else _as_pt2)(graph, trials[0], json.dumps(layout))
         found = np.concatenate(list(map(run, trials[1:])))
     error = (np.abs(found - expected) / np.maximum(graph.units, np.ptp(expected, 0))).max()
     if not error < 1e-4:
@@ -169,16 +164,20 @@ def _checked(graph: Any, form: str, layout: dict[str, Any], trials: list[_Inputs
 
 
 def export(model: Model, form: str, out: Path, int8: bool) -> None:
-    """The model must be on the CPU, and is of no use afterwards."""
+    """Write a frozen model that is on the CPU. With `int8`, the model itself is rounded first."""
     if int8:
-        round_to_int8(model)
+        model.freeze_in_int8()
     schema = model.schema
-    trials = [_random_rows(model, *shape) for shape in ((5, 3), (1, 1), (40, 7))]
+    trials = [random_rows(model, *shape) for shape in ((5, 3), (1, 1), (40, 7))]
     with backend("reference"), torch.no_grad():
         logits = torch.cat([model(*rows.inputs(model.device)) for rows in trials[1:]])
-    expected = row_task_for(schema).link(logits).numpy()
-    inputs = [graph_inputs(rows, schema) for rows in trials]
-    content = _checked(Graph(model, list(inputs[0]), int8), form, layout_of(schema), inputs, expected)
+    task = row_task_for(schema)
+    units = [spread for _, spread in schema.scales.values()] or 1
+    graph = _Graph(
+        PaddedModel(model).eval(), task.output_name, units, model.embedding_weight.is_floating_point()
+    )
+    inputs = [padded_inputs(rows, schema) for rows in trials]
+    content = _checked(graph, form, layout_of(schema), inputs, task.link(logits).numpy())
     with replacing(out) as file:
         file.write(content)
 
@@ -214,7 +213,13 @@ def export_towers(model: TwoTowers, form: str, out: Path) -> None:
         "is_ordered": model.encoder.is_ordered,
         "written_by": __version__,
     }
-    content = _checked(UserTower(model), form, layout, [inputs for _, inputs in trials], expected)
+    content = _checked(
+        _Graph(_UserTower(model).eval(), "user_vectors"),
+        form,
+        layout,
+        [inputs for _, inputs in trials],
+        expected,
+    )
     with replacing(out) as file, replacing(items_path(out)) as table:
         file.write(content)
         pq.write_table(pa.table(columns), table)

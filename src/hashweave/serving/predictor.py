@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import os
 import warnings
@@ -9,25 +10,26 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
+import safetensors.torch
 import torch
 
-from hashweave.data.convert import convert
 from hashweave.data.dataset import Dataset
-from hashweave.data.inference.overrides import with_date_order, with_overrides
+from hashweave.data.inference.overrides import with_overrides
+from hashweave.data.kept import KeptColumns
 from hashweave.data.loader import to_device
-from hashweave.data.names import NameIndex, some
+from hashweave.data.names import NameIndex, fold, some
 from hashweave.data.rows import Reservoir, Rows, in_batches
 from hashweave.data.schema import Schema
-from hashweave.data.sources.memory import MemoryTable, libsvm_chunk
 from hashweave.data.values.ids import BLANK_ID
-from hashweave.data.values.numbers import Mark, decimal_mark
 from hashweave.errors import InputError, setting
 from hashweave.forks import limit_threads_if_forked
-from hashweave.io.model_folder import load_model
+from hashweave.io import model_folder
 from hashweave.models.base import Model
 from hashweave.models.retrieval.towers import TwoTowers
 from hashweave.models.unknown_ids import MIN_IDS, UnknownIds
 from hashweave.paths import as_path
+from hashweave.serving.encoder import RowEncoder
+from hashweave.serving.few_rows import FewRows
 from hashweave.serving.retriever import Retriever
 from hashweave.tasks import row_task_for
 from hashweave.tasks.base import Metrics, Scored, require_finite, score
@@ -39,33 +41,18 @@ _ROWS_FOR_UNKNOWN_IDS = 64  # of each piece. 200 would add a tenth to the time o
 _ROWS_FOR_IMPORTANCE = 2**15
 
 
-def rows_from_memory(rows: Any, schema: Schema, decimal: str | None = None) -> Iterator[Rows]:
-    if decimal not in (None, "point", "comma") or (schema.sparse and decimal == "comma"):
-        allowed = "'point'" if schema.sparse else "'point' or 'comma'"
-        raise ValueError(f"decimal must be None or {allowed}, not {decimal!r}")
-    if schema.sparse:
-        chunks = iter([libsvm_chunk(rows)])
-    else:
-        table = MemoryTable(rows)
-        present = table.locate(schema.optional)
-        absent = [name for name in schema.optional if name not in present and "." not in name]
-        spellings = table.require([name for name in schema.features if name not in absent] or schema.features)
-        chunks = (pending() for pending in table.read(spellings, absent))
-    mark = Mark(decimal) if decimal else None
-    for chunk in chunks:
-        mark = mark or decimal_mark((chunk.columns[name] for name in schema.numeric), Mark.LIKELY_POINT)
-        converted = convert(chunk, schema, mark)
-        if chunk.faults:
-            raise InputError(chunk.first_fault())
-        yield converted
-
-
 class Predictor:
     """What `hashweave.load` returns. Nothing in it changes, so any number of threads may share one."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.task = row_task_for(model.schema)
+        self._encoder = RowEncoder(model.schema)
+        self._few_rows = FewRows(model) if model.device.type == "cpu" else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model as its folder would."""
+        return _unpickled, (*model_folder.serialize(self.model), self.model.device)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -95,7 +82,7 @@ class Predictor:
     def join(self, batches: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([np.empty((0, self.task.outputs) if self.task.outputs > 1 else 0), *batches])
 
-    def _watched(self, stream: Iterator[Rows]) -> Iterator[Rows]:
+    def _watched(self, stream: Iterator[Rows], repeated: set[str]) -> Iterator[Rows]:
         """At their end, warn of each column in which far more ids are unknown than were in validation."""
         unknown = None
         for rows in stream:
@@ -104,6 +91,8 @@ class Predictor:
                 unknown.add(rows, _ROWS_FOR_UNKNOWN_IDS)
             yield rows
         for name in unknown.strange_columns() if unknown else ():
+            if fold(name) in repeated:  # one new user is no sign of anything
+                continue
             # Without the figures, so that Python shows it once for each column.
             message = f"far more ids of column {name!r} are unknown to the model than in validation"
             warnings.warn(message, stacklevel=2)
@@ -118,8 +107,9 @@ class Predictor:
         """Compute the probabilities or the amounts of raw rows.
 
         Args:
-            rows: a dict of columns, a list of dicts, an Arrow table or a data frame. A model of libsvm files
-                takes a list of {index: value} dicts, or a sparse matrix.
+            rows: a dict that is one row, a list of such dicts, a dict of columns, an Arrow table or a data
+                frame. Beside columns, a scalar is repeated for every row, and so is a list inside a list
+                of its own. A model of libsvm files takes {index: value} dicts, or a sparse matrix.
             decimal: the decimal mark of numbers that are given as text.
             date_order: that of dates such as 01/02/2024, if it is not the training's.
 
@@ -130,8 +120,13 @@ class Predictor:
             ValueError: a column is missing, or a value is bad. The message names both.
         """
         limit_threads_if_forked()
-        stream = rows_from_memory(rows, with_date_order(self.model.schema, date_order), decimal)
-        return self.join(self.predict_batches(self._watched(stream)))
+        rows, repeated = self._encoder.in_rows(rows)
+        stream = self._encoder.encode(rows, decimal, date_order)
+        first = list(itertools.islice(stream, 2))
+        predictions = self._few_rows.predict(first[0]) if self._few_rows and len(first) == 1 else None
+        if predictions is not None:
+            return predictions
+        return self.join(self.predict_batches(self._watched(itertools.chain(first, stream), repeated)))
 
     def read(
         self,
@@ -140,6 +135,7 @@ class Predictor:
         *,
         labelled: bool,
         gaps: collections.deque[int] | None = None,
+        kept: KeptColumns | None = None,
         group: str | None = None,
     ) -> Iterator[Rows]:
         """Yield a dataset's rows as the model takes them, and then name the columns of strange ids."""
@@ -151,7 +147,7 @@ class Predictor:
             schema = dataclasses.replace(
                 schema, group=(NameIndex(schema.features).matches(group) or [group])[0]
             )
-        for rows in dataset.rows(schema, labelled=labelled, gaps=gaps):
+        for rows in dataset.rows(schema, labelled=labelled, gaps=gaps, kept=kept):
             unknown.add(rows)
             yield rows
         for message in unknown.strange_columns().values():
@@ -204,10 +200,15 @@ class Predictor:
         return f"Predictor({model.architecture.network}, {predicts}, on {model.device})"
 
 
+def _unpickled(description: dict[str, Any], contents: dict[str, bytes], device: torch.device) -> Predictor:
+    tensors = safetensors.torch.load(contents["weights"])
+    return Predictor(model_folder.frozen_model(description, tensors).to(device))
+
+
 def load_predictor(folder: str | os.PathLike[str], device: torch.device | str) -> Predictor | Retriever:
     place = torch.device(device)
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no {place}: this machine shows {torch.cuda.device_count()} GPUs")
     limit_threads_if_forked()
-    model = load_model(as_path(folder), place).requires_grad_(False)
+    model = model_folder.load_frozen_model(as_path(folder), place)
     return Retriever(model) if isinstance(model, TwoTowers) else Predictor(model)

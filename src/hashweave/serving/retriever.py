@@ -67,6 +67,7 @@ class Retriever:
     def __init__(self, model: TwoTowers, reading: DataConfig | None = None) -> None:
         self.model = model
         self._reading = reading or DataConfig()
+        self._typed_items: dict[str, pa.Array] = {}
 
     def _dataset(self, rows: Any) -> Dataset:
         if isinstance(rows, Dataset):
@@ -106,7 +107,10 @@ class Retriever:
     def _item_ids(self, like: Names) -> pa.Array:
         """Return the catalogue, in the type of the ids that were given."""
         names = self.model.catalogue.names
-        return typed_ids(names.texts, like.kind if len(like.keys) else names.kind)
+        kind = like.kind if len(like.keys) else names.kind
+        if kind not in self._typed_items:
+            self._typed_items[kind] = typed_ids(names.texts, kind)
+        return self._typed_items[kind]
 
     def _located(self, log: Interactions) -> Histories:
         located = self.model.located(log.histories)
@@ -170,7 +174,6 @@ class Retriever:
     def similar_items(self, items: Any, k: int = 10) -> Any:
         return _like(items, self.neighbours(items, k))
 
-    @torch.no_grad()
     def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
         limit_threads_if_forked()
         names = self.model.catalogue.names

@@ -12,17 +12,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hashweave.backends.int8 import BLOCK
 from hashweave.config import Config
 from hashweave.data.schema import Schema
 from hashweave.data.splits import DatasetStats
 from hashweave.errors import InputError
 from hashweave.models import model_class
-from hashweave.models.base import Model, check_capacity
+from hashweave.models.base import MEMORY, Model, check_capacity
 from hashweave.models.hashed import MAX_INT8_WEIGHTS, HashedModel
 from hashweave.models.networks import default_sizes
-from hashweave.models.neural import MEMORY, Architecture
+from hashweave.models.neural import Architecture
 from hashweave.models.numbers import fit_transforms
-from hashweave.models.precision import BLOCK, in_blocks
+from hashweave.models.precision import in_blocks
 from hashweave.models.table import FrequentRows, frequent_keys, table_names
 from hashweave.schemes import Robe
 from hashweave.training.job import with_initial_bias

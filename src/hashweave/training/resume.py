@@ -22,6 +22,7 @@ from hashweave.io.model_folder import (
     CHECKPOINT,
     DESCRIPTION,
     TENSOR_FILES,
+    load_frozen_model,
     load_model,
     read_description,
     save_model,
@@ -116,7 +117,7 @@ def _finished(config: Config, out: Output) -> dict[str, Any] | None:
     elif out.overwrite and out.init_from is None and record.get("init_from"):
         return None
     try:
-        load_model(out.folder)
+        load_frozen_model(out.folder)
     except InputError:
         if not out.overwrite:
             raise
@@ -142,7 +143,7 @@ def _look_at(config: Config, out: Output) -> ResumeState:
     state = ResumeState(None, finished, _checksum_of_the_model(folder))  # which refuses another's model.json
     if out.init_from is None:
         return state
-    parent = load_model(out.init_from, for_training=True)
+    parent = load_model(out.init_from)
     return state._replace(parent=parent, parent_sha256=_checksum_of_the_model(out.init_from))
 
 

@@ -33,6 +33,7 @@ from hashweave.backends.cpu.vectors import (
     stream_scaled,
     stream_sum,
 )
+from hashweave.backends.int8 import weight_count
 from hashweave.backends.lookup import Bags, BoundGather, Lookup, empty_results, slot_count, sum_dtype
 from hashweave.backends.mixed import groups_of
 from hashweave.jit import Kernel, helper
@@ -189,7 +190,7 @@ def _work(output: Tensor, bags: Bags, lookup: Lookup) -> tuple[Any, tuple[Shape,
 
 
 def _sizes_and_winners(memory: Tensor, winners: Tensor | None, lookup: Lookup) -> tuple[int, np.ndarray, int]:
-    return slot_count(lookup, memory.numel()), flat_winners(winners), lookup.features
+    return slot_count(lookup, weight_count(memory)), flat_winners(winners), lookup.features
 
 
 def gather(memory: Tensor, dtype: torch.dtype, bags: Bags, lookup: Lookup) -> tuple[Tensor, Tensor | None]:

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hashweave.backends.cpu.floats import Lanes, stored_type
+from hashweave.backends.int8 import BLOCK
 from hashweave.jit import helper
 
 LINE_BYTES = 64
@@ -31,6 +32,30 @@ def element_pointer(context: Any, builder: Any, array_type: Any, array: Any, ind
 def load_vector(lanes: Lanes, pointer: Any, dtype: Any, element: Any) -> Any:
     vector_pointer = lanes.builder.bitcast(pointer, lanes.of(stored_type(dtype)).as_pointer())
     return lanes.widen(lanes.builder.load(vector_pointer, align=1), dtype, element)
+
+
+def _load_run(context: Any, lanes: Lanes, array_type: Any, array: Any, start: Any, element: Any) -> Any:
+    """Load the weights from `start` on. Those of an int8 memory lie in one block, or in two."""
+    builder = lanes.builder
+    pointer = element_pointer(context, builder, array_type, array, start)
+    if array_type.dtype != types.int8:
+        return load_vector(lanes, pointer, array_type.dtype, element)
+    word = cgutils.intp_t
+    size = context.make_array(array_type)(context, builder, array).nitems
+    count = builder.sub(size, builder.udiv(builder.add(size, word(BLOCK)), word(BLOCK + 1)))
+
+    def power_at(address: Any) -> Any:
+        place = builder.add(count, builder.udiv(address, word(BLOCK)))
+        exponent = builder.load(element_pointer(context, builder, array_type, array, place))
+        biased = builder.add(builder.sext(exponent, cgutils.int32_t), cgutils.int32_t(127))
+        return lanes.splat(builder.bitcast(builder.shl(biased, cgutils.int32_t(23)), ir.FloatType()))
+
+    left = builder.trunc(builder.sub(word(BLOCK), builder.urem(start, word(BLOCK))), cgutils.int32_t)
+    steps = ir.Constant(lanes.of(cgutils.int32_t), list(range(lanes.count)))
+    is_in_first = builder.icmp_signed("<", steps, lanes.splat(left))
+    powers = builder.select(is_in_first, power_at(start), power_at(builder.add(start, word(lanes.count - 1))))
+    numbers = builder.load(builder.bitcast(pointer, lanes.of(cgutils.int8_t).as_pointer()), align=1)
+    return builder.fmul(builder.sitofp(numbers, powers.type), powers)
 
 
 def store_vector(lanes: Lanes, values: Any, pointer: Any, dtype: Any, streamed: bool) -> None:
@@ -71,12 +96,12 @@ def _scaled_move(
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         to = element_pointer(context, builder, target, *arguments[0:2])
-        start = element_pointer(context, builder, source, *arguments[2:4])
+        array, start = arguments[2:4]
         scalar = arguments[4]
         is_last = arguments[7]
 
         def emit(lanes: Lanes, offset: Any) -> None:
-            values = load_vector(lanes, builder.gep(start, [offset]), source.dtype, scalar.type)
+            values = _load_run(context, lanes, source, array, builder.add(start, offset), scalar.type)
             _store_scaled(lanes, values, scalar, builder.gep(to, [offset]), target.dtype, add, streamed)
 
         with builder.if_else(is_last if short != usual else cgutils.false_bit) as branches:
@@ -123,8 +148,7 @@ def _summer(*, add: bool = False, streamed: bool = False) -> Any:
                 code = builder.load(element_pointer(context, builder, codes, arguments[3], at))
                 slot = builder.lshr(context.cast(builder, code, codes.dtype, types.intp), cgutils.intp_t(1))
                 start = builder.add(builder.mul(slot, cgutils.intp_t(length.literal_value)), offset)
-                pointer = element_pointer(context, builder, source, arguments[2], start)
-                return load_vector(lanes, pointer, source.dtype, scalar.type)
+                return _load_run(context, lanes, source, arguments[2], start, scalar.type)
 
             def emit(lanes: Lanes, offset: Any) -> None:
                 total = cgutils.alloca_once_value(builder, run_of(cgutils.intp_t(0), lanes, offset))
@@ -160,9 +184,9 @@ def read_scaled(_: Any, source: Any, index: Any, factor: Any) -> Any:
     """factor * source[index]"""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = element_pointer(context, builder, source, *arguments[0:2])
-        values = load_vector(Lanes(builder, 1), pointer, source.dtype, arguments[2].type)
-        return builder.fmul(builder.extract_element(values, cgutils.int32_t(0)), arguments[2])
+        array, index, scalar = arguments
+        values = _load_run(context, Lanes(builder, 1), source, array, index, scalar.type)
+        return builder.fmul(builder.extract_element(values, cgutils.int32_t(0)), scalar)
 
     return factor(source, types.intp, factor), generate
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hashweave.backends import value_checks
+from hashweave.backends import int8, value_checks
 from hashweave.backends.cuda.addresses import (
     MUST_NAME_A_ROW,
     addressing,
@@ -35,6 +35,7 @@ from hashweave.backends.lookup import Bags, BoundGather, Lookup, empty_results, 
 MUST_START_AT_ZERO = tl.constexpr(f"hashweave: {value_checks.MUST_START_AT_ZERO}")
 MUST_NOT_FALL = tl.constexpr(f"hashweave: {value_checks.MUST_NOT_FALL}")
 MUST_STAY_INSIDE = tl.constexpr(f"hashweave: {value_checks.MUST_STAY_INSIDE}")
+INT8_BLOCK = tl.constexpr(int8.BLOCK)
 
 # A tile's loop lasts as long as its longest bag. So in ragged bags, a first launch sums each
 # aligned block of ids that lies wholly inside one bag, and the second takes that sum in place of its ids.
@@ -79,6 +80,17 @@ def _find_in_groups(
         if GROUP_MEANS[group]:
             is_mean |= found >= 0
     return feature, units, is_mean
+
+
+@triton.jit
+def _read(
+    memory: tl.tensor, at: tl.tensor, readable: tl.tensor, EXPONENTS_AT: tl.constexpr, SUM: tl.constexpr
+) -> tl.tensor:
+    weights = tl.load(memory + at, readable, other=0).to(SUM)
+    if EXPONENTS_AT is not None:
+        exponents = tl.load(memory + EXPONENTS_AT + at // INT8_BLOCK, readable, other=0).to(tl.int32)
+        weights *= ((exponents + 127) << 23).to(tl.float32, bitcast=True)
+    return weights
 
 
 @triton.jit(
@@ -134,6 +146,7 @@ def gather_kernel(
     BLOCK: tl.constexpr,
     OPEN_ENDED: tl.constexpr,
     STAGES: tl.constexpr,
+    EXPONENTS_AT: tl.constexpr,
 ) -> None:
     """With `outer_offsets`, the bags are blocks, and those that no outer bag holds whole are skipped."""
     # Bags are taken RUN samples of one field at a time: neighbours in `offsets`, and close in the output.
@@ -204,13 +217,13 @@ def gather_kernel(
         code = CODE_OF(keys, (piece // CHUNK_PIECES)[:, None], constants, slots).to(CODE)
         code = tl.where(present, code, -1)[:, :, None]
         readable = (code >= 0) & exists[:, None, :]
-        vectors = tl.load(memory + ((code >> 1) * ALIGN + within[:, None, :]), readable, other=0).to(SUM)
+        vectors = _read(memory, (code >> 1) * ALIGN + within[:, None, :], readable, EXPONENTS_AT, SUM)
         vectors = with_sign(vectors, code, SIGNED)
         if STAGES > 1:
             for stage in range(1, STAGES):
                 index = stage * (DIM // CHUNK) + piece // CHUNK_PIECES
                 slot = CODE_OF(keys, index[:, None], constants, slots).to(CODE)[:, :, None] >> 1
-                vectors += tl.load(memory + (slot * ALIGN + within[:, None, :]), readable, other=0).to(SUM)
+                vectors += _read(memory, slot * ALIGN + within[:, None, :], readable, EXPONENTS_AT, SUM)
         if weights is not None:
             vectors *= tl.load(weights + position, present, other=0).to(SUM)[:, :, None]
         if MODE == "max":
@@ -276,7 +289,7 @@ def _launcher(
         **keying(lookup),
         **addressing(widest, numel),
         **pieces.constexprs(),
-        **_tile(pieces, dtype.itemsize, mean_length, lookup),
+        **_tile(pieces, max(dtype.itemsize, 2), mean_length, lookup),
         FEATURES=lookup.features,
         UNIT=lookup.dim,
         GROUP_DIMS=lookup.group_dims or None,
@@ -289,6 +302,7 @@ def _launcher(
         BLOCK=BLOCK,
         OPEN_ENDED=in_blocks and not lookup.include_last_offset,
         STAGES=lookup.stages,
+        EXPONENTS_AT=numel if dtype == torch.int8 else None,
     )
 
 
@@ -307,7 +321,7 @@ def _bags_launch(
     id_count = bags.ids.numel()
     fields = field_count(bags, lookup)
     mean_length = min(id_count // (batch * fields or 1), WARP)  # all longer ones get the same tile
-    launcher = _launcher(lookup, memory.numel(), memory.dtype, fields, mean_length, False)
+    launcher = _launcher(lookup, int8.weight_count(memory), memory.dtype, fields, mean_length, False)
     offset_count = 0 if bags.offsets is None else bags.offsets.numel()
     sizes = (batch, bags.ids.shape[-1], id_count, offset_count, 0, 0)
     return launcher, (_programs(launcher, batch), memory, output, winners, *bags, None, sums, *sizes)
@@ -317,7 +331,8 @@ def _blocks_launch(memory: Tensor, sums: Tensor, batch: int, bags: Bags, lookup:
     ids, offsets, *others = bags
     assert offsets is not None
     blocks = sums.shape[0]
-    launcher = _launcher(lookup, memory.numel(), memory.dtype, field_count(bags, lookup), WARP, True)
+    fields = field_count(bags, lookup)
+    launcher = _launcher(lookup, int8.weight_count(memory), memory.dtype, fields, WARP, True)
     sizes = (blocks, BLOCK, blocks * BLOCK, offsets.numel(), first_step_for(offsets.numel()), batch)
     return launcher, (
         _programs(launcher, blocks),

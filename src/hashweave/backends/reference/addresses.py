@@ -38,7 +38,7 @@ def admitted_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     lacking = ~constants[constants[admission.WORDS_AT] + index]
     misses = torch.zeros_like(hashed)
     for probe in range(admission.PROBES):
-        misses = misses | (lacking >> ((hashed >> 6 * probe) & 63))
+        misses = misses | torch.bitwise_right_shift(lacking, (hashed >> 6 * probe) & 63)
     is_refused = (misses & constants[feature_at + admission.IS_FILTERED]) != 0
     return torch.where(
         is_refused,
@@ -163,7 +163,8 @@ def _uma_hash(keys: Tensor, chunk_index: Tensor, constants: Tensor) -> Tensor:
     for field in range(uma.MAX_KEY_BITS):
         in_use = fields > field
         shift = constants[torch.where(in_use, uma.HEADER + chunk_index * fields + field, 0)] * in_use
-        picked = picked | (((keys >> shift) & ((1 << bits) - 1)) * in_use) << (bits * field * in_use)
+        taken = torch.bitwise_right_shift(keys, shift) & (_power_of_two(bits) - 1)
+        picked = picked | taken * in_use * _power_of_two(bits * field * in_use)
     keys = torch.where(fields > 0, picked, keys)
     return (keys * constants[3] + chunk_index * constants[2] + constants[1]) % constants[0]
 
@@ -205,7 +206,7 @@ def locate(
     if lookup.rows is not None:
         ids = (ids - lookup.first_id).clamp(0, lookup.rows - 1)  # the callers check those that count
     keys = key_of(ids, features, constants)
-    found = code_of(keys[..., None], chunk_index, constants, slot_count(lookup, numel))
     column = torch.arange(lookup.dim, device=ids.device)
-    found = found[..., column // lookup.chunk]
+    found = code_of(keys[..., None], chunk_index, constants, slot_count(lookup, numel))
+    found = found.index_select(-1, column // lookup.chunk)
     return (found >> 1) * lookup.align + column % lookup.chunk, 1 - 2 * (found & int(lookup.signed))

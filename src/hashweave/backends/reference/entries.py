@@ -17,6 +17,21 @@ class Entries(NamedTuple):
     signs: Tensor  # [ids, dim]
 
 
+def sums_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    """Add each value, or each row of values, to the one of `count` sums that `rows` names.
+
+    `index_add` would become ONNX's ScatterND, in which onnxruntime's threads lose repeated rows.
+    """
+    places = rows if values.dim() == 1 else rows[:, None].expand_as(values)
+    return values.new_zeros(count, *values.shape[1:]).scatter_add(0, places, values)
+
+
+def bag_of_each(offsets: Tensor, id_count: int) -> Tensor:
+    """Return the index of the last offset that is at or before each id."""
+    starts = offsets.long().clamp(0, id_count)
+    return sums_by_row(torch.ones_like(starts), starts, id_count + 1).cumsum(0)[:-1] - 1
+
+
 def _output_rows(bags: Bags, lookup: Lookup, spare_row: int) -> Tensor:
     id_count = bags.ids.numel()
     device = bags.ids.device
@@ -24,8 +39,7 @@ def _output_rows(bags: Bags, lookup: Lookup, spare_row: int) -> Tensor:
         rows = torch.arange(spare_row, device=device)
         return rows[:, None].expand(-1, bags.ids.shape[2]).reshape(-1)
     check_offsets(bags.offsets, id_count)
-    starts = bags.offsets.long().clamp(0, id_count)
-    bag = starts.new_zeros(id_count + 1).index_add(0, starts, torch.ones_like(starts)).cumsum(0)[:-1] - 1
+    bag = bag_of_each(bags.offsets, id_count)
     batch = batch_size(bags, lookup)
     fields = field_count(bags, lookup)
     field_features = (
@@ -48,8 +62,15 @@ def list_entries(bags: Bags, lookup: Lookup, numel: int) -> Entries:
             ids = ids + ids.new_zeros(1).index_select(0, is_outside.long())
     if lookup.padding_idx is not None:
         rows = torch.where(ids == lookup.padding_idx, spare_row, rows)
-    counts = rows.new_zeros(spare_row + 1).index_add(0, rows, torch.ones_like(rows))
-    return Entries(rows, counts, *locate(ids, rows % lookup.features, bags.constants, lookup, numel))
+    counts = sums_by_row(torch.ones_like(rows), rows, spare_row + 1)
+    features = rows % lookup.features
+    if bags.offsets is None:  # a graph then holds each feature's constants, and need not look them up
+        features = (
+            torch.arange(lookup.features, device=ids.device)[:, None].expand(bags.ids.shape[1:]).flatten()
+        )
+        ids = ids.view(bags.ids.shape[0], features.shape[0])
+    addresses, signs = locate(ids, features, bags.constants, lookup, numel)
+    return Entries(rows, counts, addresses.flatten(0, -2), signs.flatten(0, -2))
 
 
 def entry_gradients(grad: Tensor, entries: Entries, dtype: torch.dtype) -> Tensor:

@@ -153,7 +153,7 @@ def _pairs_of_dicts(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.cumsum([0, *map(len, rows)]), keys, values
 
 
-def _pairs(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def sparse_pairs(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the offsets, keys and values of dicts, or of a sparse matrix of SciPy's or torch's."""
     if hasattr(rows, "tocsr") and rows.ndim == 2:
         matrix = rows.tocsr(copy=True)
@@ -168,7 +168,7 @@ def _pairs(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def libsvm_chunk(rows: Any) -> Chunk:
     """Return sparse rows as the chunk that a libsvm file of them would give."""
-    offsets, keys, values = _pairs(rows)
+    offsets, keys, values = sparse_pairs(rows)
     entries = pa.StructArray.from_arrays([keys.astype(np.uint64), values.astype(float)], ["key", "value"])
     column = pa.LargeListArray.from_arrays(offsets.astype(np.int64), entries)
     return Chunk("row", np.arange(len(column)), {KEYS: column})

@@ -13,6 +13,7 @@ import pyarrow.parquet
 from hashweave.data.chunks import Chunk
 from hashweave.data.names import repeated
 from hashweave.data.sources.lines import InputFile
+from hashweave.data.sources.pipe import Pipe
 from hashweave.data.sources.table import PendingChunk, Table
 from hashweave.data.values.lists import is_spark_vector
 from hashweave.errors import InputError
@@ -23,11 +24,15 @@ _SKIMMED_CHUNKS = 2  # worth of rows, from a row group
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+def _opened(path: Path | Pipe) -> Iterator[pyarrow.parquet.ParquetFile]:
     is_remote = not isinstance(path, Path)  # where few large requests are quicker than many small ones
     options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": is_remote, "page_checksum_verification": True}
     try:
-        with path.open("rb", buffering=0) if is_remote else pa.OSFile(str(path)) as file:
+        if isinstance(path, Pipe):  # Parquet has its index at the end
+            source = pa.BufferReader(path.content)
+        else:
+            source = path.open("rb", buffering=0) if is_remote else pa.OSFile(str(path))
+        with source as file:
             yield pyarrow.parquet.ParquetFile(file, **options)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is a damaged Parquet file: {error}") from error
@@ -53,6 +58,9 @@ class ParquetTable(Table):
         with _opened(file.path) as parquet:
             empty = [(field.name, pa.nulls(0, field.type)) for field in parquet.schema_arrow]
             self._roots = [(name, root) for root, nulls in empty for name, _ in flat_columns([root], [nulls])]
+            self.types = (
+                {name: nulls.type for name, nulls in flat_columns(*zip(*empty, strict=True))} if empty else {}
+            )
             self._rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
         super().__init__(file.path, "Parquet", [name for name, _ in self._roots])
         if repeated(self.columns):

@@ -190,6 +190,12 @@ def _from_numbers(values: np.ndarray, order: str) -> Numbers:
     return Numbers(seconds, np.isnan(seconds) & ~is_missing, np.zeros(len(values), bool))
 
 
+def unix_seconds(number: int) -> float | None:
+    """Read a Unix time in seconds or milliseconds, unless it may be a packed date, as from 19 on."""
+    unit = 1000 if number >= 10**12 else 1
+    return number / unit if 10**9 <= number // unit < 19 * 10**8 else None
+
+
 def _typed(column: Column) -> pa.Array | None:
     """Return the column as Arrow's timestamps, dates or numbers, if it is such or its text is plain."""
     if isinstance(column, list):

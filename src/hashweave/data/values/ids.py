@@ -9,6 +9,7 @@ import decimal
 import functools
 import re
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -195,6 +196,41 @@ def canonical_ids(texts: pa.Array) -> np.ndarray:
         distinct, indices = distinct_texts(texts.filter(may_change), errors="surrogateescape")
         canonical = [canonical_text(text).encode(errors="surrogateescape") for text in distinct]
         ids[may_change] = hash_ids(pa.array(canonical).view(pa.string()))[indices]
+    return ids
+
+
+@functools.partial(compile_kernel, nogil=False)  # to hand the GIL over takes longer than a request's ids do
+def _hash_joined(text: np.ndarray, ids: np.ndarray, may_change: np.ndarray) -> int:
+    """Hash texts that each end in a NUL. Return how many may not be canonical, or -1 if some hold a NUL."""
+    all_is_ascii = is_ascii(text)
+    start = doubts = 0
+    for row in range(len(ids)):
+        end = start
+        while text[uint64(end)]:
+            end += 1
+        ids[row] = id_of(text, start, end)
+        may_change[row] = may_not_be_canonical(text, start, end, all_is_ascii)
+        doubts += may_change[row]
+        start = end + 1
+    return doubts if start == len(text) else -1
+
+
+def ids_of_texts(texts: Sequence[str], *, verbatim: bool = False) -> np.ndarray:
+    """As `canonical_ids`, or if `verbatim` as `hash_ids`, for Python's strings.
+
+    Raises:
+        TypeError: some value is no string.
+        ValueError: some string holds a NUL, or is not valid Unicode.
+    """
+    ids = np.empty(len(texts), np.int64)
+    may_change = np.empty(len(texts), bool)
+    text = np.frombuffer(("\0".join(texts) + "\0" * bool(texts)).encode(), np.uint8)
+    doubts = _hash_joined(text, ids, may_change)
+    if doubts < 0:
+        raise ValueError("a text holds a NUL")
+    if doubts and not verbatim:
+        canonical = [canonical_text(texts[row]) for row in may_change.nonzero()[0].tolist()]
+        ids[may_change] = ids_of_texts(canonical, verbatim=True)
     return ids
 
 

@@ -44,7 +44,7 @@ def _as_python(value: np.generic) -> Any:
     return value.item()
 
 
-def _text_of(value: Any) -> str | None:
+def text_of(value: Any) -> str | None:
     """Return a value's text, or None for what is no id."""
     if isinstance(value, np.generic):
         value = _as_python(value)
@@ -58,7 +58,7 @@ def _text_of(value: Any) -> str | None:
         is_whole = value.is_integer() and abs(value) < EXACT_FLOATS
         return "" if math.isnan(value) else str(int(value)) if is_whole else None
     if isinstance(value, bytes):
-        return _text_of(value.decode(errors="surrogateescape"))
+        return text_of(value.decode(errors="surrogateescape"))
     if isinstance(value, decimal.Decimal):
         return "" if value.is_nan() else re.sub(r"\.0+$", "", f"{value:f}")
     if isinstance(value, datetime.date | datetime.time):
@@ -82,7 +82,7 @@ def as_text(column: Column) -> tuple[pa.Array, np.ndarray]:
     """Return the text that is hashed, which is empty for a null, and which values are refused as ids."""
     column = plain(column)
     if isinstance(column, list):
-        texts = pa.array(list(map(_text_of, column)), pa.string())
+        texts = pa.array(list(map(text_of, column)), pa.string())
         return texts.fill_null(""), texts.is_null().to_numpy(False)
     if pa.types.is_floating(column.type):
         return _whole_floats(column)

@@ -1,6 +1,7 @@
 """From the unit vectors of a history's items to one vector: by their mean, or by a causal transformer.
 
-Histories lie one after another as [items, dim], with their `lengths`. For export they are padded instead.
+A forward takes padded histories, [histories, width, dim], with their `lengths`. For training, `queries` takes
+them one after another, as [items, dim].
 """
 
 import math
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from hashweave.data.history_splits import SEQUENCE_LENGTH
 
@@ -46,10 +46,8 @@ class MeanEncoder(nn.Module):
         super().__init__()
 
     def forward(self, items: Tensor, lengths: Tensor) -> Tensor:
-        return _sums(items, _owners(lengths), len(lengths))
-
-    def padded(self, items: Tensor, lengths: Tensor) -> Tensor:
-        return (items * (torch.arange(items.shape[1]) < lengths[:, None])[..., None]).sum(1)
+        is_filled = torch.arange(items.shape[1], device=items.device) < lengths[:, None]
+        return (items * is_filled[..., None]).sum(1)
 
     def queries(self, items: Tensor, lengths: Tensor, generator: torch.Generator) -> Queries:
         """Deal each history's items into random groups, each of which is predicted from all the others."""
@@ -59,7 +57,9 @@ class MeanEncoder(nn.Module):
         turns = (owners + draws).argsort().argsort()  # which count up through each history, in a random order
         groups = (counts.cumsum(0) - counts)[owners] + turns % counts[owners]
         askers = _owners(counts)
-        vectors = self(items, lengths).index_select(0, askers) - _sums(items, groups, len(askers))
+        vectors = _sums(items, owners, len(lengths)).index_select(0, askers) - _sums(
+            items, groups, len(askers)
+        )
         return Queries(vectors, askers, torch.arange(len(items), device=items.device), groups)
 
 
@@ -147,11 +147,7 @@ class TransformerEncoder(nn.Module):
         return states
 
     def forward(self, items: Tensor, lengths: Tensor) -> Tensor:
-        states = functional.pad(self._states(items, _ragged_attention(lengths)), (0, 0, 1, 0))
-        return states[lengths.cumsum(0) * (lengths > 0)]
-
-    def padded(self, items: Tensor, lengths: Tensor) -> Tensor:
-        is_last = torch.arange(1, items.shape[1] + 1) == lengths[:, None]
+        is_last = torch.arange(1, items.shape[1] + 1, device=items.device) == lengths[:, None]
         return (self._states(items, _Block.attend) * is_last[..., None]).sum(1)
 
     def queries(self, items: Tensor, lengths: Tensor, generator: torch.Generator) -> Queries:

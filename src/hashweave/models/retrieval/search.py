@@ -12,6 +12,7 @@ from hashweave.data.interactions import Histories
 from hashweave.models.retrieval.towers import TwoTowers
 
 _ITEMS_AT_ONCE = 2**16
+_ITEMS_IN_CACHE = 2**13
 _SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**27}
 _RUN = 32
 
@@ -58,8 +59,10 @@ def top_k(
     hidden_owners, hidden_positions = (
         torch.from_numpy(each).to(device) for each in (hidden.owners, hidden.keys)
     )
-    for block in candidates.to(device).split(_ITEMS_AT_ONCE) if k else ():
-        items = functional.pad(model.item_vectors(block), (0, 0, 0, -len(block) % _RUN))
+    # For a request's few queries, decoding is most of the work, and a block must stay in the cache.
+    block_size = _ITEMS_IN_CACHE if device.type == "cpu" and len(queries) <= 16 else _ITEMS_AT_ONCE
+    for block in candidates.to(device).split(block_size) if k else ():
+        items = model.item_vectors(functional.pad(block, (0, -len(block) % _RUN)))
         size = max(_SCORES_AT_ONCE.get(device.type, 2**22) // len(items) // 16 * 16, 16)
         places = torch.searchsorted(block[:-1], hidden_positions)
         is_here = block[places] == hidden_positions

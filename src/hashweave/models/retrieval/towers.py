@@ -6,6 +6,7 @@ with the logarithm of the item's position, and so costs no bytes.
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,8 +22,8 @@ from hashweave.data.interactions import Histories
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError, setting
 from hashweave.memory import Memory
-from hashweave.models.base import Backward, Model, SeededInit
-from hashweave.models.neural import MEMORY, memory_of
+from hashweave.models.base import MEMORY, Backward, Model, SeededInit, load_with_frozen_embeddings
+from hashweave.models.neural import memory_of
 from hashweave.models.retrieval.catalogue import Catalogue
 from hashweave.models.retrieval.encoders import ENCODERS
 from hashweave.models.retrieval.sampled_softmax import LogSumExp, NegativeSampler, score_offsets
@@ -37,7 +38,7 @@ _FIRST_PRIOR = 0.5
 _PRIOR_OFFSET = 10  # positions. The first few items differ less than a power law would have it
 _MIN_NORM = 1e-6
 _MIN_DECODED_NORM = 0.5  # an item without codes reads the short mean, which must not become a direction
-_HISTORIES_AT_ONCE = 2048
+_PADDED_ITEMS_AT_ONCE = 2**14
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,22 @@ class TowerArchitecture:
 
 def _unit(vectors: Tensor, min_norm: float) -> Tensor:
     return functional.pad(functional.normalize(vectors[..., :-1], dim=-1, eps=min_norm), (0, 1))
+
+
+def _priors(positions: Tensor) -> Tensor:
+    return -(positions / _PRIOR_OFFSET).float().log1p()
+
+
+def _padded_by_length(histories: Histories) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield some users at a time, and their items as [users, width]. Like lengths need little padding."""
+    lengths = histories.lengths
+    starts = lengths.cumsum() - lengths
+    keys = np.append(histories.keys, 0)
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        width = max(lengths[order[0]], 1)
+        users, order = np.split(order, [max(_PADDED_ITEMS_AT_ONCE // width, 1)])
+        yield users, keys.take(starts[users, None] + np.arange(width), mode="clip")
 
 
 class TwoTowers(Model):
@@ -132,24 +149,38 @@ class TwoTowers(Model):
     def load_stored_state(self, stored: dict[str, Tensor]) -> None:
         super().load_stored_state(stored | ({MEMORY: stored[MEMORY].float()} if MEMORY in stored else {}))
 
+    def load_frozen(self, stored: dict[str, Tensor]) -> None:
+        load_with_frozen_embeddings(self, stored)
+
+    @property
+    def _min_norm(self) -> float:
+        return _MIN_NORM if self.architecture.scheme == "table" else _MIN_DECODED_NORM
+
     def directions(self, vectors: Tensor) -> Tensor:
         """Turn items' rows into unit vectors whose last element is 0."""
-        return _unit(vectors, _MIN_NORM if self.architecture.scheme == "table" else _MIN_DECODED_NORM)
+        return _unit(vectors, self._min_norm)
 
+    @torch.no_grad()
     def item_vectors(self, positions: Tensor) -> Tensor:
-        return self._with_priors(self.directions(self.embeddings(positions)), positions)
-
-    def _with_priors(self, directions: Tensor, positions: Tensor) -> Tensor:
-        priors = -(positions / _PRIOR_OFFSET).float().log1p()
-        return torch.cat([directions[:, :-1], priors[:, None]], 1)
+        """Return the directions with their priors. In place, since a search decodes the whole catalogue."""
+        vectors = self.embeddings(positions)
+        vectors /= vectors[:, :-1].norm(dim=1, keepdim=True).clamp_(min=self._min_norm)
+        vectors[:, -1] = _priors(positions)
+        return vectors
 
     def as_query(self, encoded: Tensor) -> Tensor:
         """An encoding of zeros leaves the prior alone, and so gets the popular items."""
         prior = self.log_prior.exp().expand(encoded.shape[0], 1)
         return torch.cat([_unit(encoded, _MIN_NORM)[:, :-1] / _TEMPERATURE, prior], 1)
 
-    def forward(self, positions: Tensor, lengths: Tensor) -> Tensor:
-        return self.as_query(self.encoder(self.directions(self.embeddings(positions)), lengths))
+    def forward(self, items: Tensor, lengths: Tensor) -> Tensor:
+        """Map positions [users, width], with the latest last and padded with anything, to users' vectors."""
+        if self.encoder.is_ordered:
+            latest = torch.arange(torch.sym_min(items.shape[1], SEQUENCE_LENGTH), device=items.device)
+            items = items.gather(1, (lengths - SEQUENCE_LENGTH).clamp(min=0)[:, None] + latest)
+            lengths = lengths.clamp(max=SEQUENCE_LENGTH)
+        vectors = self.embeddings(items.clamp(0, len(self.catalogue) - 1))
+        return self.as_query(self.encoder(self.directions(vectors), lengths))
 
     def located(self, histories: Histories) -> Histories:
         """Return the known items, each as its position."""
@@ -162,12 +193,11 @@ class TwoTowers(Model):
             located = located.where(located.lengths[located.owners] - located.places <= SEQUENCE_LENGTH)
         else:
             located = located.distinct()
-        parts = [torch.empty(0, self.architecture.dim, dtype=torch.float32, device=self.device)]
-        for piece in located.pieces(_HISTORIES_AT_ONCE):
-            parts.append(
-                self(*(torch.from_numpy(each).to(self.device) for each in (piece.keys, piece.lengths)))
-            )
-        return torch.cat(parts)
+        vectors = torch.empty(len(located), self.architecture.dim, dtype=torch.float32, device=self.device)
+        for users, items in _padded_by_length(located):
+            arrays = (items, located.lengths[users])
+            vectors[users] = self(*(torch.from_numpy(array).to(self.device) for array in arrays))
+        return vectors
 
     def prepare_training(self, keys: np.ndarray, counts: np.ndarray) -> None:
         """Take the hashed ids of the input's items, and the count of every position."""
@@ -187,7 +217,9 @@ class TwoTowers(Model):
         negatives, log_chances = self._sampler.draw(generator)
         both = torch.cat([positions, negatives])
         directions = self.directions(self.embeddings(both))
-        items, others = self._with_priors(directions, both).split([len(positions), len(negatives)])
+        items, others = torch.cat([directions[:, :-1], _priors(both)[:, None]], 1).split(
+            [len(positions), len(negatives)]
+        )
         # An earlier training's item that this input lacks would only ever be pushed away.
         others = torch.where(self._is_in_input[negatives, None], others, others.detach())
         encoded, owners, targets, askers = self.encoder.queries(
