@@ -66,7 +66,7 @@ def _predictions(device: str, folder: Path) -> Iterator[tuple[str, str]]:
     subprocess.run(command, cwd=SOURCE, check=True, capture_output=True)
     printed = _python("-m", "hashweave", "predict", str(out), str(log), "--device", device)
     expected, predictor = np.array(printed.split(), float), hw.load(out, device)
-    for count in (1, 200):
+    for count in (1, 500):
         records = _records(log, count)
         columns = {name: [record[name] for record in records] for name in records[0]}
         for form, rows in (("dicts", records), ("a dict of lists", columns)):
@@ -78,7 +78,9 @@ def _predictions(device: str, folder: Path) -> Iterator[tuple[str, str]]:
 
 def figures(device: str) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory() as name:
-        waits = [*_first_calls(device, Path(name)), *_predictions(device, Path(name))]
+        waits = list(_first_calls(device, Path(name)))
+        if device == "cuda":  # `serving` measures the CPU's
+            waits += _predictions(device, Path(name))
     if device == "cpu":
         seconds = _median_seconds(lambda: _python("-m", "hashweave", "--help"), 9)
         waits.insert(0, ("`hashweave --help`", f"{seconds:.2f} s"))
