@@ -8,7 +8,7 @@ TORCHREC_NEEDS := torchmetrics lightning-utilities tqdm pyre-extensions typing-i
 	portalocker tensordict cloudpickle orjson pyvers importlib_metadata zipp
 LOWEST := build/lowest
 
-.PHONY: demo test test-lowest lint bench s3-server
+.PHONY: demo test test-lowest lint docs bench s3-server
 
 demo: .venv/package-installed
 	$(BIN)/hashweave demo
@@ -29,6 +29,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/dev-installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: .venv/dev-installed
 	$(INSTALL) --editable '.[bench]'

@@ -1,5 +1,6 @@
-"""The waits that a user meets: `--help`, a kernel's first call, and `predict` on a few rows."""
+"""The waits that a user meets: `--help`, a first call, and a request on a GPU or to a recommender."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -76,6 +77,16 @@ def _predictions(device: str, folder: Path) -> Iterator[tuple[str, str]]:
             yield f"`predict` on {count} row{'s' * (count > 1)}, as {form}", f"{1000 * seconds:.2f} ms"
 
 
+def _recommendation() -> tuple[str, str]:
+    draw = np.random.default_rng(0)
+    log = {"user_id": draw.integers(8_000, size=160_000), "item_id": np.arange(160_000) % 40_000}
+    with tempfile.TemporaryDirectory() as folder:
+        hw.Recommender(budget="600kB", epochs=1, device="cpu", verbose=False).fit(log).save(folder)
+        history = {"user_id": [1] * 10, "item_id": list(range(10))}
+        seconds = _median_seconds(functools.partial(hw.load(folder).recommend, history), 100)
+    return "`recommend` for one user, among 40,000 synthetic items in 600 kB", f"{1000 * seconds:.1f} ms"
+
+
 def figures(device: str) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory() as name:
         waits = list(_first_calls(device, Path(name)))
@@ -83,5 +94,6 @@ def figures(device: str) -> Iterator[dict[str, str]]:
             waits += _predictions(device, Path(name))
     if device == "cpu":
         seconds = _median_seconds(lambda: _python("-m", "hashweave", "--help"), 9)
+        waits.append(_recommendation())
         waits.insert(0, ("`hashweave --help`", f"{seconds:.2f} s"))
     return ({"Measure": what, "Time": wait} for what, wait in waits)

@@ -3,22 +3,31 @@
 from typing import Any
 
 import report
+import step_tables
 from matplotlib.figure import Figure
 
 from hashweave.sizes import parse_size
 
 PICTURE = report.PAGES[0].with_name("overview.png")
-_STEPS = ("hashweave", "torch, at its best", "torch, eager")
+_SHARES = ("1/1000", "1/100", "1/10")
 
 
 def _draw_speed(axes: Any, table: dict[str, Any]) -> None:
-    row = table["rows"][0]
-    bars = axes.barh(_STEPS, [float(row[name]) for name in _STEPS], color=["C0", "0.6", "0.6"], height=0.6)
-    axes.bar_label(bars, [f"{row[name]} ms" for name in _STEPS], padding=3)
-    title = f"A DLRM training step, batch 65,536\n{table['hardware']}"
-    axes.set(title=title, xlabel="ms; torch has 1,000 times the embedding memory")
-    axes.invert_yaxis()
-    axes.margins(x=0.18)
+    speedups = {name: times.speedups() for name, times in step_tables.by_workload(table["rows"]).items()}
+    for index, share in enumerate(_SHARES):
+        places = [workload + 0.27 * (index - 1) for workload in range(len(speedups))]
+        heights = [each[index] for each in speedups.values()]
+        bars = axes.bar(
+            places, heights, 0.27, color="C0", alpha=1 - 0.35 * index, label=f"in {share} of the memory"
+        )
+        axes.bar_label(bars, fmt="%.1f", fontsize="x-small")
+    axes.axhline(1, color="0.3", linestyle="--", linewidth=1, label="FBGEMM, on full tables")
+    axes.set_xticks(
+        range(len(speedups)), [name.replace(", batch ", ",\n") for name in speedups], fontsize="small"
+    )
+    title = f"Speed of the embeddings' training step\n{table['hardware']}"
+    axes.set(title=title, ylabel="times FBGEMM's speed")
+    axes.legend(frameon=False, fontsize="small")
 
 
 def _draw_quality(axes: Any, table: dict[str, Any]) -> None:
@@ -42,7 +51,7 @@ def _draw_quality(axes: Any, table: dict[str, Any]) -> None:
 def redraw() -> None:
     figures, figure = report.read_figures(), Figure((10, 3.4), layout="constrained")
     speed, quality = figure.subplots(1, 2)
-    _draw_speed(speed, figures["cuda step"])
+    _draw_speed(speed, figures["cuda embedding-step"])
     _draw_quality(quality, figures["sweep"])
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)

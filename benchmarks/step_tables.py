@@ -28,9 +28,6 @@ class Times:
     def speedups(self) -> tuple[float, ...]:
         return tuple(self.rival() / time for time in self.of(FUSED))
 
-    def slowdowns(self, contender: str) -> tuple[float, ...]:
-        return tuple(time / fused for time, fused in zip(self.of(contender), self.of(FUSED), strict=True))
-
 
 def by_workload(results: list[Result]) -> dict[str, Times]:
     names = dict.fromkeys(result["workload"] for result in results)

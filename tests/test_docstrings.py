@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hashweave as hw
+from tests.support import ROOT
 
 
 def exported(module):
@@ -58,7 +59,7 @@ def faults(value, needs_example):
     arguments = [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
     found = [f"argument {name}" for name in arguments if name not in documented]
     found += [f"no such argument as {name}" for name in documented if name not in arguments]
-    if needs_example and ">>> " not in section(docstring, "Example"):
+    if needs_example and ">>> " not in section(docstring, "Examples"):
         found.append("an example")
     return found
 
@@ -111,3 +112,8 @@ def test_the_example_runs(name, tmp_path, monkeypatch):
     with hw.backend("reference"):  # each new shape would take seconds to compile, and other tests cover that
         result = runner.run(test, out=report.append)
     assert result.attempted and not result.failed, "".join(report)
+
+
+def test_the_reference_lists_every_public_name():
+    pages = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    assert set(PUBLIC) <= set(re.findall(r"^::: (\S+)", pages, re.MULTILINE))

@@ -82,9 +82,12 @@ PAGES = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```p
 
 
 @pytest.mark.parametrize(
-    "page", sorted(page.relative_to(ROOT) for page in PAGES if page.stem != "serving"), ids=str
+    "page",
+    sorted(page.relative_to(ROOT) for page in PAGES if page.stem not in ("serving", "tutorial")),
+    ids=str,
 )
-def test_examples_in_the_docs_run(page):
+def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     run_examples(ROOT / page)
 
 

@@ -95,7 +95,7 @@ def load(folder: str | os.PathLike[str], device: "torch.device | str" = "cpu") -
     Raises:
         ValueError: the folder holds no whole model of a known format, or there is no such GPU.
 
-    Example:
+    Examples:
         >>> rows = {"city": ["Oslo", "Rome"] * 200, "label": [0, 1] * 200}
         >>> hw.Classifier(model="linear").fit(rows, "label").save("model")
         >>> hw.load("model").predict({"city": ["Oslo", "Rome"]}).round()

@@ -85,7 +85,7 @@ def embedding(
         TypeError: If an argument has the wrong type or dtype.
         ValueError: If the scheme has no seed, or shapes, settings or devices do not fit.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 16)
         >>> ids = torch.tensor([7, 10**15])
         >>> torch.equal(hw.functional.embedding(ids, layer.memory, 16, scheme=layer.scheme), layer(ids))
@@ -133,7 +133,7 @@ def embedding_bag(
         TypeError: If an argument has the wrong type or dtype.
         ValueError: If the scheme has no seed, or shapes, settings or devices do not fit.
 
-    Example:
+    Examples:
         >>> scheme = hw.schemes.Robe(signed=False, seed=0)
         >>> hw.functional.embedding_bag(torch.tensor([[1, 2, 3]]), torch.ones(100), 4, scheme=scheme).tolist()
         [[3.0, 3.0, 3.0, 3.0]]

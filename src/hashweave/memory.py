@@ -42,7 +42,7 @@ class Memory(SeesParameterSwaps, torch.nn.Module):
         TypeError: If both or neither of `size` and `numel` are given, or the dtype is no float.
         ValueError: If the size holds no row, or `numel` is no multiple of `width`.
 
-    Example:
+    Examples:
         >>> memory = hw.Memory("4kB")
         >>> users = hw.nn.HashedEmbedding(memory, 16)
         >>> items = hw.nn.HashedEmbedding(memory, 64)

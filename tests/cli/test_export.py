@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -38,3 +39,22 @@ def test_a_model_from_any_device_exports(hashweave, real_device):
         "--out m --format pt2": "not a regular file",
     }.items():
         assert cause in hashweave(f"export m {flags}", fails=True)
+
+
+def test_the_tutorial_runs_and_prints_what_it_shows(hashweave):
+    names = {}
+    for language, code in re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
+    ):
+        if language == "python":
+            exec(code, names)
+        elif language == "sh":
+            printed = hashweave(code.removeprefix("hashweave")) or Path("scores.csv").read_text()
+        else:
+            shown, found = (re.split(r"[\s,]+", text.strip()) for text in (code, printed))
+            words = [(own, other) for own, other in zip(shown, found, strict=False) if not own[0].isdigit()]
+            assert all(own == other for own, other in words)
+            if "auc" in shown:
+                at = shown.index("auc") + 1
+                assert float(found[at]) == pytest.approx(float(shown[at]), abs=0.015)
+    assert names["best"]["item_id"] == 5 and names["chance"] > 0.7

@@ -48,7 +48,7 @@ def backend(name: str) -> Iterator[None]:
     Raises:
         ValueError: If the name is neither of those.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 8)
         >>> with hw.backend("reference"):
         ...     vectors = torch.vmap(layer)(torch.tensor([[1, 2], [3, 4]]))

@@ -38,7 +38,7 @@ def rz_linear(
         TypeError: If `random_numbers` are not flat integers.
         ValueError: If there are fewer than 4, or the weights are not flat.
 
-    Example:
+    Examples:
         >>> weights = torch.randn(500)
         >>> layer = hw.compat.rz_linear(weights, [2038074743, 11, 13, 17], 8, 4, chunk=2, tiled=False)
         >>> torch.equal(layer.materialize(), weights[layer.addresses()])

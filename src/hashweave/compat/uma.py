@@ -49,7 +49,7 @@ def uma_embedding_bag(
         TypeError: If `random_numbers` or `signature` are not flat integers.
         ValueError: If there are too few random numbers, or the settings contradict each other.
 
-    Example:
+    Examples:
         >>> weights = torch.randn(500)
         >>> layer = hw.compat.uma_embedding_bag(weights, [2038074743, 11, 13, 17], 8, chunk=2)
         >>> ids = torch.tensor([[3, 4]])

@@ -175,7 +175,7 @@ def from_pretrained(folder: str | os.PathLike[str], model_class: Any = None, **s
     Raises:
         ValueError: If the folder holds no compressed model, or one of another class.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2Model
         >>> model = GPT2Model(GPT2Config(n_positions=8, n_embd=8, n_layer=1, n_head=1)).eval()
         >>> report = hw.compress(model, "50kB")

@@ -146,7 +146,7 @@ def quantize(
         ValueError: If the budget is too small, there is no table, a pattern matches nothing, a weight is not
             finite, or `data` is empty. After any error the model is as it was.
 
-    Example:
+    Examples:
         >>> table = torch.nn.Embedding.from_pretrained(torch.randn(2000, 2) @ torch.randn(2, 16))
         >>> before = table(torch.arange(2000))
         >>> report = hw.quantize(table, "8kB")  # of 128 kB

@@ -131,7 +131,7 @@ def compress(
         TypeError: If DistributedDataParallel, FSDP2 or TorchScript already holds the parameters.
         ValueError: If the budget is too small, a pattern matches nothing, or a weight is not finite.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(1000, 32), torch.nn.Linear(32, 1))
         >>> report = hw.compress(model, "16kB")
         >>> list(report.replaced), report.bytes_before, report.bytes_after

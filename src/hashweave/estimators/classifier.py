@@ -71,7 +71,7 @@ class Classifier(ClassifierMixin, TabularEstimator):
         feature_names_in_: the columns' names, if they had any.
         n_features_in_: their count.
 
-    Example:
+    Examples:
         >>> rows = {"city": ["Oslo", "Rome"] * 200, "price": [2.5, 4.0, 1.0, 9.5] * 100, "sold": [0, 1] * 200}
         >>> model = hw.Classifier(budget="100kB", epochs=3).fit(rows, "sold")
         >>> model.predict({"city": ["Rome", "Oslo"], "price": [4.0, None]})

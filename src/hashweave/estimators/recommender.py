@@ -49,7 +49,7 @@ class Recommender(Estimator):
         history_: a dict for each evaluation, before the vectors were coded.
         validation_: the codes' metrics on the held-out items, before those were learned.
 
-    Example:
+    Examples:
         >>> log = {"user_id": [row // 2 for row in range(80)], "item_id": ["tea", "cup", "ink", "pen"] * 20}
         >>> model = hw.Recommender(budget="100kB", epochs=3).fit(log)
         >>> best = model.recommend({"user_id": ["new", "newer"], "item_id": ["pen", "tea"]}, k=1)

@@ -55,7 +55,7 @@ class Regressor(RegressorMixin, TabularEstimator):
         log_dir: as for `Classifier`.
         verbose: as for `Classifier`.
 
-    Example:
+    Examples:
         >>> rows = {"city": ["Oslo", "Rome"] * 200, "seconds": [3000, 1000, 3200, 1200] * 100}
         >>> model = hw.Regressor(model="linear").fit(rows, "seconds")
         >>> model.predict({"city": ["Rome", "Oslo"]}).round(-2)

@@ -138,7 +138,7 @@ class HashedEmbeddingBagCollection(_LaidOutAsTorchRec, HashedLayer):
         TypeError: If the memory is no `Memory`, or the scheme no `Robe`.
         ValueError: If there is no table, a name stands twice, or a pooling is not supported.
 
-    Example:
+    Examples:
         >>> from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
         >>> tables = [
         ...     EmbeddingBagConfig(10**9, 8, name="users", feature_names=["user"]),

@@ -81,7 +81,7 @@ class HashedEmbeddingCollection(HashedTables):
         ValueError: If a feature stands twice, a setting is out of range, or the admission has counted none of
             the tables.
 
-    Example:
+    Examples:
         >>> features = {"user": "users", "item": "items", "last_item": "items"}
         >>> layer = hw.nn.HashedEmbeddingCollection(hw.Memory("4kB"), features, 16)
         >>> vectors = layer(torch.tensor([[7, 7, 7]]))

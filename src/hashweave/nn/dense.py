@@ -19,7 +19,7 @@ class DotInteraction(torch.nn.Module):
     Raises:
         ValueError: If `order` is unknown, or `pad_to` is below 1.
 
-    Example:
+    Examples:
         >>> dense = torch.tensor([[1.0, 2.0]])
         >>> sparse = torch.tensor([[[3.0, 4.0], [5.0, 6.0]]])
         >>> hw.nn.DotInteraction(pad_to=2)(dense, sparse).tolist()
@@ -67,7 +67,7 @@ class LinearReLU(torch.nn.Module):
     Raises:
         ValueError: If a width is below 1.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.LinearReLU(4, 3)
         >>> inputs = torch.randn(2, 4)
         >>> torch.allclose(layer(inputs), torch.relu(inputs @ layer.weight.T + layer.bias), atol=1e-6)

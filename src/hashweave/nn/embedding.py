@@ -53,7 +53,7 @@ class HashedEmbedding(_HashedTable):
         TypeError: If an argument has the wrong type.
         ValueError: If a setting is out of range, or the memory is smaller than one chunk.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 16, padding_idx=0)
         >>> vectors = layer(torch.tensor([0, 7, 10**15]))
         >>> vectors.shape
@@ -116,7 +116,7 @@ class HashedEmbeddingBag(_HashedTable):
         TypeError: If an argument has the wrong type.
         ValueError: If a setting is out of range, or the memory is smaller than one chunk.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedEmbeddingBag(hw.Memory("4kB"), 16, mode="mean")
         >>> pooled = layer(torch.tensor([1, 2, 3]), offsets=torch.tensor([0, 2]))  # [1, 2] and [3]
         >>> table = layer.materialize(4)

@@ -36,7 +36,7 @@ class IndexLinear(SeesParameterSwaps, torch.nn.Module):
         TypeError: If the dtype is no float.
         ValueError: If a width is below 1.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.IndexLinear(1000, 1)
         >>> output = layer(torch.tensor([3, 999]), torch.tensor([0.5, 2.0]), offsets=torch.tensor([0]))
         >>> torch.allclose(output[0], 0.5 * layer.weight[3] + 2 * layer.weight[999] + layer.bias, atol=1e-6)

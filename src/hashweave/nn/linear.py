@@ -54,7 +54,7 @@ class HashedLinear(AddressedLayer):
         TypeError: If the memory is no `Memory`, or the scheme is neither `Tiles` nor `Robe`.
         ValueError: If a width is below 1, or the memory is smaller than one tile.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedLinear(hw.Memory("4kB"), 100, 200)  # 20,000 weights from 1,000
         >>> inputs = torch.randn(3, 100)
         >>> torch.allclose(layer(inputs), inputs @ layer.materialize().T + layer.bias, atol=1e-5)

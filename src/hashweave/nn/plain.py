@@ -86,7 +86,7 @@ class Embedding(SeesParameterSwaps, torch.nn.Embedding):
         device: Where the parameters are made.
         dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.Embedding(4, 2)
         >>> layer(torch.tensor([1, 3, 1])).sum().backward()
         >>> layer.weight.grad[:, 0].tolist()
@@ -140,7 +140,7 @@ class EmbeddingBag(SeesParameterSwaps, torch.nn.EmbeddingBag):
         device: Where the parameters are made.
         dtype: The parameters' dtype: float32, bfloat16, float16 or float64.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.EmbeddingBag.from_pretrained(torch.tensor([[1.0], [10.0], [100.0]]), mode="sum")
         >>> layer(torch.tensor([0, 1, 2]), offsets=torch.tensor([0, 2])).tolist()
         [[11.0], [100.0]]

@@ -110,7 +110,7 @@ def dot_interaction(dense: Tensor, sparse: Tensor, *, order: str = "dlrm", pad_t
         TypeError: If the dtypes differ, or are no floats.
         ValueError: If the shapes or devices do not fit.
 
-    Example:
+    Examples:
         >>> dense = torch.tensor([[1.0, 2.0]])
         >>> hw.functional.dot_interaction(dense, torch.tensor([[[3.0, 4.0]]])).tolist()
         [[1.0, 2.0, 11.0]]

@@ -224,7 +224,7 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             TypeError: If a parameter is neither float32 nor bfloat16.
             ValueError: If the optimizer holds none of the model's parameters.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(2, 2)
             >>> exact = model.weight.detach().clone()
             >>> optimizer = hw.optim.SGD(model.parameters())
@@ -271,7 +271,7 @@ class FusedOptimizer(torch.optim.Optimizer, ABC):
             ValueError: If the optimizer does not hold the layers' weights.
             RuntimeError: If the result would differ from that of an ordinary step.
 
-        Example:
+        Examples:
             >>> layer = hw.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False)
             >>> handle = hw.optim.SGD(layer.parameters(), lr=0.25).step_in_backward(layer)
             >>> layer(torch.tensor([2])).sum().backward()

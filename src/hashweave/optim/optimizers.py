@@ -64,7 +64,7 @@ class SGD(FusedOptimizer):
         TypeError: If a setting is no number.
         ValueError: If a setting is out of range, or a parameter stands twice.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
         >>> optimizer = hw.optim.SGD(layer.parameters(), lr=0.25)
         >>> layer(torch.tensor([2, 2])).sum().backward()
@@ -119,7 +119,7 @@ class Adagrad(FusedOptimizer):
         TypeError: If a setting is no number.
         ValueError: If a setting is out of range, or a parameter stands twice.
 
-    Example:
+    Examples:
         >>> weight = torch.nn.Parameter(torch.ones(2))
         >>> optimizer = hw.optim.Adagrad([weight], lr=0.1)
         >>> weight.grad = torch.tensor([100.0, -0.01])
@@ -176,7 +176,7 @@ class RowwiseAdagrad(Adagrad):
         TypeError: If a setting is no number.
         ValueError: If a setting is out of range, or a memory's width does not divide its layers' chunks.
 
-    Example:
+    Examples:
         >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
         >>> optimizer = hw.optim.RowwiseAdagrad([weight])
         >>> weight.grad = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
@@ -225,7 +225,7 @@ class AdamW(FusedOptimizer):
         TypeError: If a setting is no number.
         ValueError: If a setting is out of range, or a parameter stands twice.
 
-    Example:
+    Examples:
         >>> weight = torch.nn.Parameter(torch.ones(2))
         >>> optimizer = hw.optim.AdamW([weight], lr=0.1, weight_decay=0.5)
         >>> weight.grad = torch.tensor([100.0, -0.01])
@@ -276,7 +276,7 @@ class Lamb(FusedOptimizer):
         TypeError: If a setting is no number.
         ValueError: If a setting is out of range, or a parameter stands twice.
 
-    Example:
+    Examples:
         >>> weight = torch.nn.Parameter(torch.ones(2))
         >>> optimizer = hw.optim.Lamb([weight], lr=0.1)
         >>> weight.grad = torch.tensor([100.0, -1.0])

@@ -127,7 +127,7 @@ class Admission:
         TypeError: If `ids` are not dicts of table to signed integers.
         ValueError: If there are no ids, `size` holds none, or the seed is not that of `previous`.
 
-    Example:
+    Examples:
         >>> admission = hw.Admission({"item": torch.tensor([7, 7, 8, 9])}, "1kB")
         >>> admission.admits(torch.tensor([7, 8]), "item").tolist()
         [True, False]

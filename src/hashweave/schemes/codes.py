@@ -111,7 +111,7 @@ class Codes(Scheme):
         TypeError: If the codes or the stages are no integers.
         ValueError: If there are no rows, or a value or a shape is out of range.
 
-    Example:
+    Examples:
         >>> scheme = hw.schemes.Codes(torch.tensor([[0, 1], [1, 1], [1, 0]]), bits=1)
         >>> memory = scheme.new_memory(1)
         >>> scheme.codebooks(memory).data[:, 0, :2, 0] = torch.tensor([[10.0, 20.0], [1.0, 2.0]])
@@ -165,7 +165,7 @@ class Codes(Scheme):
             TypeError: If ids or codes are no integers, or do not come as tuples.
             ValueError: If an id stands twice in its table, or a value or a shape is out of range.
 
-        Example:
+        Examples:
             >>> scheme = hw.schemes.Codes.for_ids(([7, 10**15], [3, 0]), bits=2, fingerprint_bits=16)
             >>> layer = hw.nn.HashedEmbedding(scheme.new_memory(1), 1, scheme=scheme)
             >>> layer.addresses(torch.tensor([7, 10**15, 8])).tolist()  # row 4 is the default

@@ -34,7 +34,7 @@ class Lma(Scheme):
         TypeError: If the signatures are no `Signatures`.
         ValueError: If they differ in their number of hashes, or have fewer than `hashes_per_chunk`.
 
-    Example:
+    Examples:
         >>> baskets = [[1, 2, 7], [1, 2], [7, 9], [9]]
         >>> scheme = hw.schemes.Lma(hw.schemes.minhash_signatures(baskets))
         >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 16, scheme=scheme)

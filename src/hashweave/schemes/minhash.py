@@ -29,7 +29,7 @@ class Signatures:
         TypeError: If a tensor has another dtype or number of dimensions.
         ValueError: If their lengths differ, or the ids do not rise.
 
-    Example:
+    Examples:
         >>> minhashes = torch.tensor([[5, 6], [5, 7]], dtype=torch.int32)
         >>> hw.schemes.Signatures(torch.tensor([10, 20]), minhashes)
         Signatures(2 ids, 2 hashes)
@@ -189,7 +189,7 @@ def minhash_signatures(
         TypeError: If the ids are no integers.
         ValueError: If the samples are in none of those forms, or a count is below 1.
 
-    Example:
+    Examples:
         >>> signatures = hw.schemes.minhash_signatures([[1, 2, 3], [1, 2]])
         >>> signatures.ids.tolist()  # 3 is seen only once
         [1, 2]

@@ -26,7 +26,7 @@ class Robe(Scheme):
         TypeError: If a setting has the wrong type.
         ValueError: If a size is below 1, or the seed does not fit int64.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedEmbedding(hw.Memory("4kB"), 8, scheme=hw.schemes.Robe(chunk=4))
         >>> chunks = layer.addresses(torch.tensor(7)).view(2, 4)
         >>> (chunks - chunks[:, :1]).tolist()

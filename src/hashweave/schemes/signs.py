@@ -25,7 +25,7 @@ class RandomSigns(Scheme):
         TypeError: If the seed is no integer.
         ValueError: If it does not fit int64.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedEmbedding(None, 64, scheme=hw.schemes.RandomSigns())
         >>> layer(torch.tensor([7])).unique().tolist()
         [-1.0, 1.0]

@@ -32,7 +32,7 @@ class Tiles:
         TypeError: If a setting has the wrong type.
         ValueError: If a size is below 1, or a tile would hold over 2 ** 20 weights.
 
-    Example:
+    Examples:
         >>> layer = hw.nn.HashedLinear(hw.Memory("4kB"), 8, 8, scheme=hw.schemes.Tiles(2, 4))
         >>> tile = layer.addresses()[:2, :4]
         >>> (tile - tile[0, 0]).tolist()

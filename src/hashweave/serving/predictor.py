@@ -42,7 +42,7 @@ _ROWS_FOR_IMPORTANCE = 2**15
 
 
 class Predictor:
-    """What `hashweave.load` returns. Nothing in it changes, so any number of threads may share one."""
+    """What `hashweave.load` returns for a classifier or a regressor. Any number of threads may share one."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -56,17 +56,20 @@ class Predictor:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those that `predict` needs."""
+        """The names of the columns that `predict` needs."""
         return () if self.model.schema.sparse else self.model.schema.features
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Their names, in the order of the probabilities. Amounts and several targets have none."""
+        """The classes, in the order of the probabilities. Of two, the probability is the second's.
+
+        A model of amounts or of several targets has none.
+        """
         return self.model.schema.class_names if self.model.schema.has_one_class else ()
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """What each of a row's predictions is of: a target's name, or `target=class`."""
+        """The name of each column of the result: a target's, or `target=class`."""
         return tuple(self.task.output_names)
 
     def predict_batches(self, stream: Iterable[Rows]) -> Iterator[np.ndarray]:

@@ -33,7 +33,7 @@ class Callback:
 
     A `trainer` has the `model`, the count of steps as `step`, and `should_stop`, which a callback may set.
 
-    Example:
+    Examples:
         >>> class StopAtTarget(hw.Callback):
         ...     def on_evaluation(self, trainer, result):
         ...         trainer.should_stop |= result["auc"] > 0.9

@@ -61,8 +61,11 @@ def lma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     spans_at = constants[lma.SPANS_AT]
     fallback_key = robe_key(ids, features + lma.HEADER, constants)
     fallback_key = torch.where((fallback_key > 0) & (fallback_key <= signed_ids), ~fallback_key, fallback_key)
-    row = constants[spans_at + 2 * features]
-    end = constants[spans_at + 2 * features + 1]
+    span_at = (
+        spans_at + 2 * features + torch.zeros_like(ids)
+    )  # torch 2.11 cannot export a constant index here
+    row = constants[span_at]
+    end = constants[span_at + 1]
     for bit in reversed(range(constants.shape[0].bit_length())):
         probe = torch.minimum(row + 2**bit, end)
         row = torch.where((probe < end) & (constants[ids_at + probe] <= ids), probe, row)
