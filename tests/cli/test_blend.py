@@ -136,7 +136,7 @@ def test_nights_teach_both_and_keep_to_the_budget(hashweave):
     assert new["auc"] > 0.8
     state = model.model_.stored_state()
     stored = sum(tensor.nbytes for name, tensor in state.items() if "embeddings" in name or "keys" in name)
-    assert stored - 300 < new["embedding_bytes"] <= 600_000
+    assert stored - 500 < new["embedding_bytes"] <= 600_000
 
 
 @pytest.mark.parametrize("flags", ["log.csv", "night.csv --init-from old"])

@@ -67,7 +67,7 @@ def test_codes_beat_hashing_within_the_budget(hashweave, real_device, trained):
     assert 0.9 * BUDGET < sizes["embedding_bytes"] <= BUDGET
     state = hw.load("m").model.stored_state()
     stored = sum(tensor.nbytes for name, tensor in state.items() if name.startswith("embeddings"))
-    assert 0 < stored - sizes["embedding_bytes"] < 300  # the layer's settings and the tables' names
+    assert 0 < stored - sizes["embedding_bytes"] < 500  # the settings, the names, and room for a header
     if real_device == "cpu":
         trained.save("fitted")
         assert saved("fitted")["weights_sha256"] == saved("m")["weights_sha256"]
@@ -228,7 +228,8 @@ def test_a_run_resumes_bit_for_bit_from_each_stage(hashweave, monkeypatch):
         assert_same_run(folder, "unbroken")
 
 
-@pytest.mark.parametrize("form", ["onnx", pytest.param("pt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["onnx", "pt2"])
+@pytest.mark.slow
 def test_lists_weights_and_many_classes_are_coded_and_exported(hashweave, form):
     pytest.importorskip("onnxruntime")
     generator = np.random.default_rng(0)

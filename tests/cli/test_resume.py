@@ -253,15 +253,16 @@ def test_one_training_at_a_time_writes_to_a_folder(hashweave):
 
 
 @pytest.mark.parametrize("network", ["dcn", "linear"])
-def test_checkpoints_of_the_first_format_resume(hashweave, network):
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_each_format_resume(hashweave, version, network):
     """The fixtures must never be regenerated."""
-    fixtures = ROOT / "tests/fixtures/checkpoint-1"
+    fixtures = ROOT / f"tests/fixtures/checkpoint-{version}"
     shutil.copytree(fixtures / network, "m")
-    shutil.copy(fixtures / "rows.csv", "rows.csv")
+    shutil.copy(fixtures.with_name("checkpoint-1") / "rows.csv", "rows.csv")
     hashweave("train rows.csv --out m --resume --device cpu")  # where the figures were made
     expected = json.loads((fixtures / "validation.json").read_text())[network]
     assert "resuming after step" in hashweave.notes
     with Path("m/learning-curve.csv").open() as file:
         losses = [float(row["logloss"]) for row in csv.DictReader(file)]
-    # The figures are those of the release, whose steps visited all of a memory.
+    # The steps that wrote version 1 visited all of a memory.
     assert losses == pytest.approx(expected, rel=1e-5 if network == "linear" else 3e-3)

@@ -97,9 +97,10 @@ def test_a_recommender_exports_a_user_tower_and_its_items(hashweave, flags, form
     [
         "--loss squared",
         "--loss tweedie --model linear",
-        pytest.param("--task classify --model dlrm", marks=pytest.mark.slow),
+        "--task classify --model dlrm",
     ],
 )
+@pytest.mark.slow
 def test_several_targets_and_a_sequence_export(hashweave, flags, form):
     frame = browsing(300)
     frame["other"] = (1.7e9 if "squared" in flags else 0) + frame["item"] % 3

@@ -13,7 +13,7 @@ from hashweave.serving import export as exporting
 from hashweave.serving.encoder import RowEncoder
 from hashweave.serving.padded import padded_inputs
 from tests.serving.support import SCHEMAS, random_rows, save_random_model
-from tests.support import fit, run_python
+from tests.support import ROOT, fit, run_python
 
 CPU = torch.device("cpu")
 CASES = [
@@ -79,6 +79,7 @@ def test_a_graph_matches_predict_at_any_batch_size(tmp_path, form, network, kind
     assert expected.std() > 0.001
 
 
+@pytest.mark.parametrize("form", ["onnx", pytest.param("pt2", marks=pytest.mark.slow)], indirect=True)
 def test_a_graph_runs_without_hashweave_and_int8_is_smaller(tmp_path, form):
     folder, rows, sizes = save_random_model(tmp_path / "m", "dcn"), random_rows(50), []
     for int8 in (True, False):
@@ -137,3 +138,15 @@ def test_tiny_numbers_keep_their_digits_in_onnx(tmp_path):
     np.testing.assert_allclose(
         runner(out, "onnx")(inputs_of(rows, "numbers")), hw.load(tmp_path).predict(rows), atol=2e-7
     )
+
+
+def test_codes_are_exported(tmp_path, form):
+    folder = ROOT / "tests/fixtures/format-4/codes"
+    exporting.export(load_frozen_model(folder), form, tmp_path / f"m.{form}", False)
+    model = hw.load(folder)
+    rows = {"user": [f"u{user}" for user in range(1200)], "item": 3, "price": 1.5, "tags": "t1|t7|new"}
+    encoder = RowEncoder(model.model.schema)
+    (encoded,) = encoder.encode(encoder.in_rows(rows)[0])
+    found = runner(tmp_path / f"m.{form}", form)(padded_inputs(encoded, model.model.schema))
+    np.testing.assert_allclose(found, model.predict(rows), atol=1e-5)
+    assert found.std() > 0.05

@@ -1,6 +1,8 @@
+import csv
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,8 +10,10 @@ import hashweave as hw
 from hashweave.config import ModelConfig
 from hashweave.data.schema import Schema
 from hashweave.errors import InputError
-from hashweave.io.model_folder import load_model, save_model
+from hashweave.io.model_folder import load_frozen_model, load_model, save_model
 from hashweave.models.hashed import HashedModel, fitting_architecture
+from hashweave.serving.predictor import Predictor
+from hashweave.serving.retriever import Retriever
 from tests.data.support import read
 from tests.support import ROOT, fit
 
@@ -50,16 +54,36 @@ def test_an_int8_memory_and_a_filter_take_the_bytes_that_are_reported(tmp_path):
     assert loaded.model_bytes == bare + 1080 + 6 * 8  # the filter's header
 
 
-@pytest.mark.parametrize(("version", "network"), [(3, "dcn"), (3, "linear"), (3, "libsvm")])
-def test_folders_of_each_format_give_their_logits(real_device, version, network):
+@pytest.mark.parametrize("network", ["dcn", "linear", "libsvm"])
+@pytest.mark.parametrize("load", [load_model, load_frozen_model])
+def test_folders_of_version_3_give_their_logits(real_device, load, network):
     """The fixtures are tiny models with random weights. They must never be regenerated."""
-    fixtures = ROOT / f"tests/fixtures/format-{version}"
-    model = load_model(fixtures / network, torch.device(real_device))
+    fixtures = ROOT / "tests/fixtures/format-3"
+    model = load(fixtures / network, torch.device(real_device))
     rows = fixtures / ("rows.svm" if network == "libsvm" else "rows.csv")
     logits = model(*read(rows, model.schema, labelled=False).inputs(model.device))
     assert logits.ravel().tolist() == pytest.approx(
         json.loads((fixtures / "logits.json").read_text())[network], rel=1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["codes", "blend", "amounts", "recommender"])
+def test_folders_of_version_4_give_their_predictions(real_device, name):
+    """These tiny models of synthetic rows must never be regenerated either."""
+    fixtures = ROOT / "tests/fixtures/format-4"
+    expected = json.loads((fixtures / "predictions.json").read_text())[name]
+    for load in (load_model, load_frozen_model):
+        model = load(fixtures / name, real_device)
+        if name == "recommender":
+            found = Retriever(model).recommend(
+                {"user_id": [1, 1], "item_id": ["i3", "i4"], "step": [0, 1]}, 3
+            )
+            assert found["item"].tolist() == expected["item"]
+            np.testing.assert_allclose(found["score"], expected["score"], atol=1e-3)
+        else:
+            with (fixtures / "rows.csv").open() as file:
+                found = Predictor(model).predict(list(csv.DictReader(file)))
+            np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("failing_write", [0, 1])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hashweave._compat import is_exporting
 from hashweave.config import ModelConfig
 from hashweave.data.batch import Inputs
 from hashweave.data.history_splits import SEQUENCE_LENGTH
@@ -176,8 +177,10 @@ class TwoTowers(Model):
     def forward(self, items: Tensor, lengths: Tensor) -> Tensor:
         """Map positions [users, width], with the latest last and padded with anything, to users' vectors."""
         if self.encoder.is_ordered:
-            latest = torch.arange(torch.sym_min(items.shape[1], SEQUENCE_LENGTH), device=items.device)
-            items = items.gather(1, (lengths - SEQUENCE_LENGTH).clamp(min=0)[:, None] + latest)
+            # An exported graph has one width from here on, since export cannot reason about a minimum.
+            width = SEQUENCE_LENGTH if is_exporting() else min(items.shape[1], SEQUENCE_LENGTH)
+            places = (lengths - width).clamp(min=0)[:, None] + torch.arange(width, device=items.device)
+            items = items.gather(1, torch.where(places < lengths[:, None], places, 0))
             lengths = lengths.clamp(max=SEQUENCE_LENGTH)
         vectors = self.embeddings(items.clamp(0, len(self.catalogue) - 1))
         return self.as_query(self.encoder(self.directions(vectors), lengths))
