@@ -117,10 +117,7 @@ def test_the_library_gives_the_same_numbers_without_private_names(tmp_path):
 def test_foreach_operators(monkeypatch, is_hidden):
     if is_hidden:
         monkeypatch.setattr(tensors, "_foreach_lerp", None)
-        monkeypatch.setattr(tensors, "_foreach_copy", None)
-    values = [torch.zeros(2), torch.zeros(1)]
-    _compat.foreach_copy_(values, [torch.tensor([1.0, 2.0]), torch.tensor([4.0])])
+    values = [torch.tensor([1.0, 2.0]), torch.tensor([4.0])]
     _compat.foreach_lerp_(values, [torch.full((2,), 5.0), torch.zeros(1)], 0.25)
-    _compat.foreach_copy_([], [])
     _compat.foreach_lerp_([], [], 0.25)
     assert [value.tolist() for value in values] == [[2.0, 2.75], [3.0]]

@@ -190,3 +190,26 @@ def test_mistakes_write_nothing(hashweave, log):
     }.items():
         assert message in hashweave(f"predict m log.csv {flags}", fails=True)
     assert sorted(os.listdir()) == ["log.csv", "m"]
+
+
+def test_json_keeps_each_values_type(hashweave, log):
+    ids = [7, "7", 2**70, None, True, [1.5, None], "\ud800"]
+    Path("log.jsonl").write_text("".join(json.dumps({"id": id, "user": 1, "item": 2}) + "\n" for id in ids))
+    hashweave("predict m log.jsonl --keep id --out out.jsonl")
+    assert [json.loads(line)["id"] for line in Path("out.jsonl").read_text().splitlines()] == ids
+    odd = {"raw": [b"\xffa"], "list": [[1.0, np.nan]], "time": pa.array([1], pa.time64("ns"))}
+    pq.write_table(pa.table(odd | {"user": [1], "item": [2]}), "log.parquet")
+    hashweave("predict m log.parquet --keep raw,list,time --out out.jsonl")
+    *kept, _ = json.loads(Path("out.jsonl").read_text()).values()
+    assert kept == ["\\xffa", [1.0, None], "00:00:00.000000001"]
+    assert hashweave("predict m log.csv --out -") == hashweave("predict m log.csv")
+
+
+def test_a_null_record_is_blank_in_a_file_of_one_line(hashweave):
+    rows = [{"device": {"os": "ab"[row % 2]} if row % 5 else None, "label": row % 2} for row in range(200)]
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("one.jsonl").write_text(json.dumps(rows[0]))
+    hashweave("train log.jsonl --out m --model linear --epochs 1")
+    expected = float(hashweave("predict m log.jsonl").split()[0])
+    assert float(hashweave("predict m one.jsonl")) == pytest.approx(expected, abs=1e-6)
+    assert hw.load("m").predict({"device": None}) == pytest.approx([expected], abs=1e-6)

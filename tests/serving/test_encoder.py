@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -124,7 +125,7 @@ def test_a_single_dict_is_a_row(model, change):
 def test_scalars_beside_columns_are_repeated(model, kind, count):
     items = list(map(str, range(count)))
     expected = model.predict([USER | {"item": item} for item in items])
-    for tags in ([[2, 4]], "2|4"):
+    for tags in ([[2, 4]], "2|4", pd.Series(["2|4"] * count)):
         assert np.array_equal(model.predict(USER | {"item": kind(items), "tags": tags}), expected)
     respelled = {key.upper(): value for key, value in USER.items()} | {"ITEM": kind(items), "TAGS": "2|4"}
     assert np.array_equal(model.predict(respelled), expected)
@@ -141,9 +142,11 @@ def test_no_candidates_and_candidates_that_differ_in_lists_alone(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"item": ["2", "4", "6"]}, r"'tags' has 2 rows, and others have 3.*\[\[\.\.\.\]\]"),
+        ({"item": ["2", "4", "6"]}, r"'tags' holds lists.*for all rows, as in \[\[\.\.\.\]\]"),
+        ({"item": ["2", "4"]}, "'tags' holds lists"),  # as many items as candidates
+        ({"item": ["2", "4"], "tags": np.array([2, 4])}, "'tags' holds lists"),
         ({"tags": ["2|4", "6"]}, "may be one row's list, or a list for each row"),
-        ({"item": ["2", "4"], "user": [1]}, "as many rows each"),
+        ({"item": ["2", "4"], "user": [1], "tags": "2"}, "as many rows each"),
         ({"price": "cheap"}, "row 0: column 'price' holds 'cheap'"),
     ],
 )
@@ -159,3 +162,28 @@ def test_one_new_user_is_no_reason_to_warn(tmp_path):
         model.predict({"user": "new", "item": ["2", "4"] * 50})
     with pytest.warns(UserWarning, match="column 'item'"):
         model.predict({"user": "2", "item": [f"new {number}" for number in range(100)]})
+
+
+def test_optional_and_nested_columns_may_be_left_out():
+    schema = Schema("label", ("price", "place.x"), ("user", "device.os"), optional=("price", "place.x"))
+    blanks = {"user": "a", "price": None, "place": {"x": None}, "device": {"os": None}}
+    with warnings.catch_warnings(action="error"):
+        for rows in ([{"user": "a", "device": None}], {"user": ["a"], "device": [None], "place": [None]}):
+            np.testing.assert_equal(encoded(schema, rows), encoded(schema, [blanks]))
+    assert "no column 'device.os'" in encoded(schema, [{"user": "a", "device": "phone"}])
+    with pytest.warns(UserWarning, match="lack 'price'.* have 'prise'"):
+        encoded(schema, [{"user": "a", "device": None, "place": None, "prise": 3}])
+
+
+def test_an_estimator_takes_a_dict_with_any_settings_and_follows_its_weights():
+    model = hw.Classifier(epochs=1, skip_bad_rows=True, verbose=False, device="cpu")
+    model.fit({"user": ["a", "b"] * 100}, [0, 1] * 100)
+    alone = model.predict_proba({"user": "a"})
+    np.testing.assert_allclose(
+        model.set_params(skip_bad_rows=False).predict_proba({"user": "a"}), alone, atol=1e-6
+    )
+    with torch.no_grad():
+        model.model_.bias.add_(1)
+    changed = model.predict_proba({"user": ["a"] * 20})[:1]
+    np.testing.assert_allclose(model.predict_proba({"user": "a"}), changed, atol=1e-6)
+    assert changed[0, 1] > alone[0, 1] + 0.01

@@ -146,7 +146,7 @@ def test_codes_are_exported(tmp_path, form):
     model = hw.load(folder)
     rows = {"user": [f"u{user}" for user in range(1200)], "item": 3, "price": 1.5, "tags": "t1|t7|new"}
     encoder = RowEncoder(model.model.schema)
-    (encoded,) = encoder.encode(encoder.in_rows(rows)[0])
+    (encoded,) = encoder.encode(model.broadcaster.as_rows(rows)[0])
     found = runner(tmp_path / f"m.{form}", form)(padded_inputs(encoded, model.model.schema))
     np.testing.assert_allclose(found, model.predict(rows), atol=1e-5)
     assert found.std() > 0.05

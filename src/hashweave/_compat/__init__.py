@@ -75,7 +75,6 @@ from hashweave._compat.tensors import (
     current_stream_key,
     disabled_torch_function,
     foreach_add_,
-    foreach_copy_,
     foreach_lerp_,
     has_storage,
     is_mutating,

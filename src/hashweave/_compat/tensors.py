@@ -10,7 +10,6 @@ from torch import Tensor
 from hashweave._compat.names import find, has
 
 _foreach_add = find("torch", "_foreach_add_")
-_foreach_copy = find("torch", "_foreach_copy_")
 _foreach_lerp = find("torch", "_foreach_lerp_")
 _addmm_activation = find("torch", "_addmm_activation")
 _coo_indices = find("torch", "Tensor._indices")
@@ -45,15 +44,6 @@ def foreach_add_(tensors: Sequence[Tensor], value: float) -> None:
         return
     for tensor in tensors:
         tensor.add_(value)
-
-
-def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each source into its target."""
-    if _foreach_copy is not None and targets:
-        _foreach_copy(targets, sources)
-        return
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
 
 
 def foreach_lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:

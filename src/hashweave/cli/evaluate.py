@@ -83,7 +83,7 @@ def evaluate(
                 raise InputError(
                     "a recommender needs --history FILE, with the items that each user had before"
                 )
-            histories = Dataset(history, config.data, schema)
+            histories = Dataset(with_pipes(history), config.data, schema)
             report = Retriever(loaded.model, config.data).evaluate(histories, dataset, k or (10, 20))
         else:
             if history or k:

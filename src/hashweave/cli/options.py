@@ -147,7 +147,7 @@ def destination(out: Path | None, inputs: list[Path]) -> contextlib.AbstractCont
     """Open stdout, or a file that appears only once it is whole."""
     from hashweave.io.files import replacing
 
-    if out is None or out == Path("/dev/stdout"):
+    if out is None or out in (Path("-"), Path("/dev/stdout")):
         return contextlib.nullcontext(sys.stdout.buffer)
     check_out_file(out, inputs)
     if out.exists() and (not out.is_file() or out.parent.name in ("dev", "fd")):

@@ -41,7 +41,7 @@ def predict(
     gaps = collections.deque[int]()
     with reporting(bar=out is not None or not sys.stdout.isatty()) as bar:
         dataset = Dataset(with_pipes(files), config.data, schema)
-        kept = KeptColumns(keep, dataset.tables) if keep else None
+        kept = KeptColumns(keep, dataset.tables, for_json=form.kind == "jsonl") if keep else None
         rows = counting(bar, "predicting", predictor.read(dataset, labelled=False, gaps=gaps, kept=kept))
         if schema.other_targets:
             logging.getLogger(__name__).info(

@@ -45,7 +45,7 @@ def recommend(
     with reporting(bar=False):
         rows = Dataset(with_pipes(files), config.data, loaded.model.schema)
         allowed, denied = (
-            path and Dataset([path], config.data, loaded.model.schema) for path in (allow, deny)
+            path and Dataset(with_pipes([path]), config.data, loaded.model.schema) for path in (allow, deny)
         )
         inputs = [path for dataset in (rows, allowed, denied) if dataset for path in dataset.paths]
         with options.destination(out, [*inputs, *model_files(folder)]) as file:

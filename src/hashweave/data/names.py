@@ -17,6 +17,11 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
+def parents_of(name: str) -> list[str]:
+    """Return the names of the records that a nested field lies in: a and a.b for a.b.c."""
+    return [name[:at] for at, mark in enumerate(name) if mark == "."]
+
+
 def some(names: Iterable[str], limit: int = 30) -> str:
     """List the first few names, for a message."""
     listed = list(names)

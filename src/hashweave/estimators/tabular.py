@@ -220,6 +220,7 @@ class TabularEstimator(Estimator):
         predictor = self._predictor
         if not (as_paths(X) or self.skip_bad_rows):
             return predictor.predict(rows, decimal=self.decimal, date_order=self.date_order)  # type: ignore[arg-type]
+        rows, _ = predictor.broadcaster.as_rows(rows)
         gaps = collections.deque[int]()
         dataset = Dataset(
             inputs.as_source(rows, None, None, self._task)[0], self._reading(), self.model_.schema

@@ -9,19 +9,18 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from hashweave.data.chunks import MAX_IDS_IN_A_ROW
 from hashweave.data.convert import LARGEST, convert, with_pairs
 from hashweave.data.inference.overrides import with_date_order
-from hashweave.data.names import fold
+from hashweave.data.names import fold, parents_of, some
 from hashweave.data.rows import Rows, entry_dtype, record_dtype
 from hashweave.data.schema import Schema
-from hashweave.data.sources.json_lines import flat_record
 from hashweave.data.sources.memory import MemoryTable, sparse_pairs
 from hashweave.data.values import ids
 from hashweave.data.values.dates import TO_THE_HOUR, calendar_ids, unix_seconds
@@ -42,13 +41,6 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 
 class _NotPlain(Exception):
     pass
-
-
-def _is_many(value: Any) -> bool:
-    if type(value) in _SCALARS:
-        return False
-    is_array = isinstance(value, pa.Array | pa.ChunkedArray) or bool(getattr(value, "shape", ()))
-    return is_array or isinstance(value, list | tuple | range)
 
 
 def _from_records(records: list[dict[str, Any]], names: Sequence[str]) -> list[Any]:
@@ -115,60 +107,7 @@ class RowEncoder:
         self._no_entries = np.empty(0, entry_dtype(schema))
         sequences = {name: sequence["separator"] for name, sequence in schema.sequences.items()}
         self._separators = schema.lists | sequences
-        self._lists = {
-            fold(name): self._separators.get(name) for name in (*self._separators, *schema.vectors)
-        }
-        self._folded = set(map(fold, self._features))
-        # Spark's vectors and other nested fields are columns under their parent's name.
-        self._roots = {fold(name.partition(".")[0]) for name in self._features if "." in name}
         self._booleans = [place for place, name in enumerate(schema.categorical) if name in schema.booleans]
-
-    def in_rows(self, given: Any) -> tuple[Any, set[str]]:
-        """Put a single dict in a list, and repeat the scalars that stand beside columns.
-
-        Returns:
-            The rows, and the folded names of the columns that repeat one value.
-        """
-        if not isinstance(given, Mapping):
-            return given, set()
-        kinds = set(map(type, given.values()))
-        if self._schema.sparse or kinds <= _SCALARS:
-            return [given], set()
-        if kinds == {list} and not self._lists:
-            return given, set()
-        flat = flat_record(given) if dict in kinds else given
-        names = {key: fold(str(key)) for key in flat}
-        read = {key: flat[key] for key, name in names.items() if name in self._folded or name in self._roots}
-        many = {key: value for key, value in read.items() if _is_many(value)}
-        singles = [key for key in read if names[key] not in self._lists]
-        if read and not many.keys() & singles and self._is_one_row(many, has_scalars=bool(singles)):
-            return [given], set()
-        counts = [len(many[key]) for key in singles if key in many] or map(len, many.values())
-        count = max(counts, default=0)
-        repeated = {key: [value] * count for key, value in read.items() if key not in many}
-        for key, value in many.items():
-            if names[key] in self._lists and len(value) != count:
-                if len(value) != 1 or not _is_many(value[0]):
-                    raise InputError(
-                        f"column {key!r} has {len(value):,} rows, and others have {count:,}. "
-                        "To give every row this one list, put it inside another: [[...]]"
-                    )
-                repeated[key] = [value[0]] * count
-        return {**flat, **repeated}, {names[key] for key in repeated}
-
-    def _is_one_row(self, lists: dict[str, Any], *, has_scalars: bool) -> bool:
-        """Tell whether these values, of columns that hold lists, are one row's items and not many rows."""
-        items = {key: list(value) for key, value in lists.items()}
-        if (lists and not has_scalars) or any(map(_is_many, itertools.chain(*items.values()))):
-            return False
-        for key, values in items.items():
-            separator = self._lists[fold(str(key))]
-            if separator and any(isinstance(one, str) and separator in one for one in values):
-                raise InputError(
-                    f"column {key!r} may be one row's list, or a list for each row as text. "
-                    "Pass a list of dicts, with one for each row"
-                )
-        return True
 
     def _ids(self, values: Sequence[Any]) -> np.ndarray:
         try:
@@ -247,6 +186,24 @@ class RowEncoder:
             pass
         return None
 
+    def _absent(self, table: MemoryTable) -> list[str]:
+        """Return the features that are read as blank: optional ones, and the fields of a null."""
+        schema = self._schema
+        table.add_nested_fields(schema.features)
+        present = table.locate(schema.features)
+        lacking = [name for name in schema.features if name not in present]
+        absent = [name for name in lacking if name in schema.optional or table.is_inside_a_null(name)]
+        optional = [name for name in absent if not table.is_inside_a_null(name)]
+        if optional:
+            known = {fold(part) for name in schema.roles for part in (name, *parents_of(name))}
+            strangers = [name for name in table.columns if fold(name) not in known]
+            if strangers:
+                message = (
+                    f"the rows lack {some(optional)}, which is read as blank. They have {some(strangers)}"
+                )
+                warnings.warn(f"{message}, which the model does not know", stacklevel=2)
+        return absent
+
     def encode(self, given: Any, decimal: str | None = None, date_order: str | None = None) -> Iterator[Rows]:
         """Yield rows for a dict of columns, a list of dicts, a table, a frame or a sparse matrix."""
         schema = with_date_order(self._schema, date_order)
@@ -259,8 +216,7 @@ class RowEncoder:
             yield rows
             return
         table = MemoryTable(given)
-        present = table.locate(schema.optional)
-        absent = [name for name in schema.optional if name not in present and "." not in name]
+        absent = self._absent(table)
         spellings = table.require([name for name in schema.features if name not in absent] or schema.features)
         for pending in table.read(spellings, absent):
             chunk = pending()

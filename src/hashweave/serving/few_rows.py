@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hashweave._compat import CAN_SEE_DISPATCH_MODES
+from hashweave._compat import CAN_SEE_DISPATCH_MODES, CAN_WRAP_TENSORS, version_of
 from hashweave.backends import backend
 from hashweave.data.rows import Rows
 from hashweave.models.base import Model
@@ -33,6 +33,11 @@ class FewRows:
         self._padded = PaddedModel(model)
         self._has_lists = bool(model.schema.lists) or model.schema.sparse
         self._tapes: dict[int, Tape | None] = {}
+        tensors = (*model.parameters(), *model.buffers()) if CAN_WRAP_TENSORS else ()
+        self._tensors = [
+            tensor for tensor in tensors if not tensor.is_inference()
+        ]  # which count their changes
+        self._versions = list(map(version_of, self._tensors))
 
     def _logits_and_predictions(self, *tensors: Tensor) -> Tensor:
         logits = self._padded.logits(*tensors)
@@ -64,7 +69,7 @@ class FewRows:
                 recording = threading.Thread(target=self._record, args=(width,))
                 recording.start()
                 recording.join()
-        return self._tapes[width]
+        return self._tapes.get(width)
 
     def predict(self, rows: Rows) -> np.ndarray | None:
         """Return the predictions, or None if the rows are left to the model's own operators."""
@@ -74,7 +79,11 @@ class FewRows:
         width = next((width for width in _WIDTHS if longest <= width), None)
         if width is None:
             return None
-        tape = self._tapes[width] if width in self._tapes else self._new_tape(width)
+        versions = list(map(version_of, self._tensors))
+        if versions != self._versions:  # a tape holds what was computed from the weights
+            self._tapes = {}
+            self._versions = versions
+        tape = self._tapes.get(width) or self._new_tape(width)
         both = tape.replay(list(padded_inputs(rows, self._model.schema, width).values())) if tape else None
         if both is None:
             return None

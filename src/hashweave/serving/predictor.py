@@ -28,6 +28,7 @@ from hashweave.models.base import Model
 from hashweave.models.retrieval.towers import TwoTowers
 from hashweave.models.unknown_ids import MIN_IDS, UnknownIds
 from hashweave.paths import as_path
+from hashweave.serving.broadcasting import Broadcaster
 from hashweave.serving.encoder import RowEncoder
 from hashweave.serving.few_rows import FewRows
 from hashweave.serving.retriever import Retriever
@@ -47,6 +48,7 @@ class Predictor:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.task = row_task_for(model.schema)
+        self.broadcaster = Broadcaster(model.schema)
         self._encoder = RowEncoder(model.schema)
         self._few_rows = FewRows(model) if model.device.type == "cpu" else None
 
@@ -123,7 +125,7 @@ class Predictor:
             ValueError: a column is missing, or a value is bad. The message names both.
         """
         limit_threads_if_forked()
-        rows, repeated = self._encoder.in_rows(rows)
+        rows, repeated = self.broadcaster.as_rows(rows)
         stream = self._encoder.encode(rows, decimal, date_order)
         first = list(itertools.islice(stream, 2))
         predictions = self._few_rows.predict(first[0]) if self._few_rows and len(first) == 1 else None

@@ -8,7 +8,6 @@ import itertools
 import json
 import logging
 import lzma
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hashweave.data.kept import KeptColumns, as_written
+from hashweave.data.kept import IS_JSON, KeptColumns, as_json, as_written
 from hashweave.data.names import repeated
 from hashweave.errors import InputError, setting
 from hashweave.tasks.base import RowTask
@@ -123,7 +122,13 @@ def prediction_tables(
         )
     for predictions in _with_gaps(batches, task.outputs, gaps):
         results = _likeliest(predictions, task) if labels else list(predictions.T)
-        yield pa.table([*(kept.pop(len(predictions)).columns if kept else ()), *results], names)
+        table = pa.table(results, names[-len(results) :])
+        if kept:
+            passed = kept.pop(len(table))
+            table = pa.table(
+                [*passed.columns, *table.columns], schema=pa.schema([*passed.schema, *table.schema])
+            )
+        yield table
 
 
 class Writer:
@@ -162,7 +167,7 @@ class Writer:
 
     def _lines(self, table: pa.Table) -> list[str]:
         if self._form.kind == "jsonl":
-            return list(map(_as_json, table.to_pylist()))
+            return _json_lines(table)
         columns = [column.combine_chunks() for column in table.columns]
         kept = len(columns) - self._results
         cells = [
@@ -187,12 +192,13 @@ class Writer:
         file.flush()
 
 
-def _as_json(row: dict[str, object]) -> str:
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in row.items()
-    }
-    return json.dumps(finite, ensure_ascii=False, default=str)
+def _json_lines(table: pa.Table) -> list[str]:
+    parts: list[str | pa.Array] = []
+    for field, column in zip(table.schema, table.columns, strict=True):
+        values = column.combine_chunks()
+        parts.append(f"{', ' if parts else '{'}{json.dumps(field.name, ensure_ascii=False)}: ")
+        parts.append(values.fill_null("null") if field.metadata == IS_JSON else as_json(values))
+    return pc.binary_join_element_wise(*parts, "}", "").to_pylist()
 
 
 def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, file: IO[bytes]) -> None:

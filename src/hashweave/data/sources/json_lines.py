@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from hashweave.data.chunks import Chunk, Fault, as_column, struct_fields
-from hashweave.data.names import NameIndex, fold
+from hashweave.data.names import NameIndex, fold, parents_of
 from hashweave.data.sources.lines import NEWLINE, RETURN, Block, InputFile, as_codes, read_blocks
 from hashweave.data.sources.parquet import flat_columns
 from hashweave.data.sources.table import PendingChunk, Table
@@ -64,7 +64,7 @@ def _keys(lines: Iterable[str]) -> dict[str, int]:
             if key not in alike and all(other in order for other in alike):
                 alike.append(key)
     keys = [key for alike in spellings.values() for key in alike]
-    null_objects = {key[:at] for key in keys for at, mark in enumerate(key) if mark == "."} - set(filled)
+    null_objects = {parent for key in keys for parent in parents_of(key)} - set(filled)
     return {key: filled[key] for key in keys if key not in null_objects}
 
 
@@ -123,6 +123,7 @@ class JsonLinesTable(Table):
             keys = {key: count for key, count in keys.items() if 20 * count >= len(file.head)}
         super().__init__(file.path, "JSON Lines", list(keys))
         self._first_keys = frozenset(keys)
+        self._null_keys = {key for key, count in keys.items() if not count}
         self._encoding = file.encoding
         head = "".join(file.head).encode()
         self._line_bytes = len(head) / len(file.head)
@@ -136,6 +137,7 @@ class JsonLinesTable(Table):
 
     def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
         wanted = NameIndex(names)
+        self.add_columns(name for name in names if self._null_keys.intersection(parents_of(name)))
         blocks = read_blocks(self.path, self._encoding)  # a rare key may first stand far down
         for block in itertools.takewhile(lambda _: not all(map(self.find, names)), blocks):
             keys = _keys(map(bytes.decode, block.lines()))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from hashweave.data.chunks import Chunk, Column, as_column
-from hashweave.data.names import KEYS, WEIGHT, fold, repeated
+from hashweave.data.names import KEYS, WEIGHT, fold, parents_of, repeated
 from hashweave.data.sources.json_lines import flat_record
 from hashweave.data.sources.parquet import flat_columns
 from hashweave.data.sources.table import PendingChunk, Table
@@ -109,14 +109,23 @@ class MemoryTable(Table):
     def fingerprint(self) -> str:
         return str(self.columns)
 
-    def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
-        if self._is_empty:
-            return {}
+    def add_nested_fields(self, names: Sequence[str]) -> None:
+        """Make columns of the fields of those records in which these names may lie."""
         for root in {name.split(".")[0] for name in names if not self.index.matches(name)}:
             spelling = self.find(root)
             if spelling is not None:
                 self._values |= _with_nested_fields(spelling, self._values[spelling])
                 self.add_columns(self._values)
+
+    def is_inside_a_null(self, name: str) -> bool:
+        """Tell whether a nested field's parent is None in every row."""
+        parents = filter(None, map(self.find, parents_of(name)))
+        return any(all(value is None for value in self._values[parent]) for parent in parents)
+
+    def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
+        if self._is_empty:
+            return {}
+        self.add_nested_fields(names)
         spellings = super().require(names, hint)
         if len(self._values) < len(self.columns):
             twice = repeated(name for name in self.columns if name in spellings.values())
