@@ -187,20 +187,16 @@ class RowEncoder:
         return None
 
     def _absent(self, table: MemoryTable) -> list[str]:
-        """Return the features that are read as blank: optional ones, and the fields of a null."""
+        """Return the optional features that the rows lack."""
         schema = self._schema
-        table.add_nested_fields(schema.features)
-        present = table.locate(schema.features)
-        lacking = [name for name in schema.features if name not in present]
-        absent = [name for name in lacking if name in schema.optional or table.is_inside_a_null(name)]
-        optional = [name for name in absent if not table.is_inside_a_null(name)]
-        if optional:
+        table.add_nested_fields(schema.optional)
+        present = table.locate(schema.optional)
+        absent = [name for name in schema.optional if name not in present]
+        if absent:
             known = {fold(part) for name in schema.roles for part in (name, *parents_of(name))}
             strangers = [name for name in table.columns if fold(name) not in known]
             if strangers:
-                message = (
-                    f"the rows lack {some(optional)}, which is read as blank. They have {some(strangers)}"
-                )
+                message = f"the rows lack {some(absent)}, which is read as blank. They have {some(strangers)}"
                 warnings.warn(f"{message}, which the model does not know", stacklevel=2)
         return absent
 

@@ -116,11 +116,10 @@ class MemoryTable(Table):
             if spelling is not None:
                 self._values |= _with_nested_fields(spelling, self._values[spelling])
                 self.add_columns(self._values)
-
-    def is_inside_a_null(self, name: str) -> bool:
-        """Tell whether a nested field's parent is None in every row."""
-        parents = filter(None, map(self.find, parents_of(name)))
-        return any(all(value is None for value in self._values[parent]) for parent in parents)
+        for name in names:
+            for parent in () if self.index.matches(name) else filter(None, map(self.find, parents_of(name))):
+                if all(value is None for value in self._values[parent]):  # whose fields are all blank
+                    self.add_column(name, self._values[parent])
 
     def require(self, names: Sequence[str], hint: str = "") -> dict[str, str]:
         if self._is_empty:
