@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -187,3 +188,10 @@ def test_an_estimator_takes_a_dict_with_any_settings_and_follows_its_weights():
     changed = model.predict_proba({"user": ["a"] * 20})[:1]
     np.testing.assert_allclose(model.predict_proba({"user": "a"}), changed, atol=1e-6)
     assert changed[0, 1] > alone[0, 1] + 0.01
+
+
+def test_a_dict_of_keys_is_a_row_unless_it_is_a_matrix(tmp_path):
+    model = hw.load(save_random_model(tmp_path, "linear", "libsvm"))
+    expected = model.predict([{1: 2.0}, {0: 3.0}])
+    assert np.array_equal(model.predict({1: 2.0}), expected[:1])
+    assert np.array_equal(model.predict(scipy.sparse.dok_array([[0, 2.0], [3.0, 0]])), expected)

@@ -42,7 +42,7 @@ class Broadcaster:
         Returns:
             The rows, and the folded names of the columns that repeat one value.
         """
-        if not isinstance(given, Mapping):
+        if not isinstance(given, Mapping) or hasattr(given, "tocsr"):  # one of SciPy's matrices is a dict
             return given, set()
         kinds = set(map(type, given.values()))
         if self._is_sparse or kinds <= _SCALARS:
