@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import copy
+import csv
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hashweave as hw
 from hashweave.io.model_folder import load_model, save_model
 from tests.serving.support import SCHEMAS, random_rows, save_random_model
+from tests.support import ROOT
 
 CASES = [
     (network, kind) for network in ("dcn", "dlrm", "deepfm", "linear") for kind in SCHEMAS if kind != "libsvm"
@@ -130,3 +133,16 @@ def test_what_depends_on_ids_stays_in_the_file_within_the_budget(tmp_path, singl
     tensors = [*model.model.embeddings.parameters(), *model.model.embeddings.buffers()]
     assert tensors[0].dtype == torch.int8 and sum(tensor.nbytes for tensor in tensors) <= 1.1 * 4000
     assert all(is_in_a_mapped_file(tensor, tmp_path) for tensor in tensors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="writes to a file that is mapped")
+@pytest.mark.parametrize("name", ["codes", "blend"])
+def test_the_same_model_may_be_copied_over_a_served_one(tmp_path, name):
+    fixtures = ROOT / "tests/fixtures/format-4"
+    save_model(load_model(fixtures / name), tmp_path / "new")
+    model = hw.load(shutil.copytree(tmp_path / "new", tmp_path / "served"))
+    with (fixtures / "rows.csv").open() as file:
+        rows = list(csv.DictReader(file)) * 2
+    before = [model.predict(rows), model.predict(rows[1])]
+    shutil.copytree(tmp_path / "new", tmp_path / "served", dirs_exist_ok=True)
+    np.testing.assert_equal([model.predict(rows), model.predict(rows[1])], before)

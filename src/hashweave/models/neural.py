@@ -30,7 +30,7 @@ from hashweave.models.networks import default_sizes, network_class
 from hashweave.models.numbers import NumberTransform, fit_transforms
 from hashweave.models.precision import from_int8, to_int8
 from hashweave.nn import HashedEmbeddingCollection
-from hashweave.nn.addressing_state import with_room, without_room
+from hashweave.nn.addressing_state import without_room
 from hashweave.nn.frozen import FrozenMemory
 from hashweave.schemes import Robe
 from hashweave.schemes.base import Scheme
@@ -173,7 +173,7 @@ class NeuralModel(Model):
         if self.architecture.precision == "int8" and state[MEMORY].is_floating_point():
             state[MEMORY] = to_int8(state[MEMORY])
         if ADDRESSING in state:
-            state[ADDRESSING] = with_room(state[ADDRESSING], len(self.embeddings.features))
+            state[ADDRESSING] = self.embeddings._state_with_header()
         return state
 
     def load_stored_state(self, stored: dict[str, Tensor]) -> None:

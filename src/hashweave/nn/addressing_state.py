@@ -155,14 +155,14 @@ class _Reader:
 
 
 def with_room(state: Tensor, features: int) -> Tensor:
-    """Put zeros around a state, so that its words can serve as the kernels' constants where they lie."""
-    return torch.nn.functional.pad(state, (_ROOM_FOR_A_FEATURE * features, 1))
+    """Return a state as one row, with room around it, so that it can serve as the kernels' constants."""
+    return torch.nn.functional.pad(state, (_ROOM_FOR_A_FEATURE * features, 1))[None]
 
 
 def without_room(stored: Tensor, features: int) -> tuple[Tensor, int]:
-    """Return the state within what `with_room` gave, and the room before it. A bare state has none."""
-    room = 0 if stored[0] else _ROOM_FOR_A_FEATURE * features
-    return stored[room:-1] if room else stored, room
+    """Return the state within what `with_room` gave, and the room before it. A flat state has none."""
+    room = 0 if stored.dim() == 1 else _ROOM_FOR_A_FEATURE * features
+    return stored[0, room:-1] if room else stored, room
 
 
 def unpack_state(state: object, *, copies: bool = True) -> tuple[Scheme, int, float]:

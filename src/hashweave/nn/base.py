@@ -12,7 +12,7 @@ from hashweave.backends.lookup import Bags, Lookup
 from hashweave.backends.reference.addresses import locate
 from hashweave.backends.value_checks import check_ids
 from hashweave.memory import Memory
-from hashweave.nn.addressing_state import pack_state, unpack_state, without_room
+from hashweave.nn.addressing_state import pack_state, unpack_state, with_room, without_room
 from hashweave.nn.frozen import FrozenMemory, look_up_frozen
 from hashweave.nn.hashed import AddressedLayer
 from hashweave.ops.checks import check_lookup, check_memory
@@ -170,18 +170,30 @@ class HashedTables(AddressedLayer):
             self._fixed_memory = torch.empty(0, dtype=self._fixed_memory.dtype, device=state.device)
         self._configure(scheme, lookup)
 
-    def _freeze(self, weight: Tensor, stored: Tensor) -> None:
-        """From now on only serve, from these very tensors: a memory, and a state with or without room."""
+    def _addressing_in(self, stored: Tensor) -> tuple[Scheme, float, Tensor]:
+        """Return the scheme, the scale and the constants, as views of a state. Any room gets their header."""
         state, room = without_room(stored, len(self._tables))
         scheme, dim, scale = unpack_state(state, copies=False)
-        self._lookup = self._lookup_for(scheme, scale)
-        self._scheme = scheme = scheme._filled_in(dim, self._tables, self._claim_seed)
+        scheme = scheme._filled_in(dim, self._tables, lambda seed: seed or 0)  # a saved one has its seed
+        if room:
+            return scheme, scale, scheme._constants_within(stored[0], room, dim, self._tables)
+        return scheme, scale, scheme._constants(dim, self._tables)
+
+    def _state_with_header(self) -> Tensor:
+        """Return the state for a file that is mapped.
+
+        A server's own write would not last: copying the same model over the file drops its private pages.
+        """
+        stored = with_room(self.get_extra_state(), len(self._tables))
+        self._addressing_in(stored)
+        return stored
+
+    def _freeze(self, weight: Tensor, stored: Tensor) -> None:
+        """From now on only serve, from these very tensors: a memory, and a state with or without room."""
+        self._scheme, scale, constants = self._addressing_in(stored)
+        self._lookup = self._lookup_for(self._scheme, scale)
         self.memory = FrozenMemory(weight, self.memory.weight.numel())
-        self._host_constants = self._constants = (
-            scheme._constants_within(stored, room, dim, self._tables)
-            if room
-            else scheme._constants(dim, self._tables)
-        )
+        self._host_constants = self._constants = constants
 
     def _addresses(self, ids: Tensor, feature: int) -> Tensor:
         if self.memory is None:
