@@ -200,9 +200,8 @@ def _items(chunk: Chunk, name: str, separator: str, schema: Schema) -> tuple[np.
     return hashes[is_filled], lists.rows[is_filled]
 
 
-def _fill_sequence(chunk: Chunk, name: str, schema: Schema, out: np.ndarray) -> None:
-    """Write each row's last items, the latest first, and then blanks."""
-    hashes, rows = _items(chunk, name, schema.sequences[name]["separator"], schema)
+def fill_sequence(out: np.ndarray, hashes: np.ndarray, rows: np.ndarray) -> None:
+    """Write each row's last items, the latest first, and then blanks. `rows` has the row of each item."""
     ages = np.bincount(rows, minlength=len(out)).cumsum()[rows] - 1 - np.arange(len(rows))
     is_kept = ages < out.shape[1]
     out[:] = ids.BLANK_ID
@@ -263,7 +262,8 @@ def convert(chunk: Chunk, schema: Schema, mark: Mark, buffers: BufferPool | None
         calendar = np.concatenate(list(map(calendar_ids, dates)))
         hashes[len(schema.categorical) :][: len(calendar)] = calendar
     for name in schema.sequences:
-        _fill_sequence(chunk, name, schema, rows.records["ids"][:, schema.sequence_span(name)])
+        items = _items(chunk, name, schema.separators[name], schema)
+        fill_sequence(rows.records["ids"][:, schema.sequence_span(name)], *items)
     vectors = [_vector_inputs(chunk, name, length).T for name, length in schema.vectors.items()]
     if dates or vectors:
         numbers[len(schema.numeric) :] = np.vstack([*dates, *vectors])

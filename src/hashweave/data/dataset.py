@@ -74,8 +74,7 @@ def _notice_doubtful_ids(chunk: Chunk, schema: Schema) -> None:
     _notice_first(chunk, schema.categorical, _ROUNDED_ID, "as if a spreadsheet had rounded its long ids")
     if schema.verbatim_ids:
         _notice_first(chunk, schema.categorical, r"^ +[^ ]|[^ ] +$", "whose outer spaces are part of the id")
-    of_sequences = {name: sequence["separator"] for name, sequence in schema.sequences.items()}
-    for name, separator in (schema.lists | of_sequences).items():
+    for name, separator in schema.separators.items():
         if separator and not pc.match_substring(as_text(chunk.columns[name])[0], separator).true_count:
             flag = setting("multi" if name in schema.lists else "sequence")
             doubt = f"which is read as one id. If it is a list, name its separator with {flag}"

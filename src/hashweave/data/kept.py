@@ -65,9 +65,7 @@ class KeptColumns:
     """
 
     def __init__(self, names: Sequence[str], tables: Sequence[Table], *, for_json: bool) -> None:
-        first = tables[0]
-        parts = ([name] if first.find(name) else map(str.strip, name.split(",")) for name in names)
-        self.names = [name for part in parts for name in part]
+        self.names = [name for value in names for name in tables[0].index.split(value)]
         if repeated(self.names):
             raise InputError(f"{setting('keep')} names {repeated(self.names)} twice")
         fields = []

@@ -43,3 +43,7 @@ class NameIndex:
         """Return the very name, or else all that are written nearly so."""
         alike = self._by_fold.get(fold(name), [])
         return [name] if name in alike else alike
+
+    def split(self, value: str) -> list[str]:
+        """Return the names in a,b,c. A column's own name may have commas."""
+        return [value] if self.matches(value) else [name.strip() for name in value.split(",")]

@@ -97,6 +97,11 @@ class Schema:
         lengths = {name: sequence["length"] for name, sequence in self.sequences.items()}
         return {f"{name}[{age}]": name for name, length in lengths.items() for age in range(length)}
 
+    @property
+    def separators(self) -> dict[str, str]:
+        """Those of the lists, and then of the sequences."""
+        return self.lists | {name: sequence["separator"] for name, sequence in self.sequences.items()}
+
     def sequence_span(self, name: str) -> slice:
         """Return where a sequence's items stand among the single ids."""
         start = self.id_inputs.index(f"{name}[0]")

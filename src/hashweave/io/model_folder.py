@@ -1,11 +1,10 @@
 """A model on disk: model.json, and the safetensors files that it names. See docs/formats.md."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -176,15 +175,10 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}. Restore it, or delete it to train anew") from error
 
 
-@contextlib.contextmanager
-def _checked_file(folder: Path, description: dict[str, Any], part: str) -> Iterator[Path]:
-    """Yield a local file with this part of the model's tensors."""
-    name = _file_names(description)[part]
-    with local_copy(folder / name) as local:
-        with open(local, "rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != description[f"{part}_sha256"]:
-                raise InputError(f"the model in {folder} is damaged: {name} does not match its checksum")
-        yield Path(local)
+def _check_digest(folder: Path, description: dict[str, Any], part: str, digest: str) -> None:
+    if digest != description[f"{part}_sha256"]:
+        name = _file_names(description)[part]
+        raise InputError(f"the model in {folder} is damaged: {name} does not match its checksum")
 
 
 def _load(folder: Path, build: Callable[[dict[str, Any]], Model]) -> Model:
@@ -208,10 +202,10 @@ def load_model(folder: Path, device: torch.device | str = "cpu") -> Model:
 
     def build(description: dict[str, Any]) -> Model:
         contents = {}
-        for part in _file_names(description):
+        for part, name in _file_names(description).items():
             try:
-                with _checked_file(folder, description, part) as path:
-                    contents[part] = path.read_bytes()
+                contents[part] = (folder / name).read_bytes()
+                _check_digest(folder, description, part, hashlib.sha256(contents[part]).hexdigest())
             except FileNotFoundError:
                 if part == "weights" or read_description(folder) != description:
                     raise
@@ -236,7 +230,8 @@ def load_frozen_model(folder: Path, device: torch.device | str = "cpu") -> Model
     """Load a model that is only served. On a CPU, it reads its mapped file."""
 
     def build(description: dict[str, Any]) -> Model:
-        with _checked_file(folder, description, "weights") as path:
+        with local_copy(folder / _file_names(description)["weights"]) as path, open(path, "rb") as file:
+            _check_digest(folder, description, "weights", hashlib.file_digest(file, "sha256").hexdigest())
             return frozen_model(description, safetensors.torch.load_file(path))
 
     return _load(folder, build).to(device)

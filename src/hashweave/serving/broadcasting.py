@@ -30,8 +30,7 @@ def _may_be_one_list(values: Any) -> bool:
 class Broadcaster:
     def __init__(self, schema: Schema) -> None:
         self._is_sparse = schema.sparse
-        sequences = {name: sequence["separator"] for name, sequence in schema.sequences.items()}
-        separators = schema.lists | sequences | dict.fromkeys(schema.vectors, "")
+        separators = schema.separators | dict.fromkeys(schema.vectors, "")
         # All names are folded. A nested field may also come inside its parent's column.
         self._separators = {fold(name): separator for name, separator in separators.items()}
         self._read = {fold(part) for name in schema.features for part in (name, name.partition(".")[0])}

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from hashweave.data.chunks import MAX_IDS_IN_A_ROW
-from hashweave.data.convert import LARGEST, convert, with_pairs
+from hashweave.data.convert import LARGEST, convert, fill_sequence, with_pairs
 from hashweave.data.inference.overrides import with_date_order
 from hashweave.data.names import fold, parents_of, some
 from hashweave.data.rows import Rows, entry_dtype, record_dtype
@@ -105,8 +105,7 @@ class RowEncoder:
         self._features = schema.features
         self._record = record_dtype(schema)
         self._no_entries = np.empty(0, entry_dtype(schema))
-        sequences = {name: sequence["separator"] for name, sequence in schema.sequences.items()}
-        self._separators = schema.lists | sequences
+        self._separators = schema.separators
         self._booleans = [place for place, name in enumerate(schema.categorical) if name in schema.booleans]
 
     def _ids(self, values: Sequence[Any]) -> np.ndarray:
@@ -128,12 +127,9 @@ class RowEncoder:
         hashes = hashes[is_filled]
         lengths = np.bincount(owners, minlength=len(lists))
         row, column = np.divmod(owners, len(self._separators))
-        ages = lengths.cumsum()[owners] - 1 - np.arange(len(owners))
         for place, name in enumerate(schema.sequences, len(schema.lists)):
-            items = rows.records["ids"][:, schema.sequence_span(name)]
-            is_kept = (column == place) & (ages < items.shape[1])
-            items[:] = ids.BLANK_ID
-            items[row[is_kept], ages[is_kept]] = hashes[is_kept]
+            is_its = column == place
+            fill_sequence(rows.records["ids"][:, schema.sequence_span(name)], hashes[is_its], row[is_its])
         rows.records["lengths"] = lengths.reshape(len(rows), -1)[:, : len(schema.lists)]
         return Rows(rows.records, hashes[column < len(schema.lists)].view(self._no_entries.dtype))
 

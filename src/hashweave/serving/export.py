@@ -58,7 +58,7 @@ def layout_of(schema: Schema) -> dict[str, Any]:
     """The columns of each input, and what the output is of."""
     columns = {"numbers": schema.number_inputs, "ids": schema.id_inputs, "lists": list(schema.lists)}
     return columns | {
-        "separators": schema.lists | {name: each["separator"] for name, each in schema.sequences.items()},
+        "separators": schema.separators,
         "booleans": [name for name in schema.categorical if name in schema.booleans],
         "verbatim_ids": schema.verbatim_ids,
         "classes": list(schema.class_names) if schema.has_one_class else [],

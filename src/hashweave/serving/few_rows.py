@@ -34,9 +34,8 @@ class FewRows:
         self._has_lists = bool(model.schema.lists) or model.schema.sparse
         self._tapes: dict[int, Tape | None] = {}
         tensors = (*model.parameters(), *model.buffers()) if CAN_WRAP_TENSORS else ()
-        self._tensors = [
-            tensor for tensor in tensors if not tensor.is_inference()
-        ]  # which count their changes
+        # An inference tensor does not count its changes.
+        self._tensors = [tensor for tensor in tensors if not tensor.is_inference()]
         self._versions = list(map(version_of, self._tensors))
 
     def _logits_and_predictions(self, *tensors: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hashweave._compat import DispatchMode, tree_leaves
-from hashweave.serving.tape import FIELDS, Op, Tape, as_words
+from hashweave.serving.tape import FIELDS, Op, Tape, as_registers
 
 
 class NotRecordable(Exception):
@@ -142,7 +142,7 @@ class _Recorder(DispatchMode):
             places = self._stored_places(value)
             return places if _is_float(value) == as_float else self._map(Op.TO_FLOAT, places)
         values = torch.as_tensor(value, dtype=torch.float64 if as_float else torch.int64)
-        words, indices = np.unique(as_words(values.numpy(force=True)), return_inverse=True)
+        words, indices = np.unique(as_registers(values.numpy(force=True)), return_inverse=True)
         found = [self._constants.setdefault(word, -1 - len(self._constants)) for word in words.tolist()]
         return torch.tensor(found, dtype=torch.int64)[indices.ravel()].view(values.shape)
 

@@ -13,10 +13,9 @@ import numba
 import numpy as np
 import torch
 from numba import uint64
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 from torch import Tensor
 
+from hashweave.backends.cpu.pointers import pointer_like
 from hashweave.jit import compile_kernel, helper
 
 FIELDS = ("op", "count", "out", "first", "second", "third", "size", "tensor")
@@ -71,14 +70,6 @@ class Op(enum.IntEnum):
     SCATTER_ADD = 54  # `second` to the registers from `out` on, which are filled already
     FLOAT_SCATTER_ADD = 55
     GUARD = 60  # that `first` equals `second`
-
-
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
-
-    return types.voidptr(types.int64), generate
 
 
 @helper
@@ -218,7 +209,7 @@ def _replay(program: Any, addresses: np.ndarray, inputs: np.ndarray, outputs: np
             words[len(constants) + at] = inputs[row, at]
         for step in steps:
             op, count, out, first, second, _, size, tensor = step
-            pointer = _pointer(addresses[tensor])
+            address = addresses[tensor]
             if op < Op.SUM:
                 _map(step, operands, words, floats)
             elif op < Op.MATRIX_VECTOR:
@@ -227,14 +218,14 @@ def _replay(program: Any, addresses: np.ndarray, inputs: np.ndarray, outputs: np
                 vector = np.empty(size, np.float32)
                 for at in range(size):
                     vector[at] = floats[operands[uint64(first + at)]]
-                _multiply(numba.carray(pointer, (count, size), np.float32), vector, floats[out:])
+                _multiply(numba.carray(pointer_like(address, vector), (count, size)), vector, floats[out:])
             elif op == Op.GUARD:
                 if words[operands[first]] != words[operands[second]]:
                     return False
             else:
-                as_int8 = numba.carray(pointer, size, np.int8)
-                as_int64 = numba.carray(pointer, size, np.int64)
-                as_float32 = numba.carray(pointer, size, np.float32)
+                as_int8 = pointer_like(address, words.view(np.int8))
+                as_int64 = pointer_like(address, words)
+                as_float32 = pointer_like(address, words.view(np.float32))
                 if not _index(step, operands, words, floats, (as_int8, as_int64, as_float32)):
                     return False
         for at in range(len(results)):
@@ -247,7 +238,7 @@ def _replay(program: Any, addresses: np.ndarray, inputs: np.ndarray, outputs: np
 _KERNELS = {nogil: compile_kernel(_replay, fused=False, nogil=nogil) for nogil in (False, True)}
 
 
-def as_words(values: np.ndarray) -> np.ndarray:
+def as_registers(values: np.ndarray) -> np.ndarray:
     """Return numbers as their registers would hold them."""
     if values.dtype.kind == "f":
         return values.astype(np.float64, copy=False).view(np.int64)
@@ -276,7 +267,7 @@ class Tape:
     def replay(self, inputs: Sequence[np.ndarray]) -> np.ndarray | None:
         """Return float64 [rows, results], or None if some row leaves the recorded path or is not finite."""
         count = len(inputs[0])
-        words = np.concatenate([as_words(array).reshape(count, -1) for array in inputs], 1)
+        words = np.concatenate([as_registers(array).reshape(count, -1) for array in inputs], 1)
         outputs = np.empty((count, self._outputs))
         # Asked anew, since multiprocessing moves a tensor that it sends into shared memory.
         addresses = np.array(list(map(Tensor.data_ptr, self._tensors)), np.int64)

@@ -61,9 +61,8 @@ def lma_key(ids: Tensor, features: Tensor, constants: Tensor) -> Tensor:
     spans_at = constants[lma.SPANS_AT]
     fallback_key = robe_key(ids, features + lma.HEADER, constants)
     fallback_key = torch.where((fallback_key > 0) & (fallback_key <= signed_ids), ~fallback_key, fallback_key)
-    span_at = (
-        spans_at + 2 * features + torch.zeros_like(ids)
-    )  # torch 2.11 cannot export a constant index here
+    # With the ids' shape, since torch 2.11 cannot export a constant index here.
+    span_at = spans_at + 2 * features + torch.zeros_like(ids)
     row = constants[span_at]
     end = constants[span_at + 1]
     for bit in reversed(range(constants.shape[0].bit_length())):

@@ -14,17 +14,12 @@ _ESCAPES = {"\\t": "\t", "tab": "\t", "space": " "}
 _ROLES = {"numeric": "number", "categorical": "id", "drop": "dropped", "multi": "list of ids"}
 
 
-def _split_names(value: str, index: NameIndex) -> list[str]:
-    """A column's name may have commas."""
-    return [value] if index.matches(value) else [name.strip() for name in value.split(",")]
-
-
 def _named_columns(config: DataConfig, index: NameIndex) -> list[tuple[str, str]]:
     """Return each column that the config names, with the setting that does."""
-    labels = _split_names(config.label, index) if isinstance(config.label, str) else config.label or ()
+    labels = index.split(config.label) if isinstance(config.label, str) else config.label or ()
     pairs = [(name, "label") for name in labels]
     for key in ("numeric", "categorical", "drop"):
-        pairs += [(name, key) for value in getattr(config, key) for name in _split_names(value, index)]
+        pairs += [(name, key) for value in getattr(config, key) for name in index.split(value)]
     for key in ("multi", "sequence"):
         pairs += [(name, key) for name in _separators(config, key, index)]
     return pairs if config.weight is None else [*pairs, (config.weight, "weight")]

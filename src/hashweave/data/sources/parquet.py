@@ -57,10 +57,9 @@ class ParquetTable(Table):
     def __init__(self, file: InputFile) -> None:
         with _opened(file.path) as parquet:
             empty = [(field.name, pa.nulls(0, field.type)) for field in parquet.schema_arrow]
-            self._roots = [(name, root) for root, nulls in empty for name, _ in flat_columns([root], [nulls])]
-            self.types = (
-                {name: nulls.type for name, nulls in flat_columns(*zip(*empty, strict=True))} if empty else {}
-            )
+            leaves = [(root, *leaf) for root, nulls in empty for leaf in flat_columns([root], [nulls])]
+            self._roots = [(name, root) for root, name, _ in leaves]
+            self.types = {name: nulls.type for _, name, nulls in leaves}
             self._rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
         super().__init__(file.path, "Parquet", [name for name, _ in self._roots])
         if repeated(self.columns):
